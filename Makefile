@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BACKEND ?= memory
+JOBS ?= 4
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+WITH_SERVERS := $(BIN)/python scripts/with_servers.py
+
+.PHONY: help demo test lint clean
+
+help:
+	@echo "make demo [BACKEND=etcd|consul]   see a watcher live through a crash and an outage"
+	@echo "make test [ARGS='-k etcd']        run the tests on real etcd and Consul servers"
+	@echo "make lint                         run ruff and mypy"
+	@echo "make clean                        remove the venv and the downloaded servers"
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/for-memory: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/for-etcd $(VENV)/for-consul: $(VENV)/for-%: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable '.[$*]' py-rattler
+	@touch $@
+
+$(VENV)/for-dev: setup.cfg | $(BIN)/python
+	$(INSTALL) --editable '.[etcd,consul,dev]'
+	@touch $@
+
+$(VENV)/for-%:
+	$(error BACKEND must be memory, etcd or consul, not '$*')
+
+demo: $(VENV)/for-$(BACKEND)
+	@$(WITH_SERVERS) $(filter-out memory,$(BACKEND)) -- $(BIN)/discovery demo --backend $(BACKEND)
+
+test: $(VENV)/for-dev
+	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+
+lint: $(VENV)/for-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict discovery backends scripts
+
+clean:
+	rm -rf $(VENV) .servers build dist *.egg-info

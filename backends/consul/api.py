@@ -1,0 +1,150 @@
+"""py-consul over our own transport, and what an agent's replies mean to the core."""
+
+import http.client
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
+
+import consul.base
+import msgspec
+
+from discovery.backend import AccessDenied, Overloaded, Refused, Unavailable
+
+from .sockets import Line, Reply, Sockets
+
+T = TypeVar("T")
+Params = Sequence[tuple[str, object]]
+
+CONSISTENT = ("consistent", "")
+
+
+class Api:
+    def __init__(self, sockets: Sockets, timeout: float, token: str) -> None:
+        self.sockets = sockets
+        self.name = f"Consul at {sockets.endpoint}"
+        self._timeout = timeout
+        self._token = token
+
+    def client(self, right: str) -> Any:
+        """py-consul, for requests that need the ACL right `right`."""
+        return _Client(_Transport(self, right))
+
+    def request(
+        self,
+        method: str,
+        path: str,
+        params: Params = (),
+        body: bytes | None = None,
+        *,
+        right: str,
+        line: Line | None = None,
+        wait: float = 0.0,
+    ) -> Reply:
+        """Return a 200 or a 404, and raise for anything else."""
+        url = quote(path, safe="/:") + (f"?{urlencode(params)}" if params else "")
+        headers = {"X-Consul-Token": self._token} if self._token else {}
+        used = line or self.sockets.take()
+        try:
+            reply = used.request(method, url, headers, body, self._timeout, wait)
+        except (OSError, http.client.HTTPException) as error:
+            raise self._outage(error) from None
+        finally:
+            if line is None:
+                self.sockets.give_back(used)
+        if reply.code not in (200, 404):
+            raise self._refusal(reply, right)
+        return reply
+
+    def get(self, path: str, kind: type[T], params: Params = (), *, right: str) -> T:
+        return self.decode(self.request("GET", path, params, right=right), kind)
+
+    def decode(self, reply: Reply, kind: type[T]) -> T:
+        try:
+            return msgspec.json.decode(reply.body, type=kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise self.nonsense(reply, str(error)) from None
+
+    def index(self, reply: Reply) -> int:
+        """A reply without one, be it a proxy's 404, must not pass for an empty result."""
+        index = reply.headers.get("X-Consul-Index", "")
+        if not (index.isascii() and index.isdecimal() and len(index) <= 20):
+            raise self.nonsense(reply, "it has no X-Consul-Index")
+        return max(1, int(index))  # a query at index 0 would not block
+
+    def written(self, result: object) -> None:
+        """py-consul turns a 404, which here can only be a proxy's, into a false result."""
+        if not result:
+            raise Unavailable(f"{self.name} did not confirm a write. Check any proxy in between.")
+
+    def nonsense(self, reply: Reply, reason: str) -> Unavailable:
+        return Unavailable(
+            f"{self.name} sent a reply that is not Consul's ({reason}; status {reply.code},"
+            f" {self._excerpt(reply)!r}). Check the port, and any proxy in between."
+        )
+
+    def _excerpt(self, reply: Reply) -> str:
+        text = reply.body[:1000].decode(errors="replace")
+        return " ".join((text.replace(self._token, "...") if self._token else text).split())[:200]
+
+    def _outage(self, error: Exception) -> Unavailable:
+        if isinstance(error, TimeoutError):
+            return Unavailable(
+                f"{self.name} did not answer in time ({error}). It may be frozen or cut off, or"
+                " the cluster may have lost its quorum."
+            )
+        if isinstance(error, http.client.IncompleteRead):
+            return Unavailable(f"{self.name} sent a truncated reply. Check any proxy in between.")
+        return Unavailable(f"{self.name}: {error!r}. Check that it is up and can be reached.")
+
+    def _refusal(self, reply: Reply, right: str) -> Exception:
+        text = self._excerpt(reply)
+        said = f"{self.name} answered {reply.code} {text!r}."
+        if "ACL not found" in text:
+            return AccessDenied(f"{said} The token is unknown, expired or revoked.")
+        if reply.code in (401, 403) or "Permission denied" in text:
+            return AccessDenied(f"{said} The token needs {right}.")
+        if reply.code in (429, 503):
+            return Overloaded(f"{said} Backing off.")
+        if reply.code in (400, 413):
+            return Refused(said)
+        return Unavailable(f"{said} Check that the cluster has a leader.")
+
+
+class _Transport:
+    """The part of `consul.base.HTTPClient` that our calls use."""
+
+    def __init__(self, api: Api, right: str) -> None:
+        self._api = api
+        self._right = right
+
+    def put(self, callback: Callable[[Any], T], path: str, **request: Any) -> T:
+        return self._send("PUT", callback, path, request)
+
+    def delete(self, callback: Callable[[Any], T], path: str, **request: Any) -> T:
+        return self._send("DELETE", callback, path, request)
+
+    def _send(
+        self, method: str, callback: Callable[[Any], T], path: str, request: Mapping[str, Any]
+    ) -> T:
+        data = request.get("data") or b""
+        body = data.encode() if isinstance(data, str) else data
+        reply = self._api.request(
+            method, path, request.get("params") or (), body, right=self._right
+        )
+        try:
+            return callback(reply)
+        except consul.NotFound:
+            raise
+        except (consul.ConsulException, ValueError):
+            raise self._api.nonsense(reply, "it is not the JSON that was expected") from None
+
+
+class _Client(consul.base.Consul):  # type: ignore[misc]
+    """Whatever py-consul reads from the environment goes unused: the transport decides."""
+
+    def __init__(self, transport: _Transport) -> None:
+        self._transport = transport
+        super().__init__(host="unused", port=1)
+
+    def http_connect(self, *unused: object) -> _Transport:
+        return self._transport

@@ -1,0 +1,94 @@
+"""The backend interface in Consul's requests."""
+
+import math
+from collections.abc import Collection
+
+import consul
+
+from discovery.backend import (
+    AgentConnection,
+    Batch,
+    Key,
+    Listing,
+    Record,
+    SessionExpired,
+    Settings,
+    Stream,
+    Target,
+)
+
+from . import limits
+from .agent import Agent
+from .api import CONSISTENT, Api
+from .queries import BlockingQueries, query_for
+
+MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
+NO_SESSION = "00000000-0000-0000-0000-000000000000"
+
+
+class ConsulConnection(AgentConnection):
+    def __init__(self, api: Api, settings: Settings) -> None:
+        self._api = api
+        self._agent = Agent(api, settings.ttl)
+        self._sessions = api.client("session:write").session
+        self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
+
+    def read(self, target: Target) -> Batch:
+        return query_for(self._api, target).read()
+
+    def follow(self, target: Target, revision: int) -> Stream:
+        return BlockingQueries(query_for(self._api, target), revision)
+
+    def probe(self, target: Target) -> int:
+        return query_for(self._api, target).probe()
+
+    def put(self, key: str, value: bytes) -> None:
+        limits.check_path(key, "key")
+        self._api.written(self._api.client(f"key:write on {key!r}").kv.put(key, value))
+
+    def delete(self, key: str) -> None:
+        limits.check_path(key, "key")
+        self._api.written(self._api.client(f"key:write on {key!r}").kv.delete(key))
+
+    def open_session(self) -> str:
+        session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)
+        self._api.written(session)
+        return str(session)
+
+    def renew_session(self, session: str) -> None:
+        try:
+            self._sessions.renew(session)
+        except consul.NotFound:
+            raise SessionExpired(f"{self._api.name} has no session {session}") from None
+
+    def close_session(self, session: str) -> None:
+        self._sessions.destroy(session)
+
+    def ping(self) -> None:
+        path = f"/v1/session/info/{NO_SESSION}"
+        self._api.index(self._api.request("GET", path, [CONSISTENT], right="no right"))
+
+    def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        return _only(keys, self._agent.listings())
+
+    def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        return _only(keys, self._agent.catalog())
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
+        self._agent.publish(record, replacing.record if replacing else None)
+
+    def heartbeat(self, record: Record) -> None:
+        self._agent.heartbeat(record.key)
+
+    def withdraw(self, key: Key, listing: Listing) -> None:
+        self._agent.withdraw(key, listing.record)
+
+    def evict(self, record: Record) -> None:
+        self._agent.evict(record)
+
+    def close(self) -> None:
+        self._api.sockets.close()
+
+
+def _only(keys: Collection[Key], listings: dict[Key, Listing]) -> dict[Key, Listing]:
+    return {key: listings[key] for key in keys if key in listings}

@@ -1,0 +1,45 @@
+"""What Consul cannot store or address. It is refused here, before anything is sent."""
+
+import re
+
+from discovery.backend import ConfigError, Record
+
+from .services import META_PREFIX, OWN_META_PAIRS
+
+MAX_META_PAIRS = 64 - OWN_META_PAIRS
+MAX_META_VALUE = 512
+_META_KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
+
+
+def check_path(text: str, what: str) -> None:
+    """Consul tidies a URL's path, even a percent-encoded one, which would reach something else."""
+    segments = text.split("/")
+    if "" in segments[:-1] or "." in segments or ".." in segments:
+        raise ConfigError(
+            f"Consul cannot address the {what} {text!r}: it must not start with '/', nor have"
+            " '//', or '.' or '..' between slashes"
+        )
+    if not text.isprintable():
+        raise ConfigError(f"Consul cannot address the {what} {text!r}: it is not printable text")
+
+
+def check_record(record: Record) -> None:
+    instance = record.instance
+    check_path(instance.name, "service name")
+    if instance.host in ("0.0.0.0", "::"):
+        raise ConfigError(f"Consul refuses the host {instance.host}: give one that others can dial")
+    if len(instance.meta) > MAX_META_PAIRS:
+        raise ConfigError(f"Consul has room for {MAX_META_PAIRS} meta entries, not more")
+    for text in (instance.id, *instance.tags, *instance.meta.values(), record.owner or ""):
+        if re.search("[\ud800-\udfff]", text):
+            raise ConfigError(f"Consul cannot store {text!r}: it is not valid text")
+    for key, value in instance.meta.items():
+        if not _META_KEY.fullmatch(key) or key.startswith(("consul-", META_PREFIX)):
+            raise ConfigError(
+                f"Consul cannot store the meta key {key!r}: use up to 128 letters, digits, '_'"
+                f" and '-', and start with neither 'consul-' nor {META_PREFIX!r}"
+            )
+        if len(value.encode()) > MAX_META_VALUE:
+            raise ConfigError(f"the meta value of {key!r} is over Consul's {MAX_META_VALUE} bytes")
+    if len((record.owner or "").encode()) > MAX_META_VALUE:
+        raise ConfigError(f"the owner's name is over Consul's {MAX_META_VALUE} bytes")

@@ -1,0 +1,115 @@
+"""Reading a service or a prefix, at once or by blocking queries."""
+
+import abc
+from collections.abc import Iterator
+
+import msgspec
+
+from discovery.backend import Batch, Entry, Prefix, Stream, Target
+
+from .api import CONSISTENT, Api, Params
+from .services import Reading, read_health
+from .sockets import Line, Reply
+
+# A blocked query that is closed holds one of the agent's connection slots until its wait ends.
+WAIT = 30.0
+
+
+class Query(abc.ABC):
+    path: str
+    right: str
+    params: Params = ()
+    probe_params: Params
+    """Keep the index, but make the reply as small as can be."""
+
+    def __init__(self, api: Api) -> None:
+        self.api = api
+
+    def read(self) -> Batch:
+        return self.batch(self.send([*self.params, CONSISTENT]))
+
+    def probe(self) -> int:
+        # Only a read that does not block is a proof: current agents serve blocking ones from a
+        # local stream, whatever consistency is asked for.
+        return self.api.index(self.send([*self.probe_params, CONSISTENT]))
+
+    def send(self, params: Params, line: Line | None = None, wait: float = 0.0) -> Reply:
+        return self.api.request("GET", self.path, params, right=self.right, line=line, wait=wait)
+
+    def batch(self, reply: Reply) -> Batch:
+        return Batch(self.api.index(reply), self.entries(reply), complete=True)
+
+    @abc.abstractmethod
+    def entries(self, reply: Reply) -> list[Entry]: ...
+
+
+class ServiceQuery(Query):
+    probe_params = (("filter", 'Service.ID == ""'),)
+
+    def __init__(self, api: Api, name: str) -> None:
+        super().__init__(api)
+        self.path = f"/v1/health/service/{name}"
+        self.right = f"service:read on {name!r}, and node:read"
+        self._known: dict[bytes, Reading] = {}
+
+    def entries(self, reply: Reply) -> list[Entry]:
+        # Each reply repeats every instance. Only those whose bytes have changed are decoded.
+        known, self._known = self._known, {}
+        best: dict[str, Reading] = {}
+        for raw in map(bytes, self.api.decode(reply, list[msgspec.Raw])):
+            reading = self._known[raw] = known.get(raw) or read_health(raw)
+            if reading.entry is not None:
+                rival = best.setdefault(reading.entry.key, reading)
+                if rival is not reading and rival.rank < reading.rank:
+                    best[reading.entry.key] = reading
+        return [reading.entry for reading in best.values() if reading.entry]
+
+
+class _Pair(msgspec.Struct, rename="pascal"):
+    key: str
+    value: bytes | None = None
+
+
+class PrefixQuery(Query):
+    params = (("recurse", ""),)
+    probe_params = (("keys", ""), ("separator", "/"))
+
+    def __init__(self, api: Api, prefix: str) -> None:
+        super().__init__(api)
+        self.path = f"/v1/kv/{prefix}"
+        self.right = f"key:read on the prefix {prefix!r}"
+
+    def entries(self, reply: Reply) -> list[Entry]:
+        pairs = [] if reply.code == 404 else self.api.decode(reply, list[_Pair])
+        return [Entry(pair.key, pair.value or b"") for pair in pairs]
+
+
+def query_for(api: Api, target: Target) -> Query:
+    if isinstance(target, Prefix):
+        return PrefixQuery(api, target.prefix)
+    return ServiceQuery(api, target.name)
+
+
+class BlockingQueries(Stream):
+    def __init__(self, query: Query, index: int) -> None:
+        self._query = query
+        self._index = index
+        self._line: Line | None = None
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        query, sockets = self._query, self._query.api.sockets
+        line = self._line = sockets.take(new=True)
+        try:
+            while not self._closed:
+                params = [*query.params, ("index", self._index), ("wait", f"{WAIT:g}s")]
+                batch = query.batch(query.send(params, line, wait=WAIT + WAIT / 16))
+                self._index = batch.revision
+                yield batch
+        finally:
+            sockets.give_back(line, reusable=False)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._line is not None:
+            self._line.interrupt()

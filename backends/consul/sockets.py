@@ -1,0 +1,184 @@
+"""HTTP to one agent, with a deadline on the whole exchange, that another thread can interrupt.
+
+py-consul's own transport cannot be interrupted, hides headers and obeys $HTTP_PROXY. Closing a
+socket does not wake a thread that is reading from it; only `shutdown` does.
+"""
+
+import contextlib
+import http.client
+import io
+import selectors
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from discovery.backend import Endpoint
+
+MAX_IDLE = 2  # an agent allows 200 connections per client address, for all processes together
+MAX_REPLY_SECONDS = 60.0
+
+
+class Reply(NamedTuple):
+    code: int
+    headers: http.client.HTTPMessage
+    body: bytes
+
+
+class Line:
+    """One keep-alive connection, for one request at a time."""
+
+    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
+        self._endpoint = endpoint
+        self._tls = tls
+        self._lock = threading.Lock()
+        self._socket: socket.socket | None = None
+        self._interrupted = False
+
+    def request(
+        self,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes | None,
+        timeout: float,
+        wait: float = 0.0,
+    ) -> Reply:
+        """The server may stay silent for `wait` + `timeout` at first, and then for `timeout`."""
+        try:
+            if self._socket is not None and _has_hung_up(self._socket):
+                self.close()
+            sock = self._socket or self._dial(timeout)
+            sock.settimeout(timeout)
+            host = "localhost" if self._endpoint.transport == "unix" else self._endpoint.host
+            client = http.client.HTTPConnection(host, self._endpoint.port or 80)
+            client.sock = _Exchange(sock, timeout, wait)
+            client.request(method, url, body, dict(headers))
+            with client.getresponse() as response:
+                reply = Reply(response.status, response.headers, response.read())
+                if response.will_close:
+                    self.close()
+                return reply
+        except BaseException:
+            self.close()
+            raise
+
+    def interrupt(self) -> None:
+        """Fail the request that is under way, and every later one."""
+        with self._lock:
+            self._interrupted = True
+            if self._socket is not None:
+                with contextlib.suppress(OSError):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._hold(None)
+
+    def _hold(self, sock: socket.socket | None) -> None:
+        with self._lock:
+            if self._socket is not None:
+                self._socket.close()
+            self._socket = sock
+            if sock is not None and self._interrupted:
+                raise ConnectionAbortedError("the connection was closed")
+
+    def _dial(self, timeout: float) -> socket.socket:
+        host, port = self._endpoint.host, self._endpoint.port
+        addresses: list[tuple[int, Any]]
+        if self._endpoint.transport == "unix":
+            addresses = [(socket.AF_UNIX, host)]
+        else:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            addresses = [(family, address) for family, *_, address in found]
+        for tried, (family, address) in enumerate(addresses, 1):
+            self._hold(sock := socket.socket(family, socket.SOCK_STREAM))
+            sock.settimeout(timeout / len(addresses))
+            try:
+                sock.connect(address)
+                break
+            except OSError:
+                if tried == len(addresses):
+                    raise
+        if self._endpoint.transport != "unix":
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._tls is None:
+            return sock
+        secure = self._tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
+        self._hold(secure)
+        secure.settimeout(timeout)
+        secure.do_handshake()
+        return secure
+
+
+class _Exchange(io.RawIOBase):
+    """What `http.client` takes for a socket. A reply that trickles for ever runs out of time."""
+
+    def __init__(self, sock: socket.socket, timeout: float, wait: float) -> None:
+        self.sendall = sock.sendall
+        self._socket = sock
+        self._timeout = timeout
+        self._silence = wait + timeout
+        self._deadline = time.monotonic() + wait + min(timeout * 6, max(timeout, MAX_REPLY_SECONDS))
+
+    def makefile(self, mode: str) -> "io.BufferedReader[_Exchange]":
+        return io.BufferedReader(self, 65536)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        remaining = self._deadline - time.monotonic()
+        if remaining <= 0:
+            raise TimeoutError("the reply does not end")
+        self._socket.settimeout(min(self._silence, remaining))
+        self._silence = self._timeout
+        return self._socket.recv_into(buffer)
+
+    def close(self) -> None:
+        """The socket belongs to the line."""
+
+
+def _has_hung_up(sock: socket.socket) -> bool:
+    """An idle connection has nothing to say, unless it is goodbye."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(sock, selectors.EVENT_READ)
+        return bool(selector.select(0))
+
+
+class Sockets:
+    """The lines to one agent."""
+
+    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
+        self.endpoint = endpoint
+        self._tls = tls
+        self._lock = threading.Lock()
+        self._idle: list[Line] = []
+        self._busy: set[Line] = set()
+        self._closed = False
+
+    def take(self, *, new: bool = False) -> Line:
+        with self._lock:
+            line = self._idle.pop() if self._idle and not new else Line(self.endpoint, self._tls)
+            self._busy.add(line)
+            if self._closed:
+                line.interrupt()
+            return line
+
+    def give_back(self, line: Line, *, reusable: bool = True) -> None:
+        with self._lock:
+            self._busy.discard(line)
+            if reusable and not self._closed and len(self._idle) < MAX_IDLE:
+                self._idle.append(line)
+                return
+        line.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            idle, busy, self._idle = self._idle, list(self._busy), []
+        for line in idle:
+            line.close()
+        for line in busy:
+            line.interrupt()

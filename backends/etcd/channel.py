@@ -1,0 +1,124 @@
+"""One gRPC channel to one member, with deadlines, the login and errors taken care of.
+
+This uses python-etcd3's messages but not its client, whose watcher shares one thread, never
+resumes, and spins while the server is down.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import grpc
+from etcd3 import etcdrpc
+
+from discovery.backend import Endpoint, Unavailable
+
+from .errors import from_rpc, is_bad_token
+
+_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),  # $http_proxy is not meant for the registry
+    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's backoff
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),  # backlogs and pages exceed the default of 4 MiB
+    ("SingleThreadedUnaryStream", 1),  # a stream is read by its watch thread, and by no other
+)
+
+_REPLIES = {
+    "Auth/Authenticate": etcdrpc.AuthenticateResponse,
+    "KV/DeleteRange": etcdrpc.DeleteRangeResponse,
+    "KV/Put": etcdrpc.PutResponse,
+    "KV/Range": etcdrpc.RangeResponse,
+    "KV/Txn": etcdrpc.TxnResponse,
+    "Lease/LeaseGrant": etcdrpc.LeaseGrantResponse,
+    "Lease/LeaseKeepAlive": etcdrpc.LeaseKeepAliveResponse,  # a stream of one request, one reply
+    "Lease/LeaseRevoke": etcdrpc.LeaseRevokeResponse,
+}
+
+# Makes a member without a quorum fail requests and end watches, instead of falling silent.
+_HAS_LEADER = ("hasleader", "true")
+
+
+@attrs.frozen
+class Login:
+    user: str
+    password: str = attrs.field(repr=False)
+
+
+class Channel:
+    def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None) -> None:
+        self.endpoint = endpoint
+        self._timeout = timeout
+        self._login = login
+        self._token: str | None = None
+        self._closed = False
+        target = f"dns:///{endpoint}"  # or a host that is called "unix" would be a scheme
+        if endpoint.transport == "https":
+            self._grpc = grpc.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
+        else:
+            self._grpc = grpc.insecure_channel(target, _OPTIONS)
+
+    def call(self, method: str, request: Any, right: str = "") -> Any:
+        """Send one request. `right` names the permission that it needs, for the error."""
+        with self.translating(right):
+            try:
+                return self._send(method, request, self._metadata())
+            except grpc.RpcError as error:
+                if not self.forget_bad_token(error.details() or ""):
+                    raise
+            return self._send(method, request, self._metadata())
+
+    def watch(self, request: Any) -> Any:
+        """Open a stream. Its sending side is closed at once, so gRPC needs no thread for it."""
+        start = self._grpc.unary_stream(
+            "/etcdserverpb.Watch/Watch",
+            request_serializer=etcdrpc.WatchRequest.SerializeToString,
+            response_deserializer=etcdrpc.WatchResponse.FromString,
+        )
+        return start(request, metadata=self._metadata())
+
+    def forget_bad_token(self, complaint: str) -> bool:
+        """Tokens expire, and die with their server or with any change of roles."""
+        bad = is_bad_token(complaint) or (self._token == "" and "user name is empty" in complaint)
+        if bad:
+            self._token = None
+        return bad and self._login is not None
+
+    @contextlib.contextmanager
+    def translating(self, right: str) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            # Not chained: gRPC's error would hold the call, and so the request, in every report.
+            raise from_rpc(error, self.endpoint, right) from None
+        except ValueError:
+            if not self._closed:
+                raise
+            raise Unavailable(f"the connection to etcd at {self.endpoint} is closed") from None
+
+    def close(self) -> None:
+        self._closed = True
+        self._grpc.close()
+
+    def _send(self, method: str, request: Any, metadata: tuple[tuple[str, str], ...]) -> Any:
+        send = self._grpc.unary_unary(
+            f"/etcdserverpb.{method}",
+            request_serializer=type(request).SerializeToString,
+            response_deserializer=_REPLIES[method].FromString,
+        )
+        return send(request, timeout=self._timeout, metadata=metadata)
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        token = self._token
+        if token is None and self._login:
+            token = self._token = self._authenticate(self._login)
+        return (_HAS_LEADER, ("token", token)) if token else (_HAS_LEADER,)
+
+    def _authenticate(self, login: Login) -> str:
+        request = etcdrpc.AuthenticateRequest(name=login.user, password=login.password)
+        try:
+            return str(self._send("Auth/Authenticate", request, (_HAS_LEADER,)).token)
+        except grpc.RpcError as error:
+            if "authentication is not enabled" in (error.details() or ""):
+                return ""
+            raise

@@ -1,0 +1,161 @@
+"""The backend interface in etcd's requests."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from etcd3 import etcdrpc
+
+from discovery.backend import (
+    Batch,
+    Connection,
+    Key,
+    Layout,
+    Listing,
+    Position,
+    Record,
+    SessionExpired,
+    Settings,
+    Stream,
+    Target,
+    decode_record,
+    encode_record,
+)
+
+from .channel import Channel
+from .keys import key_range, to_bytes, to_text
+from .stream import EtcdStream
+
+FIRST_PAGE = 100
+PAGE_BYTES = 4 * 2**20
+MAX_PAGE = 20_000
+OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
+
+
+class EtcdConnection(Connection):
+    def __init__(self, channel: Channel, layout: Layout, settings: Settings) -> None:
+        self._channel = channel
+        self._layout = layout
+        self._settings = settings
+
+    def read(self, target: Target) -> Batch:
+        return self.audit(target, 0, values=True)
+
+    def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
+        decode = self._layout.decoder(target)
+        revision, rows = self._list(self._layout.prefix(target), revision, values=values)
+        entries = [
+            decode(to_text(kv.key), kv.value if values else None, kv.mod_revision) for kv in rows
+        ]
+        return Batch(revision, entries, complete=True)
+
+    def follow(self, target: Target, revision: int) -> Stream:
+        prefix, decode = self._layout.prefix(target), self._layout.decoder(target)
+        return EtcdStream(self._channel, prefix, decode, revision)
+
+    def probe(self, target: Target) -> int:
+        # Every linearizable reply has the store's revision, so ask about one key only.
+        prefix = self._layout.prefix(target)
+        reply = self._range(prefix, key=key_range(prefix)[0], count_only=True)
+        return int(reply.header.revision)
+
+    def confirm(self, target: Target, position: Position) -> int | None:
+        # A put would pass the filter, and a delete would lower the count, which ignores it.
+        prefix = self._layout.prefix(target)
+        start, end = key_range(prefix)
+        reply = self._range(
+            prefix,
+            key=start,
+            range_end=end,
+            min_mod_revision=position.revision + 1,
+            limit=1,
+            keys_only=True,
+        )
+        revision = int(reply.header.revision)
+        same = not reply.kvs and reply.count == position.size and revision >= position.revision
+        return revision if same else None
+
+    def put(self, key: str, value: bytes) -> None:
+        self._write("KV/Put", etcdrpc.PutRequest(key=to_bytes(key), value=value), key)
+
+    def delete(self, key: str) -> None:
+        self._write("KV/DeleteRange", etcdrpc.DeleteRangeRequest(key=to_bytes(key)), key)
+
+    def open_session(self) -> str:
+        request = etcdrpc.LeaseGrantRequest(TTL=math.ceil(self._settings.ttl))
+        return f"{self._channel.call('Lease/LeaseGrant', request).ID:x}"
+
+    def renew_session(self, session: str) -> None:
+        request = etcdrpc.LeaseKeepAliveRequest(ID=int(session, 16))
+        if self._channel.call("Lease/LeaseKeepAlive", request).TTL <= 0:
+            raise SessionExpired(f"etcd at {self._channel.endpoint} has no lease {session}")
+
+    def close_session(self, session: str) -> None:
+        self._channel.call("Lease/LeaseRevoke", etcdrpc.LeaseRevokeRequest(ID=int(session, 16)))
+
+    def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        paths = [to_bytes(self._layout.path(key)) for key in keys]
+        reads = [etcdrpc.RequestOp(request_range=etcdrpc.RangeRequest(key=path)) for path in paths]
+        right = f"readwrite permission on its services under {self._layout.root!r}"
+        rows: list[Any] = []
+        for start in range(0, len(reads), OPERATIONS_PER_TXN):
+            request = etcdrpc.TxnRequest(success=reads[start : start + OPERATIONS_PER_TXN])
+            for reply in self._channel.call("KV/Txn", request, right).responses:
+                rows += reply.response_range.kvs
+        return self._listings(rows)
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
+        assert session is not None
+        path, value = self._layout.path(record.key), encode_record(record)
+        request = etcdrpc.PutRequest(key=to_bytes(path), value=value, lease=int(session, 16))
+        self._write("KV/Put", request, path)
+
+    def withdraw(self, key: Key, listing: Listing) -> None:
+        path = self._layout.path(key)
+        unchanged = etcdrpc.Compare(
+            key=to_bytes(path), target="MOD", result="EQUAL", mod_revision=listing.version
+        )
+        delete = etcdrpc.DeleteRangeRequest(key=to_bytes(path))
+        request = etcdrpc.TxnRequest(
+            compare=[unchanged], success=[etcdrpc.RequestOp(request_delete_range=delete)]
+        )
+        self._write("KV/Txn", request, path)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _list(self, prefix: str, revision: int, *, values: bool) -> tuple[int, list[Any]]:
+        """Read in pages, all at `revision`, or at the first page's if that is 0."""
+        start, end = key_range(prefix)
+        rows: list[Any] = []
+        limit = FIRST_PAGE
+        while True:
+            page = self._range(
+                prefix,
+                key=start,
+                range_end=end,
+                revision=revision,
+                limit=limit,
+                keys_only=not values,
+            )
+            revision = revision or page.header.revision
+            rows += page.kvs
+            if not page.more or not page.kvs:
+                return revision, rows
+            start = page.kvs[-1].key + b"\0"
+            limit = max(1, min(MAX_PAGE, PAGE_BYTES * len(page.kvs) // page.ByteSize()))
+
+    def _listings(self, rows: list[Any]) -> dict[Key, Listing]:
+        listings = {}
+        for kv in rows:
+            key, session = self._layout.key(to_text(kv.key)), f"{kv.lease:x}" if kv.lease else None
+            record = decode_record(*key, kv.value)
+            listings[key] = Listing(record, session is not None, session, kv.mod_revision)
+        return listings
+
+    def _range(self, prefix: str, **fields: object) -> Any:
+        right = f"read permission on the prefix {prefix!r}"
+        return self._channel.call("KV/Range", etcdrpc.RangeRequest(**fields), right)
+
+    def _write(self, method: str, request: Any, key: str) -> None:
+        self._channel.call(method, request, f"write permission on the key {key!r}")

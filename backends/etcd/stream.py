@@ -1,0 +1,80 @@
+"""An etcd watch as a stream of whole revisions."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+from etcd3 import etcdrpc
+
+from discovery.backend import Batch, Entry, HistoryGone, Stream
+
+from .channel import Channel
+from .errors import from_text
+from .keys import key_range, to_text
+
+_DELETE = 1
+
+
+class EtcdStream(Stream):
+    def __init__(
+        self,
+        channel: Channel,
+        prefix: str,
+        decode: Callable[[str, bytes | None, int], Entry],
+        revision: int,
+    ) -> None:
+        self._channel = channel
+        self._decode = decode
+        self._revision = revision
+        self._right = f"read permission on the prefix {prefix!r}"
+        start, end = key_range(prefix)
+        # At the cursor, not after it: before 3.4.36 and 3.5.18, a watch that starts at the
+        # compaction revision loses a delete made in that revision, and reports nothing.
+        create = etcdrpc.WatchCreateRequest(key=start, range_end=end, start_revision=revision)
+        with channel.translating(self._right):
+            self._call = channel.watch(etcdrpc.WatchRequest(create_request=create))
+
+    def __iter__(self) -> Iterator[Batch]:
+        try:
+            with self._channel.translating(self._right):
+                for reply in self._call:
+                    if reply.canceled or reply.compact_revision:
+                        raise self._refusal(reply)
+                    # The header's revision can run ahead of the events, so it is no cursor.
+                    yield from self._batches(reply.events)
+        finally:
+            self.close()
+            with contextlib.suppress(grpc.RpcError):
+                for _ in self._call:  # gRPC frees a call only once its end has been read
+                    pass
+
+    def close(self) -> None:
+        self._call.cancel()
+
+    def _batches(self, events: Any) -> Iterator[Batch]:
+        """Without `fragment`, a reply holds whole revisions: a transaction is never split."""
+        entries: list[Entry] = []
+        for event in events:
+            kv = event.kv
+            revision = kv.mod_revision
+            if revision > self._revision:
+                if entries:
+                    yield Batch(self._revision, entries)
+                entries, self._revision = [], revision
+            elif not entries:
+                continue  # replayed
+            value = None if event.type == _DELETE else kv.value
+            entries.append(self._decode(to_text(kv.key), value, revision))
+        if entries:
+            yield Batch(self._revision, entries)
+
+    def _refusal(self, reply: Any) -> Exception:
+        endpoint = self._channel.endpoint
+        if reply.compact_revision:
+            return HistoryGone(
+                f"etcd at {endpoint} has compacted its history up to revision"
+                f" {reply.compact_revision}, past {self._revision}. Reading it again."
+            )
+        self._channel.forget_bad_token(reply.cancel_reason)
+        return from_text(reply.cancel_reason or "the watch was cancelled", endpoint, self._right)

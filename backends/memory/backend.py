@@ -1,0 +1,173 @@
+"""The backend interface over a `Store`."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator
+
+from discovery.backend import (
+    Backend,
+    Batch,
+    Connection,
+    Endpoint,
+    Key,
+    Layout,
+    Listing,
+    Record,
+    Settings,
+    Stream,
+    Target,
+    Unavailable,
+    decode_record,
+    encode_record,
+)
+
+from .store import Row, Store
+
+_stores: dict[str, Store] = {}
+
+
+def _renew_locks() -> None:
+    for store in _stores.values():
+        store.changed = type(store.changed)()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
+
+
+class MemoryBackend(Backend):
+    """Clients in one process that give the same name share a registry."""
+
+    options = ("root",)
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        name = self.endpoints[0].host if settings.url.hosts.strip(" ,/") else "default"
+        self.endpoints = (Endpoint(name, 0),)
+        self.store = _stores.setdefault(name, Store())
+        self.layout = Layout(settings.options.get("root", "/services"))
+
+    def connect(self, endpoint: Endpoint) -> Connection:
+        return MemoryConnection(self)
+
+
+class MemoryConnection(Connection):
+    def __init__(self, backend: MemoryBackend) -> None:
+        self.closed = False
+        self.store = backend.store
+        self.layout = backend.layout
+        self._name = f"memory://{backend.endpoints[0]}"
+        self._ttl = backend.settings.ttl
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[Store]:
+        with self.store.changed:
+            if self.closed or not self.store.available:
+                raise Unavailable(f"{self._name} is down")
+            self.store.reap()
+            yield self.store
+
+    def read(self, target: Target) -> Batch:
+        with self.request() as store:
+            revision, rows = store.revision, dict(store.rows)
+        return self._batch(target, revision, rows)
+
+    def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
+        with self.request() as store:
+            rows = store.rows_at(revision)
+        return self._batch(target, revision, rows)
+
+    def follow(self, target: Target, revision: int) -> Stream:
+        return MemoryStream(self, target, revision)
+
+    def probe(self, target: Target) -> int:
+        with self.request() as store:
+            return store.revision
+
+    def put(self, key: str, value: bytes) -> None:
+        with self.request() as store:
+            store.commit({key: value})
+
+    def delete(self, key: str) -> None:
+        with self.request() as store:
+            store.commit({key: None})
+
+    def open_session(self) -> str:
+        with self.request() as store:
+            return store.open_session(self._ttl)
+
+    def renew_session(self, session: str) -> None:
+        with self.request() as store:
+            store.renew_session(session)
+
+    def close_session(self, session: str) -> None:
+        with self.request() as store:
+            store.close_session(session)
+
+    def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        with self.request() as store:
+            rows = {key: store.rows.get(self.layout.path(key)) for key in keys}
+        return {key: _listing(key, row) for key, row in rows.items() if row}
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
+        with self.request() as store:
+            store.commit({self.layout.path(record.key): encode_record(record)}, session)
+
+    def withdraw(self, key: Key, listing: Listing) -> None:
+        path = self.layout.path(key)
+        with self.request() as store:
+            if path in store.rows and store.rows[path].version == listing.version:
+                store.commit({path: None})
+
+    def close(self) -> None:
+        with self.store.changed:
+            self.closed = True
+            self.store.changed.notify_all()
+
+    def _batch(self, target: Target, revision: int, rows: dict[str, Row]) -> Batch:
+        prefix, decode = self.layout.prefix(target), self.layout.decoder(target)
+        entries = [
+            decode(path, row.value, row.version)
+            for path, row in rows.items()
+            if path.startswith(prefix)
+        ]
+        return Batch(revision, entries, complete=True)
+
+
+class MemoryStream(Stream):
+    def __init__(self, connection: MemoryConnection, target: Target, revision: int) -> None:
+        self._connection = connection
+        self._target = target
+        self._revision = revision
+        self._outages = connection.store.outages
+        self._closed = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        layout = self._connection.layout
+        prefix, decode = layout.prefix(self._target), layout.decoder(self._target)
+        while True:
+            with self._connection.request() as store:
+                if self._closed or store.outages != self._outages:
+                    return
+                next_expiry = store.reap()
+                news = store.since(self._revision)
+                if not news:
+                    store.changed.wait(next_expiry)
+            for revision, edits in news:
+                self._revision = revision
+                if entries := [
+                    decode(path, edit.after.value if edit.after else None, revision)
+                    for path, edit in edits.items()
+                    if path.startswith(prefix)
+                ]:
+                    yield Batch(revision, entries)
+
+    def close(self) -> None:
+        with self._connection.store.changed:
+            self._closed = True
+            self._connection.store.changed.notify_all()
+
+
+def _listing(key: Key, row: Row) -> Listing:
+    record = decode_record(*key, row.value)
+    return Listing(record, row.session is not None, row.session, row.version)

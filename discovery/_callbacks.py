@@ -1,0 +1,71 @@
+"""Where user code runs when it does not run on a watch thread."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from ._clock import now
+from ._timer import Task, Timer
+
+log = logging.getLogger("discovery")
+T = TypeVar("T")
+
+PATIENCE = 0.05
+MAX_THREADS = 64
+
+
+def call_listener(listener: Callable[[T], object], argument: T) -> None:
+    try:
+        listener(argument)
+    except BaseException:  # sys.exit() in a listener must not end the thread that it runs on
+        log.exception("the listener %r raised", listener)
+
+
+class CallbackPool:
+    """Runs tasks that may block for ever, so that one that does holds up no other.
+
+    It has no thread while idle and one while tasks are quick. It adds another whenever a task
+    has waited for `PATIENCE` seconds. A task waits at most once, which bounds the queue.
+    """
+
+    def __init__(self, timer: Timer) -> None:
+        self._timer = timer
+        self._lock = threading.Lock()
+        self._waiting: dict[Task, float] = {}
+        self._threads: set[threading.Thread] = set()
+        self._last_taken = 0.0
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            self._waiting.setdefault(task, now())
+        self._staff()
+
+    def join(self, deadline: float) -> None:
+        with self._lock:
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads:
+            thread.join(max(0.0, deadline - now()))
+
+    def _staff(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                return
+            stuck = now() - max(self._last_taken, next(iter(self._waiting.values()))) >= PATIENCE
+            if not self._threads or (stuck and len(self._threads) < MAX_THREADS):
+                thread = threading.Thread(target=self._work, name="discovery-callback", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+                self._last_taken = now()
+        self._timer.after(PATIENCE, self._staff)
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._threads.discard(threading.current_thread())
+                    return
+                task = next(iter(self._waiting))
+                del self._waiting[task]
+                self._last_taken = now()
+            task()

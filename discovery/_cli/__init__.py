@@ -1,0 +1,17 @@
+"""The `discovery` command."""
+
+import click
+
+from .demo import demo
+from .options import Commands
+from .watch import list_, watch
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="discovery-watch")
+def main() -> None:
+    """Look at, and take part in, service discovery on etcd or Consul."""
+
+
+for command in (watch, list_, demo):
+    main.add_command(command)

@@ -1,0 +1,117 @@
+"""`discovery demo`: the promise, acted out."""
+
+import collections
+import contextlib
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+
+from .._client import Client
+from .._clock import now
+from .._errors import NotReady, StaleSnapshot
+from .._loader import load_backend
+from .._local import ConsulCluster, EtcdCluster
+from .._local.http import request
+from .._service import ServiceWatcher
+from .._status import State
+from .demo_web import Web
+from .options import json_option
+from .output import Output
+
+TTL = 2.0
+REQUESTS = 6
+Outage = tuple[Callable[[], None], Callable[[], None]]  # how to begin one, and how to end it
+
+
+@click.command()
+@click.option(
+    "--backend",
+    type=click.Choice(["memory", "etcd", "consul"]),
+    help="Start a registry of this kind on loopback. Default: memory.",
+)
+@click.option("--url", metavar="URL", help="Use this registry instead. It is not taken down.")
+@json_option
+def demo(backend: str | None, url: str | None, as_json: bool) -> None:
+    """Route requests to local servers while one crashes and the registry goes away."""
+    if backend and url:
+        raise click.UsageError("Give either --backend or --url.")
+    with contextlib.ExitStack() as stack:
+        service, outage = f"discovery-demo-{uuid.uuid4().hex[:8]}", None
+        if url is None or url.rstrip("/") == "memory:":
+            service, (url, outage) = "web", stack.enter_context(_registry(backend or "memory"))
+        client = stack.enter_context(Client(url, ttl=TTL))
+
+        def start(name: str) -> Web:
+            return stack.enter_context(contextlib.closing(Web(name, service, url, TTL)))
+
+        Story(client.watch_service(service), Output(as_json)).tell(start, outage)
+
+
+@contextlib.contextmanager
+def _registry(kind: str) -> Iterator[tuple[str, Outage]]:
+    if kind == "memory":
+        memory: Any = load_backend("memory://demo", {})
+        yield "memory://demo", (memory.store.stop, memory.store.start)
+    else:
+        with EtcdCluster() if kind == "etcd" else ConsulCluster() as cluster:
+            yield cluster.url, (cluster.kill, cluster.start)
+
+
+class Story:
+    def __init__(self, web: ServiceWatcher, output: Output) -> None:
+        self._web = web
+        self._output = output
+
+    def tell(self, start: Callable[[str], Web], outage: Outage | None) -> None:
+        web = self._web
+        self._chapter(f"Three HTTP servers register, with a TTL of {TTL:g} s.")
+        web.wait_ready()
+        with web.subscribe_state(self._output.status), web.subscribe(self._output.change):
+            servers = [start(name) for name in ("web-1", "web-2", "web-3")]
+            self._route(once=lambda: len(web.snapshot()) == 3)
+
+            self._chapter("web-2 crashes, without a word to the registry.")
+            servers[1].crash()
+            self._route(once=lambda: set(web.snapshot()) == {"web-1", "web-3"})
+            if outage is None:
+                return
+
+            self._chapter("The registry goes away. The watcher says so, and keeps serving.")
+            outage[0]()
+            self._route(once=lambda: web.status.state is State.STALE)
+            try:
+                web.snapshot(max_age=TTL)
+            except StaleSnapshot:
+                self._output.event("refused", f"snapshot(max_age={TTL:g}) raises StaleSnapshot")
+
+            self._chapter("web-4 starts during the outage. Then the registry returns.")
+            start("web-4")
+            outage[1]()
+            expected = {"web-1", "web-3", "web-4"}
+            self._route(
+                once=lambda: web.status.state is State.LIVE and set(web.snapshot()) == expected
+            )
+        self._chapter("No request failed, and the watcher was never stale without saying so.")
+
+    def _chapter(self, text: str) -> None:
+        self._output.event("chapter", f"== {text}", "cyan", title=text)
+
+    def _route(self, once: Callable[[], bool]) -> None:
+        deadline, settled = now() + 20, 0
+        while settled < 6:  # it must hold for a moment, which also lets the listeners print
+            settled = settled + 1 if once() else 0
+            if now() > deadline:
+                raise NotReady(f"the demo is stuck: {self._web.status.last_error}")
+            time.sleep(0.05)
+        answers: collections.Counter[str] = collections.Counter()
+        for _ in range(REQUESTS):
+            instance = self._web.select()
+            status, body = request(instance.port, "/")
+            if status != 200:
+                raise NotReady(f"the demo's request to {instance.id} failed: {body.decode()}")
+            answers[body.decode()] += 1
+        shares = ", ".join(f"{count} to {name}" for name, count in sorted(answers.items()))
+        self._output.event("requests", f"{REQUESTS} requests went {shares}", answers=answers)

@@ -1,0 +1,62 @@
+"""What the commands share: options, logging and exit statuses."""
+
+import logging
+import signal
+import sys
+from typing import Any
+
+import click
+
+from .._errors import ConfigError, DiscoveryError
+from .._settings import seconds
+from .output import printable
+
+
+class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: Any) -> float:
+        return seconds(param.opts[0] if param else "a duration", value)
+
+
+url_option = click.option(
+    "--url", metavar="URL", help="The registry, such as etcd://host:2379. Default: $DISCOVERY_URL."
+)
+ttl_option = click.option(
+    "--ttl", type=Seconds(), help="Seconds within which trouble is noticed. Default: 10."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+timeout_option = click.option(
+    "--timeout",
+    type=Seconds(),
+    default=5,
+    show_default=True,
+    help="How long to wait for an answer.",
+)
+
+
+class _Escaping(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"discovery: {printable(record.getMessage())}"
+
+
+def log_to_stderr(level: int) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Escaping())
+    logging.basicConfig(level=level, handlers=[handler], force=True)
+
+
+class Commands(click.Group):
+    """Exits with 2 for bad usage, 1 for the registry's errors, and 128 + n on a signal."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        log_to_stderr(logging.ERROR)
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        try:
+            return super().invoke(ctx)
+        except DiscoveryError as error:
+            failure = click.ClickException(printable(str(error)))
+            failure.exit_code = 2 if isinstance(error, ConfigError) else 1  # type: ignore[misc,unused-ignore]
+            raise failure from None
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,99 @@
+"""Lines for people, or JSON Lines for programs."""
+
+import base64
+import datetime
+import json
+import math
+import os
+import threading
+from typing import Any
+
+import attrs
+import click
+
+from .._instance import Instance
+from .._snapshot import Change
+from .._status import State, Status
+
+_MARKS = {"added": ("+", "green"), "updated": ("~", "yellow"), "removed": ("-", "red")}
+_STATE_COLOURS = {State.LIVE: "green", State.STALE: "red"}
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on. Anyone who can write to the registry chose it."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def describe(key: str, value: object) -> str:
+    if not isinstance(value, Instance):
+        assert isinstance(value, bytes)
+        return f"{key} = {value.decode(errors='backslashreplace')}"
+    words = [value.address]
+    if key != value.address:
+        words.append(f"id={key}")
+    if value.weight != 1:
+        words.append(f"weight={value.weight}")
+    if value.tags:
+        words.append(f"tags={','.join(value.tags)}")
+    words += [f"meta.{name}={text}" for name, text in sorted(value.meta.items())]
+    return "  ".join(words + ["draining"] * value.draining)
+
+
+def as_json(key: str, value: Any) -> dict[str, object]:
+    if not isinstance(value, bytes):
+        return {"key": key, "value": attrs.asdict(value)}
+    try:
+        return {"key": key, "value": value.decode()}
+    except UnicodeDecodeError:
+        return {"key": key, "value_base64": base64.b64encode(value).decode()}
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self._json = as_json
+        self._lock = threading.Lock()
+
+    def line(self, text: str, fields: dict[str, object], colour: str | None = None) -> None:
+        if self._json:
+            text = json.dumps(fields)
+        elif colour and not os.environ.get("NO_COLOR"):
+            text = click.style(printable(text), fg=colour)  # echo strips it from a pipe
+        else:
+            text = printable(text)
+        with self._lock:
+            click.echo(text)
+
+    def event(self, event: str, text: str, colour: str | None = None, **fields: object) -> None:
+        time = datetime.datetime.now().astimezone()
+        stamp = time.isoformat(timespec="milliseconds")
+        self.line(f"{time:%H:%M:%S}  {text}", {"time": stamp, "event": event, **fields}, colour)
+
+    def entry(self, key: str, value: object) -> None:
+        self.line(describe(key, value), as_json(key, value))
+
+    def change(self, change: Change[Any]) -> None:
+        revision = change.snapshot.revision
+        for event, (mark, colour) in _MARKS.items():
+            for key, value in sorted(getattr(change, event).items()):
+                text = f"{mark} {describe(key, value)}"
+                self.event(event, text, colour, revision=revision, **as_json(key, value))
+        if not change.snapshot:
+            self.event("empty", "(empty)", revision=revision)
+
+    def status(self, status: Status) -> None:
+        text = status.state.name
+        if status.state is State.LIVE:
+            text += f" from {status.endpoint}"
+        elif status.last_error:
+            text += f": {status.last_error}"
+        self.event(
+            "state",
+            text,
+            _STATE_COLOURS.get(status.state, "yellow"),
+            state=status.state.value,
+            age=None if status.age == math.inf else round(status.age, 3),
+            endpoint=status.endpoint,
+            error=status.last_error and str(status.last_error),
+        )

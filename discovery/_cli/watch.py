@@ -1,0 +1,107 @@
+"""`discovery watch` and `discovery list`."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from .._client import Client
+from .._clock import now
+from .._errors import StaleSnapshot, explain
+from .._status import State
+from .._watcher import Watcher
+from .options import Seconds, json_option, timeout_option, ttl_option, url_option
+from .output import Output
+
+POLL = 0.1
+
+service_argument = click.argument("service", required=False)
+prefix_option = click.option("--prefix", help="A key prefix, instead of a service.")
+fail_after_option = click.option(
+    "--fail-after", type=Seconds(), help="Exit with 1 once stale, or not ready, for this long."
+)
+
+
+@click.command()
+@service_argument
+@prefix_option
+@url_option
+@ttl_option
+@json_option
+@fail_after_option
+def watch(
+    service: str | None,
+    prefix: str | None,
+    url: str | None,
+    ttl: float | None,
+    as_json: bool,
+    fail_after: float | None,
+) -> None:
+    """Follow SERVICE, printing each change and whether it can be trusted."""
+    choose = _target(service, prefix)
+    with Client(url, ttl=ttl) as client:
+        follow(choose(client), Output(as_json), fail_after)
+
+
+@click.command("list")
+@service_argument
+@prefix_option
+@url_option
+@json_option
+@timeout_option
+def list_(
+    service: str | None, prefix: str | None, url: str | None, as_json: bool, timeout: float
+) -> None:
+    """Print the instances of SERVICE."""
+    choose = _target(service, prefix)
+    with Client(url) as client:
+        show(choose(client), Output(as_json), timeout)
+
+
+def _target(service: str | None, prefix: str | None) -> Callable[[Client], Watcher[Any]]:
+    if service is not None and prefix is None:
+        return lambda client: client.watch_service(service)
+    if prefix is not None and service is None:
+        return lambda client: client.watch_prefix(prefix)
+    raise click.UsageError("Give either a SERVICE or --prefix.")
+
+
+def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
+    watcher.wait_ready(timeout)
+    snapshot = watcher.snapshot()
+    for key, value in snapshot.items():
+        output.entry(key, value)
+    if skipped := watcher.status.skipped:
+        click.echo(f"(malformed records left out: {skipped})", err=True)
+    elif not snapshot:
+        click.echo("(empty)", err=True)
+
+
+def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> None:
+    hung_up = threading.Event()
+
+    def printing(method: Callable[[Any], None]) -> Callable[[Any], None]:
+        def listener(news: Any) -> None:
+            try:
+                method(news)
+            except OSError:
+                hung_up.set()
+
+        return listener
+
+    with (
+        watcher.subscribe_state(printing(output.status)),
+        watcher.subscribe(printing(output.change)),
+    ):
+        live_at, explained = now(), False
+        while not hung_up.wait(POLL):
+            status = watcher.status
+            if status.state is State.LIVE:
+                live_at = now()
+            elif fail_after is not None and now() - live_at >= fail_after:
+                raise StaleSnapshot(f"not live for {fail_after:g} s: {explain(status.last_error)}")
+            elif status.state is State.STARTING and status.last_error and not explained:
+                output.status(status)
+                explained = True
+    raise BrokenPipeError(32, "nobody reads the output")  # click exits quietly on this

@@ -1,0 +1,133 @@
+"""The entry point."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from ._errors import Closed, ConfigError, Unavailable
+from ._instance import Instance, check_name
+from ._loader import load_backend
+from ._process import PerProcess
+from ._registration import Registration
+from ._runtime import Runtime
+from ._service import ServiceWatcher
+from ._session import Session
+from ._watcher import Watcher
+from .backend import Connection, Prefix, Service, Target
+
+W = TypeVar("W", bound=Watcher[Any])
+
+
+class Client:
+    """One registry, shared by all of a process's threads.
+
+    Making a client or a watcher starts no thread and touches no network, so both are safe at
+    module level. Options may also be given in the URL's query; arguments win.
+
+    url: such as `etcd://10.0.0.1:2379,10.0.0.2:2379`. Default: `$DISCOVERY_URL`.
+    ttl: within this many seconds a watcher has a change, or is STALE. Default: 10.
+    audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
+    ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
+    options: those of the backend, such as `token=` for Consul.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        ttl: float | str | None = None,
+        audit_interval: float | str | None = None,
+        ready_timeout: float | str | None = None,
+        **options: object,
+    ) -> None:
+        url = os.environ.get("DISCOVERY_URL") if url is None else url
+        if not url:
+            raise ConfigError(
+                "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
+            )
+        options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
+        self._backend = backend = load_backend(url, options)
+        self._runtime: PerProcess[Runtime] = PerProcess(lambda inherited: Runtime(backend))
+        self._watchers: dict[Target, Watcher[Any]] = {}
+        self._closed = False
+
+    @property
+    def session(self) -> Session:
+        return Session(lambda: self._runtime.get().heartbeat)
+
+    def watch_service(self, name: str) -> ServiceWatcher:
+        """The instances of a service. The same name gives the same watcher."""
+        return self._watcher(ServiceWatcher, Service(check_name(name)))
+
+    def watch_prefix(self, prefix: str) -> Watcher[bytes]:
+        """The keys that start with `prefix`, in full, and their values."""
+        if not isinstance(prefix, str):
+            raise ConfigError(f"a prefix must be a string, not {prefix!r}")
+        return self._watcher(Watcher, Prefix(prefix))
+
+    def put(self, key: str, value: bytes | str) -> None:
+        """Write a key. Text is stored as UTF-8."""
+        check_name(key, "a key")
+        if not isinstance(value, bytes | bytearray | str):
+            raise ConfigError(f"the value of {key!r} must be bytes or str, not {type(value)}")
+        try:
+            data = value.encode() if isinstance(value, str) else bytes(value)
+        except UnicodeEncodeError as error:
+            raise ConfigError(f"the value of {key!r} is not valid text: pass bytes") from error
+        self._write(lambda connection: connection.put(key, data))
+
+    def delete(self, key: str) -> None:
+        """Remove one key, if it exists."""
+        check_name(key, "a key")
+        self._write(lambda connection: connection.delete(key))
+
+    def register(self, instance: Instance) -> Registration:
+        """Keep `instance` in the registry until it is closed or the process ends."""
+        self._require_open()
+        keeper = self._runtime.get().keeper
+        return Registration(keeper, keeper.declare(instance))
+
+    def close(self) -> None:
+        """Withdraw registrations, and stop all threads. Prompt even if the registry is frozen."""
+        runtime = self._runtime.get()
+        with runtime.lock:
+            self._closed = True
+            watchers = list(self._watchers.values())
+        runtime.close([watcher._stop().loop for watcher in watchers])
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        endpoints = ",".join(map(str, self._backend.endpoints))
+        return f"<Client of {self._backend.settings.url.backend}://{endpoints}>"
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed("the client is closed: make a new one")
+
+    def _watcher(self, make: Callable[..., W], target: Target) -> W:
+        with self._runtime.get().lock:
+            self._require_open()
+            if target not in self._watchers:
+                self._backend.check(target)
+                self._watchers[target] = make(
+                    target, self._runtime, lambda: self._watchers.pop(target, None)
+                )
+            return cast(W, self._watchers[target])
+
+    def _write(self, request: Callable[[Connection], None]) -> None:
+        """Try each endpoint once."""
+        self._require_open()
+        endpoints = self._runtime.get().endpoints
+        for remaining in reversed(range(len(endpoints))):
+            try:
+                with endpoints.use() as link:
+                    return request(link.connection)
+            except Unavailable:
+                if not remaining:
+                    raise
+        return None

@@ -1,0 +1,111 @@
+"""The client's one session, and the thread that renews it."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Callable
+
+from ._announcer import Announcer
+from ._backoff import MAX_DELAY, jitter
+from ._callbacks import CallbackPool
+from ._clock import now
+from ._endpoints import Endpoints
+from ._errors import (
+    AccessDenied,
+    DiscoveryError,
+    Overloaded,
+    Refused,
+    SessionExpired,
+    as_discovery_error,
+)
+from ._settings import Settings
+from ._status import SessionStatus, state_of
+from ._thread import StepThread
+from ._timer import Timer
+from .backend import Connection
+
+log = logging.getLogger("discovery")
+
+
+class Heartbeat:
+    """Beats at a steady rate, also during an outage.
+
+    It is the one cheap request that finds out when the registry is back, which lets everything
+    else back off for long and still recover within `ttl`.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        endpoints: Endpoints,
+        timer: Timer,
+        pool: CallbackPool,
+        on_answer: Callable[[], None],
+    ) -> None:
+        self.session: str | None = None
+        self.error: DiscoveryError | None = None
+        self._settings = settings
+        self._endpoints = endpoints
+        self._on_answer = on_answer
+        self._answered_at = -math.inf
+        self._expirations = 0
+        self._failures = 0
+        self._refusal: DiscoveryError | None = None
+        self._ask_again_at = -math.inf
+        self.thread = StepThread("session", self._step, self._end_session)
+        self.announcer = Announcer("the session", self.status, settings.ttl, timer, pool)
+
+    def status(self) -> SessionStatus:
+        # Consul lets a session linger for up to twice its TTL, so the deadline is our own.
+        age = now() - self._answered_at
+        return SessionStatus(
+            state=state_of(age, self._settings.ttl, closed=self.thread.stopped),
+            age=age,
+            last_error=self.error,
+            id=self.session,
+            expirations=self._expirations,
+        )
+
+    def _step(self) -> float:
+        asked = now()
+        try:
+            with self._endpoints.use() as link:
+                self._beat(link.connection)
+        except Exception as error:
+            self.error = as_discovery_error(error)
+            self._failures += 1
+            if self._failures % len(self._endpoints) and not isinstance(error, Overloaded):
+                return 0.0  # there is an endpoint left to try
+        else:
+            self._answered_at, self.error, self._failures = asked, self._refusal, 0
+            self.announcer.look()
+            self._on_answer()
+        return max(0.0, asked + jitter(self._settings.period) - now())
+
+    def _beat(self, connection: Connection) -> None:
+        try:
+            self._hold_session(connection)
+        except (AccessDenied, Refused) as refusal:
+            if self._refusal is None:
+                log.info("going on without a session: %s", refusal)
+            self.session, self._refusal = None, refusal
+            # Consul logs every denial, so a read-only token asks rarely.
+            self._ask_again_at = now() + (MAX_DELAY if isinstance(refusal, AccessDenied) else 0)
+        if self.session is None:
+            connection.ping()
+
+    def _hold_session(self, connection: Connection) -> None:
+        if self.session is not None:
+            try:
+                connection.renew_session(self.session)
+            except SessionExpired:
+                log.warning("the session expired; opening a new one")
+                self.session = None
+                self._expirations += 1
+        if self.session is None and now() >= self._ask_again_at:
+            self.session, self._refusal = connection.open_session(), None
+
+    def _end_session(self) -> None:
+        if self.session is not None:  # if this fails, it expires by itself
+            with contextlib.suppress(DiscoveryError), self._endpoints.use() as link:
+                link.connection.close_session(self.session)

@@ -1,0 +1,104 @@
+"""One running copy of a service."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import attrs
+
+from ._address import check_host, check_port, join_address
+from ._errors import ConfigError
+
+MAX_WEIGHT = 65535  # Consul's, and that of a DNS SRV record
+
+
+class _Meta(dict[str, str]):
+    """A dict that cannot change, so that snapshots can be shared, pickled and dumped as JSON."""
+
+    __slots__ = ()
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("an instance's meta is read-only: copy it with dict(...)")
+
+    __setitem__ = __delitem__ = __ior__ = _refuse
+    clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Meta, (dict(self),)
+
+
+_NO_META = _Meta()
+
+
+def check_name(value: object, what: str = "a service name") -> str:
+    if not isinstance(value, str) or not value:
+        raise ConfigError(f"{what} must be a non-empty string, not {value!r}")
+    return value
+
+
+def _tags(tags: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(tags, Iterable) and not isinstance(tags, str | bytes | Mapping):
+        result = tuple(tags)
+        if all(isinstance(tag, str) for tag in result):
+            return tuple(sorted(result)) if isinstance(tags, set | frozenset) else result
+    raise ConfigError(f"tags must be a list of strings, such as ['v2'], not {tags!r}")
+
+
+def _meta(meta: Mapping[str, str]) -> Mapping[str, str]:
+    if not isinstance(meta, Mapping):
+        raise ConfigError(f"meta must be a dict of strings, not {type(meta).__name__}")
+    for key, value in meta.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise ConfigError(f"meta keys and values must be strings: convert the entry {key!r}")
+    return _Meta(meta) if meta else _NO_META
+
+
+def _weight(weight: int | str) -> int:
+    if isinstance(weight, str) and weight.strip().isdecimal() and len(weight) < 10:
+        weight = int(weight)
+    if type(weight) is not int or not 1 <= weight <= MAX_WEIGHT:
+        raise ConfigError(f"weight must be a whole number from 1 to {MAX_WEIGHT}, not {weight!r}")
+    return weight
+
+
+def _draining(draining: bool) -> bool:
+    if not isinstance(draining, bool):
+        raise ConfigError(f"draining must be True or False, not {draining!r}")
+    return draining
+
+
+def _name(name: str) -> str:
+    return check_name(name)
+
+
+def _id(id: str) -> str:
+    return check_name(id, "an instance's id")
+
+
+@attrs.frozen
+class Instance:
+    """Where one copy of the service `name` listens.
+
+    `id` tells it from the service's other instances, and is `host:port` unless given.
+    A `draining` instance is listed, but never selected.
+    """
+
+    name: str = attrs.field(converter=_name)
+    host: str = attrs.field(converter=check_host)
+    port: int = attrs.field(converter=check_port)
+    id: str = attrs.field(
+        kw_only=True,
+        converter=_id,
+        default=attrs.Factory(lambda self: self.address, takes_self=True),
+    )
+    tags: tuple[str, ...] = attrs.field(kw_only=True, converter=_tags, default=())
+    meta: Mapping[str, str] = attrs.field(kw_only=True, converter=_meta, default=_NO_META)
+    weight: int = attrs.field(kw_only=True, converter=_weight, default=1)
+    draining: bool = attrs.field(kw_only=True, converter=_draining, default=False)
+
+    @property
+    def address(self) -> str:
+        """`host:port`, ready to be put in a URL."""
+        return join_address(self.host, self.port)

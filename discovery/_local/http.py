@@ -1,0 +1,26 @@
+"""A plain request to a local server, whatever the proxy variables say."""
+
+import http.client
+from collections.abc import Mapping
+
+from .cluster import HOST
+
+
+def request(
+    port: int,
+    path: str,
+    method: str = "GET",
+    body: bytes | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout: float = 2.0,
+) -> tuple[int, bytes]:
+    """The status and the body, or 0 and the error."""
+    connection = http.client.HTTPConnection(HOST, port, timeout=timeout)
+    try:
+        connection.request(method, path, body, dict(headers or {}))
+        response = connection.getresponse()
+        return response.status, response.read()
+    except (OSError, http.client.HTTPException) as error:
+        return 0, repr(error).encode()
+    finally:
+        connection.close()

@@ -1,0 +1,172 @@
+"""Freshness proofs: the only thing, beside a full read, that makes a watcher LIVE.
+
+At time T the prover takes a mark, the registry's revision by a quorum. The snapshot was current
+at T once the watch reaches that mark. The watch of a quiet target never does, so when it stands
+still the registry is asked to confirm that nothing has changed. If something has, and the watch
+still does not move, its stream is dead.
+"""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import attrs
+
+from ._backoff import jitter
+from ._clock import now
+from ._endpoints import Link
+from ._errors import DiscoveryError, Diverged, Overloaded, Unavailable, as_discovery_error
+from ._listeners import Listeners
+from ._replica import Replica
+from ._thread import StepThread
+from .backend import Position, Stream
+
+
+class Verdict(enum.Enum):
+    REACHED = enum.auto()
+    MOVING = enum.auto()
+    STILL = enum.auto()
+    STUCK = enum.auto()
+
+
+@attrs.define
+class Mark:
+    taken_at: float
+    revision: int
+    _last_seen: int | None = None
+    _stalls: int = 0
+
+    def judge(self, revision: int) -> Verdict:
+        """Say how a watch that is now at `revision` is doing. Called once per look."""
+        if revision >= self.revision:
+            return Verdict.REACHED
+        self._stalls = self._stalls + 1 if revision == self._last_seen else 0
+        self._last_seen = revision
+        return (Verdict.MOVING, Verdict.STILL, Verdict.STUCK)[min(self._stalls, 2)]
+
+
+@attrs.define(eq=False)
+class Feed:
+    """One stream, for as long as a watch follows it."""
+
+    replica: Replica[Any]
+    listeners: Listeners[Any]
+    announce: Callable[[], None]
+    link: Link
+    stream: Stream
+    audit_at: float
+    interrupted: bool = False
+    reason: DiscoveryError | None = None
+    mark: Mark | None = None
+    look_at: float = 0.0
+
+    def interrupt(self, reason: DiscoveryError | None) -> None:
+        if not self.interrupted:
+            self.reason, self.interrupted = reason, True
+            self.stream.close()
+
+
+class Prover:
+    """One thread that proves all of a client's watches, each about four times per `ttl`."""
+
+    def __init__(self, period: float) -> None:
+        self._period = period
+        self._lock = threading.Lock()
+        self._feeds: set[Feed] = set()
+        self.thread = StepThread("prover", self._step)
+
+    @contextlib.contextmanager
+    def proving(self, feed: Feed) -> Iterator[None]:
+        with self._lock:
+            self._feeds.add(feed)
+        self.thread.start()
+        self.thread.wake()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._feeds.remove(feed)
+
+    def _active(self) -> list[Feed]:
+        with self._lock:
+            return [feed for feed in self._feeds if not feed.interrupted]
+
+    def _step(self) -> float | None:
+        for feed in sorted(self._active(), key=lambda feed: feed.look_at):
+            if feed.look_at <= now() and not feed.interrupted:
+                try:
+                    delay = self._look(feed)
+                    feed.look_at = now() + delay
+                except Exception as error:
+                    self._failed(feed, as_discovery_error(error))
+        return min((max(0.0, feed.look_at - now()) for feed in self._active()), default=None)
+
+    def _look(self, feed: Feed) -> float:
+        """Take one step of a proof. Return the seconds until the next."""
+        busy_since = feed.listeners.busy_since
+        if busy_since is not None and now() - busy_since > self._period:
+            feed.mark = None
+            feed.replica.fail(
+                DiscoveryError("a listener is blocking the watch: use changes() for slow work")
+            )
+            return self._period / 2
+        if feed.mark is None:
+            held, asked = self._position(feed), now()
+            feed.mark = Mark(asked, feed.link.connection.probe(feed.replica.target))
+            if feed.mark.revision < held.revision:
+                if self._confirm(feed):
+                    return jitter(self._period)
+                raise Diverged(
+                    f"{feed.link.endpoint} went back from revision {held.revision} to"
+                    f" {feed.mark.revision}: the cluster was wiped or restored. Reading it again."
+                )
+        mark = feed.mark
+        verdict = mark.judge(self._position(feed).revision)
+        if verdict is Verdict.REACHED:
+            self._proven(feed, mark.taken_at)
+            return jitter(self._period) - (now() - mark.taken_at)
+        if verdict is not Verdict.MOVING and self._confirm(feed):
+            return self._period / 2
+        if verdict is Verdict.STUCK:
+            raise Diverged(
+                f"the stream from {feed.link.endpoint} is open, but does not deliver the changes"
+                f" up to revision {mark.revision}. Reading them instead."
+            )
+        return self._period / 2
+
+    def _confirm(self, feed: Feed) -> bool:
+        position, asked = self._position(feed), now()
+        revision = feed.link.connection.confirm(feed.replica.target, position)
+        if revision is not None:
+            feed.replica.advance(position, revision)  # keeps a quiet target ahead of compaction
+            self._proven(feed, asked)
+        return revision is not None
+
+    def _proven(self, feed: Feed, at: float) -> None:
+        feed.mark = None
+        if not feed.interrupted:
+            feed.replica.prove(at)
+            feed.announce()
+            if now() >= feed.audit_at:
+                feed.interrupt(None)
+
+    def _failed(self, feed: Feed, error: DiscoveryError) -> None:
+        if feed.interrupted:
+            return
+        if isinstance(error, Overloaded):  # a new stream would only add to the load
+            feed.replica.fail(error)
+            feed.look_at = now() + self._period
+        elif isinstance(error, Unavailable):
+            # One timeout condemns the endpoint, or fifty watches would each wait for their own.
+            for other in self._active():
+                if other.link.endpoint == feed.link.endpoint:
+                    other.interrupt(Unavailable(str(error)))
+        else:
+            feed.interrupt(error)
+
+    @staticmethod
+    def _position(feed: Feed) -> Position:
+        assert feed.replica.position is not None
+        return feed.replica.position

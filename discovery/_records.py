@@ -1,0 +1,123 @@
+"""The value under a service's key, in registries that store plain keys and values."""
+
+import codecs
+import json
+from typing import Any
+
+import attrs
+import msgspec
+
+from ._address import split_address
+from ._errors import ConfigError
+from ._instance import Instance
+
+FORMAT_VERSION = 1
+
+Key = tuple[str, str]  # a service's name and an instance's id
+
+
+@attrs.frozen
+class Record:
+    """An instance as this library registers it.
+
+    `incarnation` orders the processes that have registered the same id: the highest is the
+    newest. `owner` is the name of a registrar.
+    """
+
+    instance: Instance
+    incarnation: int
+    owner: str | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.instance.name, self.instance.id
+
+
+@attrs.frozen
+class Malformed:
+    """Stands in for a record that cannot be read. It is counted, and left out of snapshots."""
+
+    reason: str
+
+
+def encode_record(record: Record) -> bytes:
+    """The value that Go's `naming/endpoints` reads, with our fields where Go ignores them."""
+    instance = record.instance
+    ours = {
+        "v": FORMAT_VERSION,
+        "tags": instance.tags,
+        "meta": dict(sorted(instance.meta.items())),
+        "weight": instance.weight,
+        "draining": instance.draining,
+        "owner": record.owner,
+        "incarnation": str(record.incarnation),  # too large for readers that only have floats
+    }
+    try:
+        return msgspec.json.encode(
+            {"Op": 0, "Addr": instance.address, "Metadata": None, "discovery": ours}
+        )
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{instance.id!r} has a tag or meta that is not valid text") from error
+
+
+def decode_instance(name: str, id: str, value: bytes) -> Instance | Malformed:
+    """Read our own format, Go's, a bare `host:port`, or an object with a host and a port."""
+    try:
+        return _instance(name, id, _document(value))
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return Malformed(str(error)[:200])
+
+
+def decode_record(name: str, id: str, value: bytes) -> Record | None:
+    """The record, if this library wrote it in a format that this release may rewrite."""
+    try:
+        document = _document(value)
+        ours = document["discovery"]
+        if ours["v"] != FORMAT_VERSION:
+            return None
+        return Record(_instance(name, id, document), int(ours["incarnation"]), ours["owner"])
+    except (ValueError, KeyError, TypeError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _document(value: bytes) -> dict[str, Any]:
+    value = value.removeprefix(codecs.BOM_UTF8).strip()
+    if not value:
+        raise ValueError("the value is empty")
+    document = msgspec.json.decode(value) if value[0] in b'{"' else value.decode()
+    return {"Addr": document} if isinstance(document, str) else document
+
+
+def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
+    if document.get("Op"):
+        raise ValueError("it is a Go naming record of a deletion")
+    fields = {key.lower(): value for key, value in document.items() if value is not None}
+    host = fields.get("addr") or fields.get("host") or fields.get("address")
+    if not isinstance(host, str):
+        raise ValueError("it has no Addr, host or address")
+    port = fields.get("port")
+    host, own_port = split_address(host, None if port is None else 0)
+    extras = fields.get("discovery", fields)
+    if not isinstance(extras, dict):
+        raise ValueError("its 'discovery' field is not an object")
+    weight = extras.get("weight", 1)
+    idle = weight in (0, "0")  # elsewhere, the usual way to say "send nothing here"
+    return Instance(
+        name,
+        host,
+        own_port or port,
+        id=id,
+        tags=extras.get("tags", ()),
+        meta=_text_values(extras.get("meta") or fields.get("metadata")),
+        weight=1 if idle else weight,
+        draining=idle or extras.get("draining", False),
+    )
+
+
+def _text_values(meta: object) -> dict[str, str]:
+    """Go's Metadata may be any JSON. An object is kept, with its other values as JSON text."""
+    if not isinstance(meta, dict):
+        return {}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value) for key, value in meta.items()
+    }

@@ -1,0 +1,121 @@
+"""A watch's copy of its target, and how recently it was shown to be current."""
+
+import logging
+import math
+import threading
+from typing import Generic
+
+from ._clock import Clock, now
+from ._errors import DiscoveryError
+from ._snapshot import Change, Snapshot, V, difference, edit
+from ._status import Status, state_of
+from .backend import Batch, Malformed, Position, Target
+
+log = logging.getLogger("discovery")
+
+
+class Replica(Generic[V]):
+    """Only the watch thread applies batches. It builds each snapshot aside and swaps it in, so
+    `changed`, the lock, is never held for long, and a reader never sees half of a batch.
+    """
+
+    def __init__(self, target: Target, ttl: float, clock: Clock = now) -> None:
+        self.target = target
+        self.changed = threading.Condition(threading.Lock())
+        self.snapshot: Snapshot[V] | None = None
+        self.position: Position | None = None
+        self.proven_at = -math.inf
+        self.error: DiscoveryError | None = None
+        self.closed = False
+        self.endpoint: str | None = None
+        self.resumes = self.resyncs = self.repairs = 0
+        self._ttl = ttl
+        self._clock = clock
+        self._versions: dict[str, int] = {}
+        self._skipped: dict[str, Malformed] = {}
+
+    def status(self) -> Status:
+        # The age is worked out here, by whoever asks, so a wedged thread cannot look healthy.
+        with self.changed:
+            age = self._clock() - self.proven_at
+            return Status(
+                state=state_of(age, self._ttl, closed=self.closed),
+                age=age,
+                last_error=self.error,
+                endpoint=self.endpoint,
+                revision=self.position.revision if self.position else 0,
+                entries=len(self.snapshot or ()),
+                skipped=len(self._skipped),
+                resumes=self.resumes,
+                resyncs=self.resyncs,
+                repairs=self.repairs,
+            )
+
+    def apply(self, batch: Batch, read_at: float | None = None) -> Change[V] | None:
+        """Commit a batch, and return what it changed. A quorum read is its own proof."""
+        values = self._sort_out(batch)
+        if batch.complete or self.snapshot is None:
+            present = {key: value for key, value in values.items() if value is not None}
+            change = difference(self.snapshot, Snapshot(present, batch.revision))
+        else:
+            change = edit(self.snapshot, values, batch.revision)
+        snapshot = change.snapshot if change else self.snapshot
+        assert snapshot is not None
+        with self.changed:
+            self.snapshot = snapshot
+            self.position = Position(batch.revision, snapshot, len(self._versions))
+            if read_at is not None:
+                self.proven_at, self.error = read_at, None
+            self.changed.notify_all()
+        return change
+
+    def matches(self, batch: Batch) -> bool:
+        """Whether a complete batch, with values or with versions alone, is what is held."""
+        assert self.snapshot is not None
+        return len(batch.entries) == len(self._versions) and all(
+            self._versions.get(key) == version
+            and (value is None or value == self._skipped.get(key, self.snapshot.get(key)))
+            for key, value, version in batch.entries
+        )
+
+    def prove(self, at: float) -> None:
+        """Note that the snapshot was current at the time `at`."""
+        with self.changed:
+            self.proven_at, self.error = max(at, self.proven_at), None
+
+    def advance(self, position: Position, revision: int) -> None:
+        """Note that nothing has changed from `position` to `revision`."""
+        with self.changed:
+            if self.position is position:
+                self.position = position._replace(revision=revision)
+
+    def fail(self, error: DiscoveryError) -> None:
+        with self.changed:
+            first, self.error = type(self.error) is not type(error), error
+            self.changed.notify_all()
+        log.log(logging.WARNING if first else logging.DEBUG, "watching %s: %s", self.target, error)
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
+
+    def _sort_out(self, batch: Batch) -> dict[str, V | None]:
+        """Keep the books on versions and malformed records, and return the usable values."""
+        known = self._skipped
+        if batch.complete:
+            self._versions, self._skipped = {}, {}
+        values: dict[str, V | None] = {}
+        for key, value, version in batch.entries:
+            if value is None:
+                self._versions.pop(key, None)
+            else:
+                self._versions[key] = version
+            if isinstance(value, Malformed):
+                if known.get(key) != value:
+                    log.warning("%s: skipping the record %r: %r", self.target, key, value.reason)
+                self._skipped[key], value = value, None
+            elif self._skipped:
+                self._skipped.pop(key, None)
+            values[key] = value
+        return values

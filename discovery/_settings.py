@@ -1,0 +1,79 @@
+"""A client's options, checked, from its arguments and its URL."""
+
+import difflib
+import functools
+import math
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import attrs
+
+from ._errors import ConfigError
+from ._url import Url
+
+
+def seconds(name: str, value: object, minimum: float = 0.0) -> float:
+    """A duration given as a number or, as settings files do, as a string."""
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not minimum <= number <= 86400 * 365:
+        raise ConfigError(
+            f"{name} must be a number of seconds, at least {minimum:g}, not {value!r}"
+        )
+    return number
+
+
+_COMMON: dict[str, Callable[[str, object], Any]] = {
+    "ttl": functools.partial(seconds, minimum=0.1),
+    "audit_interval": functools.partial(seconds, minimum=0.1),
+    "ready_timeout": seconds,
+}
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """What a backend is made from. `options` holds those that its class declares, as text."""
+
+    url: Url
+    options: Mapping[str, str] = attrs.field(repr=False)
+    ttl: float = 10.0
+    audit_interval: float = 60.0
+    ready_timeout: float = 5.0
+
+    @property
+    def period(self) -> float:
+        """Seconds between heartbeats, and between proofs."""
+        return self.ttl / 4
+
+    @property
+    def timeout(self) -> float:
+        """The deadline of one request. A period and two of them still fit into `ttl`."""
+        return self.ttl / 3
+
+
+def resolve(url: Url, arguments: Mapping[str, object], declared: Collection[str]) -> Settings:
+    """Merge the URL's options with the arguments, which win. None means "not given"."""
+    known = sorted({*_COMMON, *declared})
+    for name in (*url.query, *arguments):
+        if name not in known and (name in url.query or arguments[name] is not None):
+            close = difflib.get_close_matches(name.lower(), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            raise ConfigError(f"{url.backend}:// has no option {name!r}. {hint}")
+    given: dict[str, Any] = dict(url.query)
+    given.update((name, value) for name, value in arguments.items() if value is not None)
+    return Settings(
+        url=url,
+        options={name: _text(name, given[name]) for name in declared if name in given},
+        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
+    )
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    if not isinstance(value, str | int):
+        raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
+    return str(value)

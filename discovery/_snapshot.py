@@ -1,0 +1,124 @@
+"""What a watcher knows at one revision, and the difference between two such states."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Generic, TypeVar
+
+import attrs
+
+V = TypeVar("V")
+
+
+class Snapshot(Mapping[str, V]):
+    """An immutable mapping, in key order, of a state that the registry really had.
+
+    `revision` is the etcd revision or Consul index at which the watcher got these contents.
+    """
+
+    # A large shared base and a small private overlay, in which None marks a removal. A change
+    # copies only the overlay, and folds it into a new base once it is about sqrt(n) long.
+    __slots__ = ("_base", "_keys", "_length", "_overlay", "_revision")
+
+    def __init__(self, entries: dict[str, V], revision: int) -> None:
+        self._base = entries
+        self._overlay: dict[str, V | None] = {}
+        self._length = len(entries)
+        self._revision = revision
+        self._keys: list[str] | None = None
+
+    @property
+    def revision(self) -> int:
+        return self._revision
+
+    def __getitem__(self, key: str) -> V:
+        value = self._find(key)
+        if value is None:
+            raise KeyError(key)
+        return value
+
+    def __iter__(self) -> Iterator[str]:
+        if self._keys is None:
+            self._keys = sorted(self._merged())
+        return iter(self._keys)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        return f"<Snapshot of {self._length} at revision {self._revision}>"
+
+    def _find(self, key: str) -> V | None:
+        return self._overlay[key] if key in self._overlay else self._base.get(key)
+
+    def _merged(self) -> dict[str, V]:
+        if not self._overlay:
+            return self._base
+        merged = self._base.copy()
+        for key, value in self._overlay.items():
+            if value is None:
+                merged.pop(key, None)
+            else:
+                merged[key] = value
+        return merged
+
+
+@attrs.frozen
+class Change(Generic[V]):
+    """One step from a snapshot to the next. `removed` holds the values that went away."""
+
+    added: Mapping[str, V]
+    updated: Mapping[str, V]
+    removed: Mapping[str, V]
+    snapshot: Snapshot[V]
+
+
+def edit(old: Snapshot[V], edits: Mapping[str, V | None], revision: int) -> Change[V] | None:
+    """Apply puts and deletes (None) as one step. Return None if they alter nothing."""
+    added, updated, removed = {}, {}, {}
+    overlay = old._overlay.copy()
+    for key, value in edits.items():
+        before = old._find(key)
+        if value is None:
+            if before is None:
+                continue
+            removed[key] = before
+        elif before is None:
+            added[key] = value
+        elif before == value:
+            continue
+        else:
+            updated[key] = value
+        overlay[key] = value
+    if not (added or updated or removed):
+        return None
+    new = Snapshot(old._base, revision)
+    new._overlay = overlay
+    new._length = old._length + len(added) - len(removed)
+    if len(overlay) ** 2 > new._length:
+        new._base, new._overlay = new._merged(), {}
+    return _change(added, updated, removed, new)
+
+
+def difference(old: Snapshot[V] | None, new: Snapshot[V]) -> Change[V] | None:
+    """The step from `old` to `new`, or None if they are equal. From nothing, all is added."""
+    after = new._merged()
+    if old is None:
+        return _change(after, {}, {}, new)
+    before = old._merged()
+    added, updated = {}, {}
+    for key, value in after.items():
+        was = before.get(key)
+        if was is None:
+            added[key] = value
+        elif was is not value and was != value:
+            updated[key] = value
+    removed = {key: value for key, value in before.items() if key not in after}
+    return _change(added, updated, removed, new) if added or updated or removed else None
+
+
+def _change(
+    added: dict[str, V], updated: dict[str, V], removed: dict[str, V], snapshot: Snapshot[V]
+) -> Change[V]:
+    return Change(
+        MappingProxyType(added), MappingProxyType(updated), MappingProxyType(removed), snapshot
+    )

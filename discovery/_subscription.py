@@ -1,0 +1,28 @@
+"""The handle on a listener."""
+
+import inspect
+from collections.abc import Callable
+
+from ._errors import ConfigError
+
+
+def check_callable(function: object, what: str) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise ConfigError(f"{what} must be a plain function, not {function!r}")
+
+
+class Subscription:
+    """Returned for every listener. Close it, or use it in `with`, to hear no more."""
+
+    def __init__(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+
+    def close(self) -> None:
+        """Stop calling the listener. A call that is under way is not waited for."""
+        self._cancel()
+
+    def __enter__(self) -> "Subscription":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()

@@ -1,0 +1,45 @@
+"""What can be watched, and the form in which a backend reports on it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import attrs
+
+
+@attrs.frozen
+class Service:
+    """The instances of one service. Values are `Instance`."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"service {self.name!r}"
+
+
+@attrs.frozen
+class Prefix:
+    """The keys that start with `prefix`. Values are bytes."""
+
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"prefix {self.prefix!r}"
+
+
+Target = Service | Prefix
+
+
+class Entry(NamedTuple):
+    key: str
+    value: Any
+    """The target's kind of value, a `Malformed`, or None for a deletion."""
+    version: int = 0
+    """The revision that last wrote the key, for the backend's own `audit`."""
+
+
+class Batch(NamedTuple):
+    """All that one revision changed or, if `complete`, all that there is at that revision."""
+
+    revision: int
+    entries: Sequence[Entry]
+    complete: bool = False

@@ -1,0 +1,74 @@
+"""The one shape that all long-lived threads have."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+
+from ._clock import now
+
+log = logging.getLogger("discovery")
+
+
+class StepThread:
+    """A named daemon thread that calls `step`, sleeps as long as it says, and calls it again.
+
+    `step` returns seconds, or None to sleep until woken. `finish` runs last, on the thread.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        step: Callable[[], float | None],
+        finish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._step = step
+        self._finish = finish
+        self._pid = os.getpid()
+        self._woken = threading.Event()
+        self._stopped = threading.Event()
+        self._starting = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name=f"discovery-{name}", daemon=True)
+
+    @property
+    def stopped(self) -> bool:
+        # Under gevent a "thread" lives on in a forked child, where it must do nothing.
+        return self._stopped.is_set() or os.getpid() != self._pid
+
+    def start(self) -> None:
+        """Start the thread, unless it runs already or was stopped."""
+        with self._starting:
+            if self._thread.ident is None and not self.stopped:
+                self._thread.start()
+
+    def wake(self) -> None:
+        """Cut the current sleep short, or else the next one."""
+        self._woken.set()
+
+    def pause(self, seconds: float) -> None:
+        """Sleep inside a step. Only `stop` cuts this short."""
+        self._stopped.wait(seconds)
+
+    def stop(self) -> None:
+        with self._starting:
+            self._stopped.set()
+        self._woken.set()
+
+    def join(self, deadline: float) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(max(0.0, deadline - now()))
+
+    def _run(self) -> None:
+        while True:
+            self._woken.clear()
+            if self.stopped:
+                break
+            try:
+                delay = self._step()
+            except Exception:
+                log.exception("%s failed, and will carry on", self._thread.name)
+                self.pause(1.0)
+            else:
+                self._woken.wait(delay)
+        if os.getpid() == self._pid:
+            self._finish()
