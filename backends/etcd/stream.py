@@ -1,10 +1,8 @@
 """An etcd watch as a stream of whole revisions."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import grpc
 from etcd3 import etcdrpc
 
 from discovery.backend import Batch, Entry, HistoryGone, Stream
@@ -32,25 +30,26 @@ class EtcdStream(Stream):
         # At the cursor, not after it: before 3.4.36 and 3.5.18, a watch that starts at the
         # compaction revision loses a delete made in that revision, and reports nothing.
         create = etcdrpc.WatchCreateRequest(key=start, range_end=end, start_revision=revision)
-        with channel.translating(self._right):
-            self._call = channel.watch(etcdrpc.WatchRequest(create_request=create))
+        self._request = etcdrpc.WatchRequest(create_request=create)
+        self._call: Any = None
+        self._closed = False
 
     def __iter__(self) -> Iterator[Batch]:
-        try:
-            with self._channel.translating(self._right):
-                for reply in self._call:
+        with self._channel.translating(self._right):
+            call = self._call = self._channel.watch(self._request)
+            try:
+                for reply in () if self._closed else call:
                     if reply.canceled or reply.compact_revision:
                         raise self._refusal(reply)
                     # The header's revision can run ahead of the events, so it is no cursor.
                     yield from self._batches(reply.events)
-        finally:
-            self.close()
-            with contextlib.suppress(grpc.RpcError):
-                for _ in self._call:  # gRPC frees a call only once its end has been read
-                    pass
+            finally:
+                _release(call)
 
     def close(self) -> None:
-        self._call.cancel()
+        self._closed = True
+        if self._call is not None:
+            self._call.cancel()
 
     def _batches(self, events: Any) -> Iterator[Batch]:
         """Without `fragment`, a reply holds whole revisions: a transaction is never split."""
@@ -78,3 +77,14 @@ class EtcdStream(Stream):
             )
         self._channel.forget_bad_token(reply.cancel_reason)
         return from_text(reply.cancel_reason or "the watch was cancelled", endpoint, self._right)
+
+
+def _release(call: Any) -> None:
+    """End a call for good.
+
+    grpcio frees a single-threaded call, and the socket under it, only when all its events have
+    been read, and offers no public way to read those that follow a cancellation.
+    """
+    call.cancel()
+    while hasattr(call, "_consume_next_event") and call._state.due:
+        call._consume_next_event()

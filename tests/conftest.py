@@ -1,0 +1,113 @@
+import contextlib
+import os
+import threading
+import uuid
+
+import hypothesis
+import psutil
+import pytest
+
+import discovery
+
+pytest.register_assert_rewrite("tests.support")
+
+from .support.registries import KINDS, Consul, Etcd  # noqa: E402
+from .support.waiting import TTL, eventually  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+REAL = ["etcd", "consul"]
+
+for variable in list(os.environ):  # no test may reach a registry that it did not start
+    if variable.startswith(("DISCOVERY_", "CONSUL_", "ETCDCTL_")) and variable != "CONSUL_BIN":
+        del os.environ[variable]
+
+
+def open_sockets():
+    return {(c.fd, c.laddr, c.raddr) for c in psutil.Process().net_connections("inet")}
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks():
+    threads, sockets = set(threading.enumerate()), open_sockets()
+    yield
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: set(threading.enumerate()) <= threads and open_sockets() <= sockets, 3)
+    assert set(threading.enumerate()) - threads == set()
+    assert open_sockets() - sockets == set()
+
+
+@pytest.fixture
+def keep(nothing_leaks):
+    """Enters a context manager for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context
+
+
+@pytest.fixture
+def connect(keep):
+    def connect(where, **options):
+        url = where if isinstance(where, str) else where.url
+        return keep(discovery.Client(url, **{"ttl": TTL, **options}))
+
+    return connect
+
+
+@pytest.fixture
+def name():
+    """For a service or a prefix that no other test uses."""
+    return f"t{uuid.uuid4().hex[:10]}"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    with Etcd() as etcd, Consul() as consul:
+        yield {"etcd": etcd, "consul": consul}
+
+
+@pytest.fixture
+def etcd(shared):
+    """Shared between tests, which must leave it running."""
+    return shared["etcd"]
+
+
+@pytest.fixture
+def consul(shared):
+    """Shared between tests, which must leave it running."""
+    return shared["consul"]
+
+
+@pytest.fixture
+def memory(keep):
+    return keep(KINDS["memory"]())
+
+
+@pytest.fixture(params=KINDS)
+def registry(request, shared, memory):
+    """Each backend, shared."""
+    return shared.get(request.param, memory)
+
+
+@pytest.fixture(params=REAL)
+def real(request, shared):
+    """Each real server, shared."""
+    return shared[request.param]
+
+
+@pytest.fixture(params=KINDS)
+def own_registry(request, keep):
+    """Each backend, for this test alone."""
+    return keep(KINDS[request.param]())
+
+
+@pytest.fixture(params=REAL)
+def single(request, keep):
+    """Each real server, for this test alone."""
+    return keep(KINDS[request.param]())
+
+
+@pytest.fixture(params=REAL)
+def trio(request, keep):
+    """A three-node cluster of each kind."""
+    return keep(KINDS[request.param](3))

@@ -1,0 +1,43 @@
+"""The `discovery` command as a process."""
+
+import contextlib
+import json
+import subprocess
+import sys
+import threading
+
+from .waiting import eventually
+
+DISCOVERY = [sys.executable, "-m", "discovery"]
+
+
+def run(*arguments, **options):
+    return subprocess.run(
+        [*DISCOVERY, *arguments], capture_output=True, text=True, timeout=60, **options
+    )
+
+
+@contextlib.contextmanager
+def running(command, **options):
+    """A process whose output gathers in `.lines`, and that does not outlive the block."""
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **{**pipes, **options}) as process:
+        process.lines = []
+        reader = threading.Thread(target=process.lines.extend, args=[process.stdout])
+        reader.start()
+        try:
+            yield process
+        finally:
+            process.kill()
+            reader.join(10)
+
+
+def events(process):
+    return [json.loads(line) for line in list(process.lines) if line.startswith("{")]
+
+
+def prints(process, text):
+    try:
+        return eventually(lambda: next((x for x in list(process.lines) if text in x), None))
+    except AssertionError:
+        raise AssertionError(f"no {text!r} in:\n{''.join(process.lines)}") from None

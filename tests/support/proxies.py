@@ -1,0 +1,234 @@
+"""Things that stand between a client and a real server, and misbehave on request."""
+
+import contextlib
+import http.client
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from etcd3 import etcdrpc
+
+
+class Listener:
+    """Accepts connections on loopback, and gives each a thread that runs `serve`."""
+
+    def __init__(self):
+        self._socket = socket.create_server(("127.0.0.1", 0), backlog=512)
+        self.port = self._socket.getsockname()[1]
+        self.address = f"127.0.0.1:{self.port}"
+        self.accepted = 0
+        self._open = set()
+        self._threads = []
+        self._closed = False
+
+    def __enter__(self):
+        self.spawn(self._accept)
+        return self
+
+    def __exit__(self, *exc_info):
+        self._closed = True
+        with contextlib.suppress(OSError):
+            socket.create_connection(("127.0.0.1", self.port)).close()
+        self._threads[0].join()
+        self._socket.close()
+        self.drop_connections()
+        for thread in self._threads:
+            thread.join()
+
+    def spawn(self, function, *args):
+        thread = threading.Thread(target=function, args=args, name="proxy", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+        return thread
+
+    @contextlib.contextmanager
+    def tracked(self, sock):
+        self._open.add(sock)
+        try:
+            with sock, contextlib.suppress(OSError, http.client.HTTPException):
+                if self._closed:
+                    sock.shutdown(socket.SHUT_RDWR)
+                yield sock
+        finally:
+            self._open.discard(sock)
+
+    def drop_connections(self):
+        for sock in list(self._open):
+            with contextlib.suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        while True:
+            sock, _ = self._socket.accept()
+            if self._closed:
+                return sock.close()
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self.accepted += 1
+            self.spawn(self._serve, sock)
+
+    def _serve(self, sock):
+        with self.tracked(sock):
+            self.serve(sock)
+
+
+class Cable(Listener):
+    """A TCP link that can be cut, or made to swallow packets."""
+
+    def __init__(self, kind, server):
+        super().__init__()
+        self.url = f"{kind}://{self.address}"
+        self.downloaded = 0
+        self._upstream = ("127.0.0.1", server.port)
+        self._mode = "up"
+        self._era = 0
+
+    def cut(self):
+        self._mode = "cut"
+        self.drop_connections()
+
+    def swallow(self):
+        """Connections that exist now, or are made before `mend`, stay silent for ever."""
+        self._mode = "swallow"
+        self._era += 1
+
+    def mend(self):
+        self._mode = "up"
+
+    def serve(self, client):
+        era = self._era if self._mode == "up" else None
+        if self._mode != "cut":
+            with self.tracked(socket.socket()) as server:
+                server.connect(self._upstream)
+                server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                down = self.spawn(self._pump, server, client, era, True)
+                self._pump(client, server, era, False)
+                down.join()
+
+    def _pump(self, source, sink, era, down):
+        with contextlib.suppress(OSError):
+            while data := source.recv(65536):
+                if era == self._era:
+                    self.downloaded += len(data) * down
+                    sink.sendall(data)
+        if era == self._era or not down:
+            with contextlib.suppress(OSError):
+                sink.shutdown(socket.SHUT_RDWR)
+
+
+def read_request(file):
+    """The request line, the headers and the body, or None at the end of the connection."""
+    line = file.readline().decode()
+    if not line:
+        return None
+    headers = http.client.parse_headers(file)
+    return line, headers, file.read(int(headers.get("Content-Length", 0)))
+
+
+def http_reply(status, body, headers=()):
+    lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *map(": ".join, headers)]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+class ConsulMeddler(Listener):
+    """Forwards HTTP. `meddle(url, status, headers, body)` may return another such triple."""
+
+    def __init__(self, server):
+        super().__init__()
+        self.url = f"consul://{self.address}"
+        self.muted = False
+        self.requests = []
+        self.meddle = lambda url, status, headers, body: None
+        self._port = server.port
+
+    def drop_next_event(self):
+        """Pass on the next answer's index, but with the contents of the one before."""
+        previous = self._last_state
+
+        def once(url, status, headers, body):
+            if "index=" not in url:
+                return None
+            self.meddle = lambda *reply: None
+            return status, headers, previous
+
+        self.meddle = once
+
+    def serve(self, client):
+        with client.makefile("rb") as file:
+            while request := read_request(file):
+                line, headers, body = request
+                method, url, _ = line.split(" ")
+                self.requests.append(f"{method} {url}")
+                reply = self._forward(method, url, headers, body)
+                if reply and not (self.muted and "index=" in url):
+                    status, fields, body = self.meddle(url, *reply) or reply
+                    client.sendall(http_reply(status, body, fields.items()))
+                    if ("recurse" in url or "/health/service" in url) and "filter" not in url:
+                        self._last_state = body
+                elif not reply:
+                    return
+
+    def _forward(self, method, url, headers, body):
+        with self.tracked(socket.socket()) as sock:
+            sock.connect(("127.0.0.1", self._port))
+            upstream = http.client.HTTPConnection("127.0.0.1")
+            upstream.sock = sock
+            upstream.request(method, url, body, dict(headers))
+            with upstream.getresponse() as reply:
+                fields = {k: v for k, v in reply.getheaders() if k.startswith("X-Consul")}
+                return reply.status, fields, reply.read()
+        return None
+
+
+class EtcdMeddler(grpc.GenericRpcHandler):
+    """Forwards gRPC. `before_range(request)` and `meddle(watch_reply)` see what passes."""
+
+    def __init__(self, cluster):
+        self.muted = False
+        self.before_range = lambda request: None
+        self.meddle = lambda reply: None
+        self._upstream = cluster.channel()
+        self._pool = ThreadPoolExecutor(16)
+        self._server = grpc.server(self._pool, [self])
+        self.url = f"etcd://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+
+    def __enter__(self):
+        self._server.start()
+        return self
+
+    def __exit__(self, *exc_info):
+        self._server.stop(0).wait()
+        self._upstream.close()
+        self._pool.shutdown()
+
+    def drop_next_event(self):
+        def once(reply):
+            if reply.events:
+                del reply.events[-1]
+                self.meddle = lambda reply: None
+
+        self.meddle = once
+
+    def service(self, details):
+        def forward(request, context):
+            if details.method.endswith("/Range"):
+                self.before_range(etcdrpc.RangeRequest.FromString(request))
+            call = self._upstream.unary_stream(details.method)(request)
+            if not context.add_callback(call.cancel):
+                call.cancel()
+            try:
+                for reply in call:
+                    if not details.method.endswith("/Watch"):
+                        yield reply
+                    elif not self.muted:
+                        message = etcdrpc.WatchResponse.FromString(reply)
+                        self.meddle(message)
+                        yield message.SerializeToString()
+            except grpc.RpcError as error:
+                context.abort(error.code(), error.details())
+
+        return grpc.unary_stream_rpc_method_handler(forward)
+
+
+def meddler_for(cluster):
+    return EtcdMeddler(cluster) if cluster.kind == "etcd" else ConsulMeddler(cluster.server)

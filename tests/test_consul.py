@@ -1,0 +1,132 @@
+"""What only Consul does: health, and answers that must not be believed."""
+
+import itertools
+import json
+
+import pytest
+
+from discovery import ConfigError, Instance, State
+
+from .support.proxies import ConsulMeddler
+from .support.waiting import TTL, Recorder, eventually, reaches, throughout
+
+
+def check(status, id="c", service="a"):
+    return {"CheckID": id, "Name": id, "Status": status, "ServiceID": service}
+
+
+def test_an_instance_is_a_node_and_an_id_and_may_use_its_nodes_address(consul, connect, name):
+    consul.add_instance(name, "a", node=f"{name}-1")
+    consul.add_instance(name, "a", node=f"{name}-2", Address="127.0.0.2", Meta={"k": "v"})
+    assert dict(connect(consul).watch_service(name.upper()).snapshot()) == {
+        f"{name}-1/a": Instance(name, "127.0.0.1", 80, id="a"),
+        f"{name}-2/a": Instance(name, "127.0.0.2", 80, id="a", meta={"k": "v"}),
+    }
+
+
+@pytest.mark.parametrize(
+    ("checks", "warning_weight", "expected"),
+    [
+        ([check("passing")], 2, (5, False)),
+        ([check("warning")], 2, (2, False)),
+        ([check("warning")], 0, (1, True)),
+        ([check("critical")], 2, None),
+        ([check("passing"), check("critical", "serfHealth", service="")], 2, None),
+        ([check("critical", "_service_maintenance:a")], 2, (5, True)),
+        ([check("critical", "_node_maintenance", service="")], 2, (5, True)),
+        ([check("critical"), check("critical", "_service_maintenance:a")], 2, None),
+    ],
+)
+def test_health_decides_weight_and_draining(
+    consul, connect, name, checks, warning_weight, expected
+):
+    weights = {"Passing": 5, "Warning": warning_weight}
+    consul.add_instance(name, "a", node=name, checks=checks, Weights=weights)
+    found = [
+        (i.weight, i.draining) for i in connect(consul).watch_service(name).snapshot().values()
+    ]
+    assert found == ([expected] if expected else [])
+
+
+@pytest.mark.parametrize("lie", ["empty", "older", "error"])
+def test_a_false_answer_to_a_blocking_query_never_reaches_a_listener(
+    consul, keep, connect, name, lie
+):
+    consul.add_instance(name, f"{name}-a")
+    older = consul.http("GET", f"/v1/health/service/{name}")
+    consul.add_instance(name, f"{name}-b")
+    proxy = keep(ConsulMeddler(consul.server))
+    watcher = connect(proxy).watch_service(name)
+    recorder, lies = Recorder(watcher), []
+
+    def meddle(url, status, headers, body):
+        if "index=" not in url or lies:
+            return None
+        lies.append(url)
+        if lie == "empty":
+            return 200, headers, b"[]"
+        return (200, {"X-Consul-Index": "2"}, older) if lie == "older" else (500, headers, b"[]")
+
+    proxy.meddle = meddle
+    consul.add_instance(name, f"{name}-c")
+    eventually(lambda: recorder.steps)
+    assert lies
+    assert [len(change.snapshot) for change in recorder.changes] == [2, 3]
+
+
+def test_streamed_answers_that_are_numbered_differently_cause_no_resync(
+    consul, keep, connect, name
+):
+    proxy = keep(ConsulMeddler(consul.server))
+
+    def renumber(url, status, headers, body):
+        if "index=" in url:
+            headers["X-Consul-Index"] = str(int(headers["X-Consul-Index"]) + 1000)
+
+    proxy.meddle = renumber
+    watcher = connect(proxy).watch_service(name)
+    watcher.wait_ready()
+    consul.add_instance(name, name)
+    reaches(watcher, {name})
+    throughout(TTL * 1.2, lambda: watcher.status.state is State.LIVE)
+    assert (watcher.status.resyncs, watcher.status.resumes) == (0, 0)
+
+
+def test_a_server_that_never_blocks_is_not_spun_on(consul, keep, connect, name):
+    consul.put(name, b"1")
+    proxy = keep(ConsulMeddler(consul.server))
+    forward = proxy._forward
+    proxy._forward = lambda method, url, *rest: forward(method, url.replace("index=", "x="), *rest)
+    watcher = connect(proxy).watch_prefix(name)
+    watcher.wait_ready()
+    throughout(1, lambda: sum("index=" in line for line in proxy.requests) < 50)
+
+
+def test_only_the_instances_that_changed_are_decoded_again(consul, connect, name):
+    consul.add_instance(name, "a", node=name)
+    watcher = connect(consul).watch_service(name)
+    watcher.wait_ready()
+    seen = []
+    for id, count in zip("bc", itertools.count(2), strict=False):
+        consul.add_instance(name, id, node=name)
+        eventually(lambda count=count: len(watcher.snapshot()) == count)
+        seen.append(watcher.snapshot()[f"{name}/a"])
+    assert seen[0] is seen[1]
+
+
+def test_a_short_ttl_gets_the_shortest_session_which_close_destroys(consul, connect, name):
+    client = connect(consul, ttl=2)
+    session = eventually(lambda: client.session.status.id)
+    assert consul.query(f"/v1/session/info/{session}")[0]["TTL"] == "10s"
+    client.close()
+    assert not json.loads(consul.http("GET", f"/v1/session/info/{session}"))
+
+
+@pytest.mark.parametrize("key", ["/a", "d//x", "a/../b", "..", "a/./b", "a\nb", "\udcff"])
+def test_keys_that_consul_would_turn_into_others_are_refused(consul, connect, key):
+    client = connect(consul)
+    for use in (client.delete, client.watch_prefix, client.watch_service):
+        with pytest.raises(ConfigError, match="cannot address"):
+            use(key)
+    with pytest.raises(ConfigError, match="cannot address"):
+        client.put(key, b"1")

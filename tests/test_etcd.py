@@ -1,0 +1,48 @@
+"""What only etcd does."""
+
+import grpc
+import pytest
+from etcd3 import etcdrpc
+
+from discovery import Instance, Refused, State
+
+from .support.registries import Etcd
+from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
+
+
+def test_a_revoked_lease_is_one_change_however_many_keys_it_held(etcd, connect, name):
+    lease = etcd.call("Lease", "LeaseGrant", etcdrpc.LeaseGrantRequest(TTL=60)).ID
+    for page in range(30):
+        keys = (f"{name}/{page}-{n}".encode() for n in range(100))
+        puts = [{"request_put": {"key": key, "lease": lease}} for key in keys]
+        etcd.call("KV", "Txn", etcdrpc.TxnRequest(success=puts))
+    recorder = Recorder(connect(etcd).watch_prefix(name))
+    etcd.expire_session(f"{lease:x}")
+    eventually(lambda: recorder.steps)
+    assert [len(change.snapshot) for change in recorder.changes] == [3000, 0]
+
+
+def test_out_of_space_the_proofs_alone_keep_a_watcher_live(keep, connect):
+    etcd = keep(Etcd(flags=["--quota-backend-bytes=1000000"]))
+    with pytest.raises(grpc.RpcError, match="space exceeded"):
+        for _ in range(1000):
+            etcd.put("k/big", bytes(200_000))
+    client = connect(etcd)
+    watcher = client.watch_prefix("k/")
+    watcher.wait_ready()
+    becomes(client.session, State.LIVE)
+    throughout(TTL * 1.2, lambda: watcher.status.state is client.session.status.state is State.LIVE)
+    assert client.session.status.id is None
+    with pytest.raises(Refused, match="NOSPACE"):
+        client.put("k/more", b"1")
+    registration = client.register(Instance("web", "127.0.0.1", 80))
+    assert "NOSPACE" in str(eventually(lambda: registration.status.last_error))
+
+
+def test_any_bytes_can_be_a_key_and_the_empty_prefix_is_everything(keep, connect):
+    etcd = keep(Etcd())
+    etcd.transact({b"\xff\xff1": b"1", b"\xfe": b"2"})
+    client = connect(etcd)
+    reaches(client.watch_prefix("\udcff\udcff"), {"\udcff\udcff1": b"1"})
+    client.delete("\udcff\udcff1")
+    reaches(client.watch_prefix(""), {"\udcfe": b"2"})
