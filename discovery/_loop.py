@@ -50,7 +50,7 @@ class WatchLoop(Generic[V]):
         self._must_read = True
         self._values_in_doubt = False
         self._hurry = True
-        self._audit_at = now() + jitter(settings.audit_interval)
+        self._audit_at = self._next_audit()
         self.thread = StepThread(f"watch {replica.target}", self._attempt)
 
     def registry_answered(self) -> None:
@@ -92,7 +92,7 @@ class WatchLoop(Generic[V]):
         while self._follow(link):
             self._audit(link.connection, values=self._values_in_doubt)
             self._values_in_doubt = False
-            self._audit_at = now() + jitter(self._settings.audit_interval)
+            self._audit_at = self._next_audit()
 
     def _resync(self, connection: Connection) -> None:
         """Replace the copy by a full read. Listeners get just the difference."""
@@ -119,6 +119,10 @@ class WatchLoop(Generic[V]):
             )
         elif batch.revision < revision:  # renumbered, but the same
             self._replica.advance(position, batch.revision)
+
+    def _next_audit(self) -> float:
+        """Early enough for a repair to be over within the interval."""
+        return now() + jitter(0.9 * self._settings.audit_interval)
 
     def _follow(self, link: Link) -> bool:
         """Apply the stream's batches. Return True when an audit is due, False when closed."""

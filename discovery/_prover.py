@@ -8,6 +8,7 @@ still does not move, its stream is dead.
 
 import contextlib
 import enum
+import math
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -61,6 +62,12 @@ class Feed:
     reason: DiscoveryError | None = None
     mark: Mark | None = None
     look_at: float = 0.0
+    proven: bool = False
+
+    @property
+    def audit_due_at(self) -> float:
+        """Each stream is proven once first, so frequent audits cannot starve the proofs."""
+        return self.audit_at if self.proven else math.inf
 
     def interrupt(self, reason: DiscoveryError | None) -> None:
         if not self.interrupted:
@@ -95,13 +102,16 @@ class Prover:
 
     def _step(self) -> float | None:
         for feed in sorted(self._active(), key=lambda feed: feed.look_at):
-            if feed.look_at <= now() and not feed.interrupted:
+            if feed.audit_due_at <= now():
+                feed.interrupt(None)
+            elif feed.look_at <= now() and not feed.interrupted:
                 try:
                     delay = self._look(feed)
                     feed.look_at = now() + delay
                 except Exception as error:
                     self._failed(feed, as_discovery_error(error))
-        return min((max(0.0, feed.look_at - now()) for feed in self._active()), default=None)
+        times = [min(feed.look_at, feed.audit_due_at) for feed in self._active()]
+        return max(0.0, min(times) - now()) if times else None
 
     def _look(self, feed: Feed) -> float:
         """Take one step of a proof. Return the seconds until the next."""
@@ -149,8 +159,7 @@ class Prover:
         if not feed.interrupted:
             feed.replica.prove(at)
             feed.announce()
-            if now() >= feed.audit_at:
-                feed.interrupt(None)
+            feed.proven = True
 
     def _failed(self, feed: Feed, error: DiscoveryError) -> None:
         if feed.interrupted:
