@@ -1,5 +1,6 @@
 """A service-discovery client for etcd and Consul that is never silently stale."""
 
+from ._check import Check
 from ._client import Client
 from ._errors import (
     AccessDenied,
@@ -13,6 +14,8 @@ from ._errors import (
     Unavailable,
 )
 from ._instance import Instance
+from ._member import Member
+from ._registrar import Registrar
 from ._registration import Registration
 from ._service import ServiceWatcher
 from ._session import Session
@@ -24,14 +27,17 @@ from ._watcher import Watcher
 __all__ = [
     "AccessDenied",
     "Change",
+    "Check",
     "Client",
     "Closed",
     "ConfigError",
     "DiscoveryError",
     "Instance",
+    "Member",
     "NoInstances",
     "NotReady",
     "Refused",
+    "Registrar",
     "Registration",
     "RegistrationState",
     "RegistrationStatus",

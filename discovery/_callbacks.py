@@ -12,7 +12,8 @@ log = logging.getLogger("discovery")
 T = TypeVar("T")
 
 PATIENCE = 0.05
-MAX_THREADS = 64
+MAX_WAIT = 1.0
+MAX_THREADS = 1024  # each listener or check that hangs holds one, and only one
 
 
 def call_listener(listener: Callable[[T], object], argument: T) -> None:
@@ -25,8 +26,9 @@ def call_listener(listener: Callable[[T], object], argument: T) -> None:
 class CallbackPool:
     """Runs tasks that may block for ever, so that one that does holds up no other.
 
-    It has no thread while idle and one while tasks are quick. It adds another whenever a task
-    has waited for `PATIENCE` seconds. A task waits at most once, which bounds the queue.
+    It has no thread while idle and one while tasks are quick. It adds another whenever the
+    queue has stood still for `PATIENCE` seconds, or its head has waited for `MAX_WAIT`. A task is
+    queued at most once, which bounds the queue.
     """
 
     def __init__(self, timer: Timer) -> None:
@@ -39,7 +41,11 @@ class CallbackPool:
     def submit(self, task: Task) -> None:
         with self._lock:
             self._waiting.setdefault(task, now())
-        self._staff()
+            idle = not self._threads
+        if idle:
+            self._staff()
+        else:
+            self._timer.after(PATIENCE, self._staff)
 
     def join(self, deadline: float) -> None:
         with self._lock:
@@ -51,7 +57,8 @@ class CallbackPool:
         with self._lock:
             if not self._waiting:
                 return
-            stuck = now() - max(self._last_taken, next(iter(self._waiting.values()))) >= PATIENCE
+            waited = now() - next(iter(self._waiting.values()))
+            stuck = min(waited, now() - self._last_taken) >= PATIENCE or waited >= MAX_WAIT
             if not self._threads or (stuck and len(self._threads) < MAX_THREADS):
                 thread = threading.Thread(target=self._work, name="discovery-callback", daemon=True)
                 thread.start()

@@ -6,6 +6,7 @@ import math
 import attrs
 
 from ._errors import DiscoveryError
+from ._gate import Gate
 from ._instance import Instance
 from ._records import Key, Record
 from ._status import RegistrationState, RegistrationStatus
@@ -25,38 +26,74 @@ class Action(enum.Enum):
 class Claim:
     key: Key
     incarnation: int
+    owner: str | None
     instance: Instance | None
     """None once closed."""
+    gate: Gate | None = None
+    declared: bool = True
+    """False for a record that is only kept alive for its owner's probation."""
+    inherited: bool = False
+    """Whether a predecessor left it healthy, which counts until its check has a verdict."""
+    released: bool = False
+    """Handed over: to be neither renewed nor withdrawn."""
     dirty: bool = True
     """Whether it needs attention before the next round."""
     homes: set[Endpoint] = attrs.Factory(set)
-    """The endpoints that it may have been written to."""
+    """The agents that may hold a copy."""
     confirmed: Record | None = None
     confirmed_at: float = -math.inf
     superseded: bool = False
     error: DiscoveryError | None = None
 
+    def __str__(self) -> str:
+        return f"{self.key[1]!r} of service {self.key[0]!r}"
+
+    @property
+    def healthy(self) -> bool | None:
+        verdict = self.gate.thresholds.healthy if self.gate else True
+        return True if verdict is None and self.inherited else verdict
+
     @property
     def wanted(self) -> Record | None:
         """The record that should be in the registry now."""
         instance = self.instance
-        return Record(instance, self.incarnation) if instance else None
+        if instance is None or not self.healthy:
+            return None
+        return Record(instance, self.incarnation, self.owner)
 
     def owns(self, listing: Listing | None) -> bool:
+        """Whether it is this process's record, or one of the same owner's from before."""
         record = listing.record if listing else None
-        return record is not None and record.incarnation == self.incarnation
+        if record is None or record.owner != self.owner:
+            return False
+        if self.owner is None:
+            return record.incarnation == self.incarnation
+        return record.incarnation <= self.incarnation
+
+    def close(self) -> None:
+        self.instance = self.error = None
+        if self.gate:
+            self.gate.stopped = True
 
     def status(self, now: float, ttl: float) -> RegistrationStatus:
-        wanted = self.wanted
-        if wanted is None:
+        wanted, error, gate = self.wanted, self.error, self.gate
+        if self.instance is None or self.released:
             state = RegistrationState.CLOSED
+        elif wanted is None:
+            state = (
+                RegistrationState.PENDING if self.healthy is None else RegistrationState.UNHEALTHY
+            )
+            if gate:
+                error = DiscoveryError(
+                    f"its check fails: {gate.failure}" if gate.failure else "its check is under way"
+                )
         elif now - self.confirmed_at >= ttl or self.confirmed != wanted:
             state = RegistrationState.PENDING
         elif self.superseded:
             state = RegistrationState.SUPERSEDED
         else:
             state = RegistrationState.VISIBLE
-        return RegistrationStatus(state=state, last_error=self.error)
+        return RegistrationStatus(state=state, last_error=error)
 
 
 def decide(
@@ -64,7 +101,8 @@ def decide(
 ) -> Action:
     """Compare what is wanted with what is listed. Nothing that is right is written again."""
     if wanted is None:
-        return Action.WITHDRAW if claim.owns(listing) else Action.NOTHING
+        undecided = claim.instance is not None and claim.healthy is None
+        return Action.WITHDRAW if claim.owns(listing) and not undecided else Action.NOTHING
     if listing is None or listing.record is None or not listing.alive:
         return Action.PUBLISH
     if listing.record.incarnation > wanted.incarnation:

@@ -1,17 +1,24 @@
 """The entry point."""
 
+import atexit
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from ._check import Check
+from ._desk import Desk
 from ._errors import Closed, ConfigError, Unavailable
 from ._instance import Instance, check_name
 from ._loader import load_backend
+from ._member import Member
 from ._process import PerProcess
+from ._registrar import Registrar
 from ._registration import Registration
 from ._runtime import Runtime
 from ._service import ServiceWatcher
 from ._session import Session
+from ._settings import seconds
+from ._target import Members
 from ._watcher import Watcher
 from .backend import Connection, Prefix, Service, Target
 
@@ -48,8 +55,8 @@ class Client:
         options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
         self._backend = backend = load_backend(url, options)
         self._runtime: PerProcess[Runtime] = PerProcess(lambda inherited: Runtime(backend))
-        self._watchers: dict[Target, Watcher[Any]] = {}
-        self._closed = False
+        self._watchers: dict[Target | Members, Watcher[Any]] = {}
+        self._closed = self._closes_at_exit = False
 
     @property
     def session(self) -> Session:
@@ -64,6 +71,10 @@ class Client:
         if not isinstance(prefix, str):
             raise ConfigError(f"a prefix must be a string, not {prefix!r}")
         return self._watcher(Watcher, Prefix(prefix))
+
+    def watch_members(self) -> Watcher[Member]:
+        """The registry's own servers by id, with their health and which of them leads."""
+        return self._watcher(Watcher, Members())
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -81,39 +92,69 @@ class Client:
         check_name(key, "a key")
         self._write(lambda connection: connection.delete(key))
 
-    def register(self, instance: Instance) -> Registration:
-        """Keep `instance` in the registry until it is closed or the process ends."""
-        self._require_open()
-        keeper = self._runtime.get().keeper
-        return Registration(keeper, keeper.declare(instance))
+    def register(
+        self, instance: Instance, check: Check | Callable[[], object] | None = None
+    ) -> Registration:
+        """Keep `instance` in the registry, while `check` passes, until it is closed.
+
+        This returns at once, even if the registry is down. Registering the same name and id
+        again updates that registration.
+        """
+        desk = self._desk()
+        return Registration(desk, desk.declare(instance, check, None))
+
+    def registrar(self, owner: str, probation: float = 60.0) -> Registrar:
+        """Take charge of `owner`'s records, sparing the inherited for `probation` seconds.
+
+        The probation is counted from the first contact with the registry.
+        """
+        check_name(owner, "an owner")
+        desk = self._desk()
+        return Registrar(desk, desk.open_estate(owner, seconds("probation", probation)))
 
     def close(self) -> None:
         """Withdraw registrations, and stop all threads. Prompt even if the registry is frozen."""
-        runtime = self._runtime.get()
-        with runtime.lock:
-            self._closed = True
-            watchers = list(self._watchers.values())
-        runtime.close([watcher._stop().loop for watcher in watchers])
+        self._close(deregister=True)
 
     def __enter__(self) -> "Client":
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self.close()
+    def __exit__(self, exc_type: object, *exc_info: object) -> None:
+        self._close(deregister=exc_type is None)
 
     def __repr__(self) -> str:
         endpoints = ",".join(map(str, self._backend.endpoints))
         return f"<Client of {self._backend.settings.url.backend}://{endpoints}>"
 
+    def _close(self, *, deregister: bool) -> None:
+        """Without `deregister`, registrars hand over: a supervisor's end is not its services'."""
+        atexit.unregister(self._at_exit)
+        runtime = self._runtime.get()
+        with runtime.lock:
+            self._closed = True
+            watchers = list(self._watchers.values())
+        runtime.close([watcher._stop().loop for watcher in watchers], deregister=deregister)
+
+    def _at_exit(self) -> None:
+        self._close(deregister=False)  # in a forked child this closes only what the child made
+
+    def _desk(self) -> Desk:
+        self._require_open()
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            atexit.register(self._at_exit)
+        return self._runtime.get().desk
+
     def _require_open(self) -> None:
         if self._closed:
             raise Closed("the client is closed: make a new one")
 
-    def _watcher(self, make: Callable[..., W], target: Target) -> W:
+    def _watcher(self, make: Callable[..., W], target: Target | Members) -> W:
         with self._runtime.get().lock:
             self._require_open()
             if target not in self._watchers:
-                self._backend.check(target)
+                if not isinstance(target, Members):
+                    self._backend.check(target)
                 self._watchers[target] = make(
                     target, self._runtime, lambda: self._watchers.pop(target, None)
                 )

@@ -50,6 +50,17 @@ class Endpoints:
         finally:
             self._release(link)
 
+    @contextlib.contextmanager
+    def visit(self, endpoint: Endpoint) -> Iterator[Link]:
+        """A connection of its own to one endpoint, whichever is current."""
+        with self._lock:
+            link = self._connect(endpoint)
+            link.users += 1
+        try:
+            yield link
+        finally:
+            self._release(link)
+
     def move_on(self, link: Link) -> None:
         """Leave the endpoint of a link that is in use, unless someone else has left it already."""
         with self._lock:
@@ -60,21 +71,24 @@ class Endpoints:
     def close(self) -> None:
         """Interrupt every request that is under way, and refuse new ones."""
         with self._lock:
-            self._closed = True
+            self._closed, self._current = True, None
             links, self._open = self._open, set()
         for link in links:
             link.connection.close()
 
     def _acquire(self) -> Link:
         with self._lock:
-            if self._closed:
-                raise Closed("the client is closed: make a new one")
             if self._current is None:
-                endpoint = self._backend.endpoints[self._index]
-                self._current = Link(endpoint, self._backend.connect(endpoint))
-                self._open.add(self._current)
+                self._current = self._connect(self._backend.endpoints[self._index])
             self._current.users += 1
             return self._current
+
+    def _connect(self, endpoint: Endpoint) -> Link:
+        if self._closed:
+            raise Closed("the client is closed: make a new one")
+        link = Link(endpoint, self._backend.connect(endpoint))
+        self._open.add(link)
+        return link
 
     def _release(self, link: Link) -> None:
         with self._lock:

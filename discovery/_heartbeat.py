@@ -50,6 +50,7 @@ class Heartbeat:
         self._answered_at = -math.inf
         self._expirations = 0
         self._failures = 0
+        self._abandoned = False
         self._refusal: DiscoveryError | None = None
         self._ask_again_at = -math.inf
         self.thread = StepThread("session", self._step, self._end_session)
@@ -59,15 +60,24 @@ class Heartbeat:
         # Consul lets a session linger for up to twice its TTL, so the deadline is our own.
         age = now() - self._answered_at
         return SessionStatus(
-            state=state_of(age, self._settings.ttl, closed=self.thread.stopped),
+            state=state_of(
+                age, self._settings.ttl, known=age < math.inf, closed=self.thread.stopped
+            ),
             age=age,
             last_error=self.error,
             id=self.session,
             expirations=self._expirations,
         )
 
+    def abandon_session(self) -> None:
+        """Leave the session, and the records on it, to run out. The next beat opens another."""
+        self._abandoned = True
+        self.thread.wake()
+
     def _step(self) -> float:
         asked = now()
+        if self._abandoned:
+            self.session, self._abandoned = None, False
         try:
             with self._endpoints.use() as link:
                 self._beat(link.connection)
@@ -106,6 +116,6 @@ class Heartbeat:
             self.session, self._refusal = connection.open_session(), None
 
     def _end_session(self) -> None:
-        if self.session is not None:  # if this fails, it expires by itself
+        if self.session is not None and not self._abandoned:  # on failure, it expires by itself
             with contextlib.suppress(DiscoveryError), self._endpoints.use() as link:
                 link.connection.close_session(self.session)

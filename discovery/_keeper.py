@@ -1,187 +1,100 @@
 """The one thread that keeps all of a client's registrations true."""
 
 import logging
-import threading
-import time
 
+from ._agents import Agents
 from ._backoff import Backoff, jitter
-from ._claim import Action, Claim, decide
+from ._claim import Action, Claim
 from ._clock import now
 from ._endpoints import Endpoints, Link
-from ._errors import (
-    AccessDenied,
-    Closed,
-    ConfigError,
-    DiscoveryError,
-    Refused,
-    SessionExpired,
-    as_discovery_error,
-)
+from ._errors import AccessDenied, Refused, as_discovery_error
+from ._estate import Estate
 from ._heartbeat import Heartbeat
-from ._instance import Instance
-from ._records import Key, Record
+from ._ledger import Ledger
+from ._round import Round
 from ._thread import StepThread
-from .backend import AgentConnection, Backend, Listing
+from .backend import AgentConnection, Backend
 
 log = logging.getLogger("discovery")
 
 
 class Keeper:
-    """Four times per `ttl` it reads what is listed, and mends whatever differs from the claims.
-
-    A renewed lease does not show that its keys still exist, so nothing is taken on trust.
-    """
+    """Makes a round of all claims four times per `ttl`, and of those that change at once."""
 
     def __init__(self, backend: Backend, heartbeat: Heartbeat) -> None:
-        self.settings = backend.settings
-        self.changed = threading.Condition()
         self.thread = StepThread("registrations", self._step)
-        self._backend = backend
-        self._heartbeat = heartbeat
+        self.ledger = Ledger(self.thread.wake)
+        self.estates: dict[str, Estate] = {}
         self.endpoints = Endpoints(backend)  # its own, so that only its own trouble moves it
-        self._claims: dict[Key, Claim] = {}
-        self._closing = False
+        self._settings = backend.settings
+        self._heartbeat = heartbeat
+        self._agents = Agents(self.ledger, self.endpoints, self._settings.ttl)
+        self._backoff = Backoff(reset_after=0.0)
         self._session: str | None = None
         self._round_at = 0.0
-        self._progress_at = 0.0
-        self._backoff = Backoff(reset_after=0.0)
-
-    def declare(self, instance: Instance) -> Claim:
-        if not isinstance(instance, Instance):
-            raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
-        record = Record(instance, time.time_ns())
-        self._backend.check(record)
-        with self.changed:
-            if self._closing:
-                raise Closed("the client is closed: make a new one")
-            claim = self._claims.get(record.key)
-            if claim is None:
-                claim = Claim(record.key, record.incarnation, instance)
-            elif claim.instance is None:  # its withdrawal is overtaken
-                claim = Claim(record.key, claim.incarnation, instance, homes=claim.homes)
-            claim.instance = instance
-            self._claims[record.key] = claim
-        self._heartbeat.thread.start()
-        self.thread.start()
-        self.touch(claim)
-        return claim
-
-    def touch(self, claim: Claim) -> None:
-        with self.changed:
-            claim.dirty = True
-            self.changed.notify_all()
-        self.thread.wake()
-
-    def retract(self, claims: list[Claim], patience: float) -> float:
-        """Close claims, and wait for their withdrawal for as long as the registry keeps answering.
-
-        Return the time at which patience would have run out.
-        """
-        started = now()
-        with self.changed:
-            for claim in claims:
-                claim.instance = claim.error = None
-                self.touch(claim)
-            while True:
-                deadline = max(started, min(self._progress_at, started + self.settings.ttl))
-                deadline += patience
-                waiting = any(self._claims.get(c.key) is c and not c.error for c in claims)
-                if not waiting or now() >= deadline:
-                    return deadline
-                self.changed.wait(deadline - now())
-
-    def close(self, patience: float) -> float:
-        with self.changed:
-            self._closing = True
-            claims = list(self._claims.values())
-        return self.retract(claims, 0.0 if self.thread.stopped else patience)
 
     def registry_answered(self) -> None:
         if self._heartbeat.session != self._session:
             self.thread.wake()
 
     def _step(self) -> float | None:
+        # The session is read before the claims, so one that was handed over never gets a new one.
         started, session = now(), self._heartbeat.session
         everything = started >= self._round_at or session != self._session
         self._session = session
         if everything:
-            self._round_at = started + jitter(self.settings.period)
-        with self.changed:
-            claims = [claim for claim in self._claims.values() if everything or claim.dirty]
-            for claim in claims:
-                claim.dirty = False
+            self._round_at = started + jitter(self._settings.period)
+        claims = self.ledger.take(everything=everything)
+        estates = [estate for estate in list(self.estates.values()) if estate.survey_at <= started]
         try:
-            if claims:
+            if claims or estates:
                 with self.endpoints.use() as link:
-                    self._reconcile(link, claims, session)
+                    for estate in estates:
+                        self._survey(link, estate)
+                    claims = list(dict.fromkeys(claims + self.ledger.take(everything=False)))
+                    if claims:
+                        self._reconcile(link, claims, session)
+            self._agents.tidy()
         except Exception as error:
             if not self.thread.stopped:
-                self._fail(claims, as_discovery_error(error))
-        with self.changed:
-            if not self._claims:
-                return None
-            if not any(claim.dirty for claim in self._claims.values()):
-                self._backoff.succeeded(now())
-                return max(0.0, self._round_at - now())
-        return max(0.0, min(self._backoff.failed(now()), self._round_at - now()))
+                self.ledger.fail(claims, as_discovery_error(error), hidden=False)
+        return self._delay()
+
+    def _survey(self, link: Link, estate: Estate) -> None:
+        try:
+            estate.survey(link.connection.all_listings(), now())
+        except (AccessDenied, Refused) as error:  # what is declared may still be allowed
+            log.warning("cannot look for the records of %r: %s", estate.owner, error)
+            estate.survey_at = now() + self._settings.audit_interval
 
     def _reconcile(self, link: Link, claims: list[Claim], session: str | None) -> None:
-        connection, asked = link.connection, now()
-        if isinstance(connection, AgentConnection):
-            session = None
-        listings = connection.listings([claim.key for claim in claims])
-        plan = []
-        for claim in claims:
-            wanted, listing = claim.wanted, listings.get(claim.key)
-            plan.append((decide(claim, wanted, listing, session), claim, wanted, listing))
-        # Writes come last and yield to the next round, so that hundreds cost no heartbeat.
-        plan.sort(key=lambda step: step[0] is Action.PUBLISH)
-        yield_at = max(self._round_at, now() + self.settings.period / 2)
-        for action, claim, wanted, listing in plan:
-            if action is Action.PUBLISH and (now() > yield_at or claim.wanted != wanted):
-                self.touch(claim)
-                continue
-            try:
-                self._act(link, action, claim, wanted, listing, session)
-            except (AccessDenied, Refused, SessionExpired) as error:  # this record's own trouble
-                self._fail([claim], error)
-            else:
-                self._settle(claim, wanted, asked, superseded=action is Action.STAND_BY)
+        asked, connection = now(), link.connection
+        agent = connection if isinstance(connection, AgentConnection) else None
+        round = Round(self.ledger, link, claims, None if agent else session)
+        round.withdraw()
+        if agent:
+            round.send_heartbeats(agent)
+        elif session is None:
+            self._await_session(round.take_writes())
+        round.publish(until=max(self._round_at, now() + self._settings.period / 2))
+        steps = list(round.steps.values())
+        for step in self._agents.confirm(link, agent, steps) if agent else steps:
+            superseded = step.action is Action.STAND_BY
+            self.ledger.settle(step.claim, step.wanted, asked, superseded=superseded)
 
-    def _act(
-        self,
-        link: Link,
-        action: Action,
-        claim: Claim,
-        wanted: Record | None,
-        listing: Listing | None,
-        session: str | None,
-    ) -> None:
-        connection = link.connection
-        if action is Action.WITHDRAW and listing:
-            connection.withdraw(claim.key, listing)
-        elif action is Action.KEEP and wanted and isinstance(connection, AgentConnection):
-            connection.heartbeat(wanted)
-        elif action is Action.PUBLISH and wanted:
-            if session is None and not isinstance(connection, AgentConnection):
-                raise SessionExpired(f"there is no session yet: {self._heartbeat.error}")
-            claim.homes.add(link.endpoint)
-            connection.publish(wanted, session, listing)
-        self._progress_at = now()
+    def _await_session(self, claims: list[Claim]) -> None:
+        """A new session starts a round. Until then, its trouble is the claims' trouble."""
+        if error := self._heartbeat.error:
+            self.ledger.fail(claims, error, hidden=True)
 
-    def _settle(self, claim: Claim, record: Record | None, at: float, *, superseded: bool) -> None:
-        with self.changed:
-            claim.confirmed, claim.confirmed_at = record, at
-            claim.superseded, claim.error = superseded, None
-            if record is None and claim.instance is None and self._claims.get(claim.key) is claim:
-                del self._claims[claim.key]
-            self.changed.notify_all()
-
-    def _fail(self, claims: list[Claim], error: DiscoveryError) -> None:
-        with self.changed:
-            news = any(claim.error is None for claim in claims)
-            for claim in claims:
-                claim.error, claim.dirty = error, True
-            self.changed.notify_all()
-        if news:
-            log.warning("registering %s: %s", claims[0].key, error)
+    def _delay(self) -> float | None:
+        with self.ledger.changed:
+            claims = self.ledger.claims.values()
+            surveys = [estate.survey_at for estate in self.estates.values()]
+            if not (claims or surveys or self._agents.strays):
+                return None
+            behind = any(claim.dirty for claim in claims) or any(at <= now() for at in surveys)
+        if behind:
+            return min(self._backoff.failed(now()), max(0.0, self._round_at - now()))
+        self._backoff.succeeded(now())
+        return max(0.0, min([self._round_at, *surveys]) - now())

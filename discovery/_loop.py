@@ -10,20 +10,18 @@ A stream that is silent cannot be told from one that is dead, so this thread nev
 own. The prover does (see _prover.py), and interrupts it with the reason.
 """
 
-from collections.abc import Callable
 from typing import Generic
 
 from ._backoff import Backoff, jitter
 from ._clock import now
 from ._endpoints import Endpoints, Link
 from ._errors import Diverged, HistoryGone, Overloaded, Unavailable, as_discovery_error
-from ._listeners import Listeners
+from ._mirror import Mirror
 from ._prover import Feed, Prover
-from ._replica import Replica
 from ._settings import Settings
 from ._snapshot import V
 from ._thread import StepThread
-from .backend import Batch, Connection
+from .backend import Batch, Connection, Target
 
 IDLE_REPLY_PAUSE = 0.05
 
@@ -31,17 +29,15 @@ IDLE_REPLY_PAUSE = 0.05
 class WatchLoop(Generic[V]):
     def __init__(
         self,
-        replica: Replica[V],
-        listeners: Listeners[V],
-        announce: Callable[[], None],
+        target: Target,
+        mirror: Mirror[V],
         settings: Settings,
         endpoints: Endpoints,
         prover: Prover,
     ) -> None:
-        self._replica = replica
-        self._target = replica.target
-        self._listeners = listeners
-        self._announce = announce
+        self._target = target
+        self._mirror = mirror
+        self._replica = mirror.replica
         self._settings = settings
         self._endpoints = endpoints
         self._prover = prover
@@ -51,7 +47,7 @@ class WatchLoop(Generic[V]):
         self._values_in_doubt = False
         self._hurry = True
         self._audit_at = self._next_audit()
-        self.thread = StepThread(f"watch {replica.target}", self._attempt)
+        self.thread = StepThread(f"watch {target}", self._attempt)
 
     def registry_answered(self) -> None:
         """End a backoff that only waits for the registry to come back."""
@@ -102,7 +98,7 @@ class WatchLoop(Generic[V]):
             self._replica.resyncs += 1
             self._replica.repairs += isinstance(self._replica.error, Diverged)
         self._must_read = self._values_in_doubt = False
-        self._commit(batch, read_at=asked)
+        self._mirror.commit(batch, read_at=asked)
 
     def _audit(self, connection: Connection, *, values: bool) -> None:
         """Compare the copy with the registry, and raise `Diverged` if they disagree."""
@@ -111,7 +107,7 @@ class WatchLoop(Generic[V]):
         revision, asked = position.revision, now()
         batch = connection.audit(self._target, revision, values=values)
         if batch.revision > revision:  # a registry without history can only offer the present
-            self._commit(batch, read_at=asked)
+            self._mirror.commit(batch, read_at=asked)
         elif not self._replica.matches(batch):
             raise Diverged(
                 f"the registry differs from what was seen at revision {revision}: an event was"
@@ -128,9 +124,7 @@ class WatchLoop(Generic[V]):
         """Apply the stream's batches. Return True when an audit is due, False when closed."""
         assert self._replica.position is not None
         stream = link.connection.follow(self._target, self._replica.position.revision)
-        feed = self._feed = Feed(
-            self._replica, self._listeners, self._announce, link, stream, self._audit_at
-        )
+        feed = self._feed = Feed(self._target, self._mirror, link, stream, self._audit_at)
         try:
             with self._prover.proving(feed):
                 if not self.thread.stopped:
@@ -155,19 +149,12 @@ class WatchLoop(Generic[V]):
         position = self._replica.position
         assert position is not None
         if not batch.complete:
-            self._commit(batch)
+            self._mirror.commit(batch)
         elif batch.revision < position.revision or (position.size and not batch.entries):
             # A server that lags or is replaying its log says such things. Believe only a quorum.
             asked = now()
-            self._commit(connection.read(self._target), read_at=asked)
+            self._mirror.commit(connection.read(self._target), read_at=asked)
         else:
-            self._commit(batch)
+            self._mirror.commit(batch)
         if batch.complete and batch.revision <= position.revision:
             self.thread.pause(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
-
-    def _commit(self, batch: Batch, read_at: float | None = None) -> None:
-        change = self._replica.apply(batch, read_at)
-        if read_at is not None:
-            self._announce()
-        if change:
-            self._listeners.deliver(change)

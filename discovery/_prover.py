@@ -10,7 +10,7 @@ import contextlib
 import enum
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -19,10 +19,9 @@ from ._backoff import jitter
 from ._clock import now
 from ._endpoints import Link
 from ._errors import DiscoveryError, Diverged, Overloaded, Unavailable, as_discovery_error
-from ._listeners import Listeners
-from ._replica import Replica
+from ._mirror import Mirror
 from ._thread import StepThread
-from .backend import Position, Stream
+from .backend import Position, Stream, Target
 
 
 class Verdict(enum.Enum):
@@ -52,9 +51,8 @@ class Mark:
 class Feed:
     """One stream, for as long as a watch follows it."""
 
-    replica: Replica[Any]
-    listeners: Listeners[Any]
-    announce: Callable[[], None]
+    target: Target
+    mirror: Mirror[Any]
     link: Link
     stream: Stream
     audit_at: float
@@ -115,16 +113,16 @@ class Prover:
 
     def _look(self, feed: Feed) -> float:
         """Take one step of a proof. Return the seconds until the next."""
-        busy_since = feed.listeners.busy_since
+        busy_since = feed.mirror.listeners.busy_since
         if busy_since is not None and now() - busy_since > self._period:
             feed.mark = None
-            feed.replica.fail(
+            feed.mirror.replica.fail(
                 DiscoveryError("a listener is blocking the watch: use changes() for slow work")
             )
             return self._period / 2
         if feed.mark is None:
             held, asked = self._position(feed), now()
-            feed.mark = Mark(asked, feed.link.connection.probe(feed.replica.target))
+            feed.mark = Mark(asked, feed.link.connection.probe(feed.target))
             if feed.mark.revision < held.revision:
                 if self._confirm(feed):
                     return jitter(self._period)
@@ -148,24 +146,25 @@ class Prover:
 
     def _confirm(self, feed: Feed) -> bool:
         position, asked = self._position(feed), now()
-        revision = feed.link.connection.confirm(feed.replica.target, position)
+        revision = feed.link.connection.confirm(feed.target, position)
         if revision is not None:
-            feed.replica.advance(position, revision)  # keeps a quiet target ahead of compaction
+            feed.mirror.replica.advance(
+                position, revision
+            )  # keeps a quiet target ahead of compaction
             self._proven(feed, asked)
         return revision is not None
 
     def _proven(self, feed: Feed, at: float) -> None:
         feed.mark = None
         if not feed.interrupted:
-            feed.replica.prove(at)
-            feed.announce()
+            feed.mirror.prove(at)
             feed.proven = True
 
     def _failed(self, feed: Feed, error: DiscoveryError) -> None:
         if feed.interrupted:
             return
         if isinstance(error, Overloaded):  # a new stream would only add to the load
-            feed.replica.fail(error)
+            feed.mirror.replica.fail(error)
             feed.look_at = now() + self._period
         elif isinstance(error, Unavailable):
             # One timeout condemns the endpoint, or fifty watches would each wait for their own.
@@ -177,5 +176,5 @@ class Prover:
 
     @staticmethod
     def _position(feed: Feed) -> Position:
-        assert feed.replica.position is not None
-        return feed.replica.position
+        assert feed.mirror.replica.position is not None
+        return feed.mirror.replica.position

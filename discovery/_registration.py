@@ -1,44 +1,97 @@
 """The handle on a registered instance."""
 
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+
 from ._claim import Claim
 from ._clock import now
+from ._desk import Desk
 from ._errors import AccessDenied, Closed, NotReady, explain
-from ._keeper import Keeper
-from ._runtime import GOODBYE
 from ._settings import seconds
 from ._status import RegistrationState, RegistrationStatus
 
+_LISTED = (RegistrationState.VISIBLE, RegistrationState.SUPERSEDED)
+
 
 class Registration:
-    """Keeps an instance in the registry for as long as this process renews it."""
+    """Keeps an instance in the registry, and puts it back if it goes missing.
 
-    def __init__(self, keeper: Keeper, claim: Claim) -> None:
-        self._keeper = keeper
+    No method but `wait_ready` raises because of the registry. In a forked child it is closed,
+    and has no effect on the parent's.
+    """
+
+    def __init__(self, desk: Desk, claim: Claim) -> None:
+        self._desk = desk
         self._claim = claim
 
     @property
     def status(self) -> RegistrationStatus:
-        return self._claim.status(now(), self._keeper.settings.ttl)
+        if self._desk.inherited:
+            return RegistrationStatus(state=RegistrationState.CLOSED, last_error=None)
+        return self._claim.status(now(), self._desk.settings.ttl)
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
-        """Wait until others can see it. Raise `NotReady` with the cause, or `AccessDenied`."""
-        deadline = now() + (float("inf") if timeout is None else seconds("timeout", timeout))
-        with self._keeper.changed:
-            while (status := self.status).state is not RegistrationState.VISIBLE:
+        """Wait until others can see it as last declared.
+
+        Raise `NotReady` with the cause, or `AccessDenied` at once.
+        """
+        deadline = now() + (math.inf if timeout is None else seconds("timeout", timeout))
+        changed = self._own_desk().ledger.changed
+        with changed:
+            while (status := self.status).state not in _LISTED:
                 error = status.last_error
                 if status.state is RegistrationState.CLOSED:
-                    raise Closed(f"{self._claim.key} is closed: register it again")
+                    raise Closed(f"the registration of {self._claim} is closed: register it again")
                 if isinstance(error, AccessDenied):
-                    raise AccessDenied(f"cannot register {self._claim.key}: {error}") from error
+                    raise AccessDenied(f"cannot register {self._claim}: {error}") from error
                 if now() >= deadline:
-                    raise NotReady(f"{self._claim.key} is not visible: {explain(error)}") from error
-                self._keeper.changed.wait(min(deadline - now(), 3600))
+                    raise NotReady(f"{self._claim} is not visible: {explain(error)}") from error
+                changed.wait(min(deadline - now(), 3600))
+
+    def update(
+        self,
+        *,
+        tags: Iterable[str] | None = None,
+        meta: Mapping[str, str] | None = None,
+        weight: int | None = None,
+        draining: bool | None = None,
+    ) -> None:
+        """Replace the given fields in place. `wait_ready` waits for others to see it."""
+        fields: dict[str, Any] = {
+            "tags": tags,
+            "meta": meta,
+            "weight": weight,
+            "draining": draining,
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        self._own_desk().amend(self._claim, lambda instance: attrs.evolve(instance, **given))
+
+    def drain(self) -> None:
+        """Stay listed, but be selected no more. `update(draining=False)` undoes it."""
+        self.update(draining=True)
 
     def close(self) -> None:
-        self._keeper.retract([self._claim], GOODBYE)
+        """Withdraw it, unless a newer process has taken its place.
+
+        This waits for a registry that answers. With one that does not, the withdrawal goes on in
+        the background.
+        """
+        if not self._desk.inherited:
+            self._desk.retract([self._claim])
 
     def __enter__(self) -> "Registration":
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"<Registration of {self._claim}, {self.status.state.value}>"
+
+    def _own_desk(self) -> Desk:
+        if self._desk.inherited:
+            raise Closed(f"{self._claim} was registered by the parent process, not by this one")
+        return self._desk

@@ -9,7 +9,7 @@ from ._clock import Clock, now
 from ._errors import DiscoveryError
 from ._snapshot import Change, Snapshot, V, difference, edit
 from ._status import Status, state_of
-from .backend import Batch, Malformed, Position, Target
+from .backend import Batch, Malformed, Position
 
 log = logging.getLogger("discovery")
 
@@ -19,8 +19,8 @@ class Replica(Generic[V]):
     `changed`, the lock, is never held for long, and a reader never sees half of a batch.
     """
 
-    def __init__(self, target: Target, ttl: float, clock: Clock = now) -> None:
-        self.target = target
+    def __init__(self, subject: str, ttl: float, clock: Clock = now) -> None:
+        self.subject = subject
         self.changed = threading.Condition(threading.Lock())
         self.snapshot: Snapshot[V] | None = None
         self.position: Position | None = None
@@ -39,7 +39,7 @@ class Replica(Generic[V]):
         with self.changed:
             age = self._clock() - self.proven_at
             return Status(
-                state=state_of(age, self._ttl, closed=self.closed),
+                state=state_of(age, self._ttl, known=self.snapshot is not None, closed=self.closed),
                 age=age,
                 last_error=self.error,
                 endpoint=self.endpoint,
@@ -93,7 +93,7 @@ class Replica(Generic[V]):
         with self.changed:
             first, self.error = type(self.error) is not type(error), error
             self.changed.notify_all()
-        log.log(logging.WARNING if first else logging.DEBUG, "watching %s: %s", self.target, error)
+        log.log(logging.WARNING if first else logging.DEBUG, "watching %s: %s", self.subject, error)
 
     def close(self) -> None:
         with self.changed:
@@ -113,7 +113,7 @@ class Replica(Generic[V]):
                 self._versions[key] = version
             if isinstance(value, Malformed):
                 if known.get(key) != value:
-                    log.warning("%s: skipping the record %r: %r", self.target, key, value.reason)
+                    log.warning("%s: skipping the record %r: %r", self.subject, key, value.reason)
                 self._skipped[key], value = value, None
             elif self._skipped:
                 self._skipped.pop(key, None)

@@ -26,6 +26,14 @@ def seconds(name: str, value: object, minimum: float = 0.0) -> float:
     return number
 
 
+def count(name: str, value: object) -> int:
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
+    if type(value) is not int or value < 1:
+        raise ConfigError(f"{name} must be a whole number, at least 1, not {value!r}")
+    return value
+
+
 _COMMON: dict[str, Callable[[str, object], Any]] = {
     "ttl": functools.partial(seconds, minimum=0.1),
     "audit_interval": functools.partial(seconds, minimum=0.1),

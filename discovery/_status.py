@@ -1,7 +1,6 @@
 """How far a watcher, the session or a registration can be trusted right now."""
 
 import enum
-import math
 
 import attrs
 
@@ -18,10 +17,10 @@ class State(enum.Enum):
     CLOSED = "closed"
 
 
-def state_of(age: float, ttl: float, *, closed: bool) -> State:
+def state_of(age: float, ttl: float, *, known: bool, closed: bool) -> State:
     if closed:
         return State.CLOSED
-    if age == math.inf:
+    if not known:
         return State.STARTING
     return State.LIVE if age < ttl else State.STALE
 

@@ -26,6 +26,14 @@ class Prefix:
         return f"prefix {self.prefix!r}"
 
 
+@attrs.frozen
+class Members:
+    """The registry's own servers. A backend is asked for them by `Connection.members`."""
+
+    def __str__(self) -> str:
+        return "the list of members"
+
+
 Target = Service | Prefix
 
 

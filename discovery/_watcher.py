@@ -12,8 +12,8 @@ from ._settings import seconds
 from ._snapshot import Change, Snapshot, V, difference
 from ._status import Status
 from ._subscription import Subscription, check_callable
+from ._target import Members, Target
 from ._watch import Watch
-from .backend import Target
 
 W = TypeVar("W")
 
@@ -26,7 +26,7 @@ class Watcher(Generic[V]):
     """
 
     def __init__(
-        self, target: Target, runtime: PerProcess[Runtime], on_close: Callable[[], object]
+        self, target: Target | Members, runtime: PerProcess[Runtime], on_close: Callable[[], object]
     ) -> None:
         self._target = target
         self._ready_timeout = runtime.get().settings.ready_timeout
@@ -53,17 +53,15 @@ class Watcher(Generic[V]):
         """
         watch = self._started()
         replica = watch.replica
-        # The proof is read first: a snapshot taken after it is at least as fresh.
-        proven_at, snapshot = replica.proven_at, replica.snapshot
-        if snapshot is None or replica.closed or proven_at == -math.inf:
+        if replica.snapshot is None or replica.closed:
             self._await_snapshot(watch, (watch.started_at or 0.0) + self._ready_timeout)
-            return self.snapshot(max_age)
-        if max_age is not None and (age := now() - proven_at) > seconds("max_age", max_age):
+        if max_age is not None and (age := replica.status().age) > seconds("max_age", max_age):
             raise StaleSnapshot(
                 f"{self._target} was last known to be current {age:.1f} s ago, which is more"
                 f" than max_age={max_age}: {replica.error or 'the next proof is not in yet'}"
             ) from replica.error
-        return snapshot
+        assert replica.snapshot is not None
+        return replica.snapshot
 
     def subscribe(self, listener: Callable[[Change[V]], object]) -> Subscription:
         """Call `listener` with each change, in order. The first one has everything as added.
@@ -121,14 +119,14 @@ class Watcher(Generic[V]):
         if not self._closed:
             self._closed = True
             self._on_close()
-        watch.stop()
+        watch.close()
         return watch
 
     def _started(self) -> Watch[V]:
         watch = self._watch.get()
         if watch.started_at is None:
             if self._closed:
-                watch.stop()
+                watch.close()
             else:
                 watch.start()
         return watch

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
+from ._address import join_address
 from ._errors import (
     AccessDenied,
     ConfigError,
@@ -20,6 +21,7 @@ from ._errors import (
     Unavailable,
 )
 from ._layout import Layout
+from ._member import Roster
 from ._records import Key, Malformed, Record, decode_record, encode_record
 from ._settings import Settings
 from ._target import Batch, Entry, Prefix, Service, Target
@@ -44,6 +46,7 @@ __all__ = [
     "Prefix",
     "Record",
     "Refused",
+    "Roster",
     "Service",
     "SessionExpired",
     "Settings",
@@ -52,6 +55,8 @@ __all__ = [
     "Unavailable",
     "decode_record",
     "encode_record",
+    "join_address",
+    "parse_endpoints",
 ]
 
 
@@ -119,6 +124,10 @@ class Connection(abc.ABC):
         """
         return self.read(target)
 
+    def members(self, timeout: float) -> Roster:
+        """The registry's servers. Polled twice a second; each request gets only `timeout`."""
+        raise Refused("this kind of registry cannot list its members")
+
     # Keys
 
     @abc.abstractmethod
@@ -149,6 +158,10 @@ class Connection(abc.ABC):
     @abc.abstractmethod
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
         """What is registered under those of the (name, id) pairs that exist."""
+
+    @abc.abstractmethod
+    def all_listings(self) -> dict[Key, Listing]:
+        """Everything that is registered, so that a registrar can find its owner's records."""
 
     @abc.abstractmethod
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:

@@ -55,6 +55,14 @@ def connect(keep):
 
 
 @pytest.fixture
+def gate(keep):
+    """An event for listeners and checks to block on. It opens when the test ends."""
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
 def name():
     """For a service or a prefix that no other test uses."""
     return f"t{uuid.uuid4().hex[:10]}"

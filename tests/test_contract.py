@@ -8,7 +8,7 @@ import discovery
 from discovery import Instance, NoInstances, RegistrationState, State
 
 from .support.background import repeating
-from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
+from .support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 
 def test_a_prefix_has_full_keys_and_bytes_and_nothing_from_outside(registry, connect, name):
@@ -111,7 +111,7 @@ def test_a_registration_lasts_exactly_as_long_as_it_is_renewed(registry, connect
     owner.register(Instance(name, "127.0.0.1", 80))
     reaches(watcher, {"127.0.0.1:80"})
     throughout(TTL * 1.5, watcher.snapshot)
-    owner._runtime.get().halt()
+    crash(owner)
     reaches(watcher, set(), within=TTL + 1)  # etcd looks for expired leases twice a second
 
 

@@ -11,7 +11,7 @@ from discovery._backoff import Backoff
 from discovery._prover import Mark, Verdict
 from discovery._replica import Replica
 from discovery._snapshot import difference, edit
-from discovery.backend import Batch, Entry, Malformed, Prefix
+from discovery.backend import Batch, Entry, Malformed
 
 
 def test_backoff_doubles_with_jitter_up_to_thirty_seconds():
@@ -50,7 +50,7 @@ def test_a_watch_is_stuck_only_if_it_stands_still_below_the_mark(revisions, verd
 
 def test_only_proofs_keep_a_replica_live():
     time = [0.0]
-    replica = Replica(Prefix(""), ttl=10, clock=lambda: time[0])
+    replica = Replica("test", ttl=10, clock=lambda: time[0])
     assert (replica.status().state, replica.status().age) == (State.STARTING, math.inf)
     replica.apply(Batch(1, [], complete=True), read_at=0)
     time[0] = 9.9
@@ -64,7 +64,7 @@ def test_only_proofs_keep_a_replica_live():
 
 
 def test_a_confirmation_of_an_older_position_does_not_move_the_cursor():
-    replica = Replica(Prefix(""), ttl=10)
+    replica = Replica("test", ttl=10)
     replica.apply(Batch(1, [], complete=True))
     confirmed = replica.position
     replica.apply(Batch(2, [Entry("a", b"1", 2)]))
@@ -73,7 +73,7 @@ def test_a_confirmation_of_an_older_position_does_not_move_the_cursor():
 
 
 def test_a_record_that_turns_malformed_leaves_the_snapshot_but_is_still_counted():
-    replica = Replica(Prefix(""), ttl=10)
+    replica = Replica("test", ttl=10)
     replica.apply(Batch(1, [Entry("a", b"1", 1)], complete=True))
     change = replica.apply(Batch(2, [Entry("a", Malformed("bad"), 2)]))
     assert dict(change.removed) == {"a": b"1"}

@@ -10,14 +10,6 @@ from discovery import ConfigError, State
 from .support.waiting import TTL, Recorder, becomes, eventually, reaches
 
 
-@pytest.fixture
-def gate(keep):
-    """An event for listeners to block on. It opens when the test ends."""
-    event = threading.Event()
-    yield event
-    event.set()
-
-
 @pytest.mark.parametrize("misbehave", [lambda news: 1 / 0, sys.exit], ids=["raises", "exits"])
 def test_a_listener_that_raises_is_logged_and_harms_no_other(
     registry, connect, name, caplog, misbehave

@@ -1,5 +1,6 @@
 """py-consul over our own transport, and what an agent's replies mean to the core."""
 
+import copy
 import http.client
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -24,6 +25,11 @@ class Api:
         self.name = f"Consul at {sockets.endpoint}"
         self._timeout = timeout
         self._token = token
+
+    def hurried(self, timeout: float) -> "Api":
+        hurried = copy.copy(self)
+        hurried._timeout = timeout
+        return hurried
 
     def client(self, right: str) -> Any:
         """py-consul, for requests that need the ACL right `right`."""

@@ -7,6 +7,7 @@ from discovery.backend import Backend, Connection, Endpoint, Prefix, Record, Set
 from . import limits
 from .api import Api
 from .connection import ConsulConnection
+from .members import Census
 from .sockets import Sockets
 
 
@@ -18,11 +19,12 @@ class ConsulBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
         self._token = settings.options.get("token", "").strip()
+        self._census = Census()
 
     def connect(self, endpoint: Endpoint) -> Connection:
         tls = ssl.create_default_context() if endpoint.transport == "https" else None
         api = Api(Sockets(endpoint, tls), self.settings.timeout, self._token)
-        return ConsulConnection(api, self.settings)
+        return ConsulConnection(api, self.settings, self._census)
 
     def check(self, subject: Target | Record) -> None:
         if isinstance(subject, Record):

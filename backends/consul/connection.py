@@ -11,6 +11,7 @@ from discovery.backend import (
     Key,
     Listing,
     Record,
+    Roster,
     SessionExpired,
     Settings,
     Stream,
@@ -20,6 +21,7 @@ from discovery.backend import (
 from . import limits
 from .agent import Agent
 from .api import CONSISTENT, Api
+from .members import Census
 from .queries import BlockingQueries, query_for
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
@@ -27,7 +29,8 @@ NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
 class ConsulConnection(AgentConnection):
-    def __init__(self, api: Api, settings: Settings) -> None:
+    def __init__(self, api: Api, settings: Settings, census: Census) -> None:
+        self._census = census
         self._api = api
         self._agent = Agent(api, settings.ttl)
         self._sessions = api.client("session:write").session
@@ -41,6 +44,9 @@ class ConsulConnection(AgentConnection):
 
     def probe(self, target: Target) -> int:
         return query_for(self._api, target).probe()
+
+    def members(self, timeout: float) -> Roster:
+        return self._census.take(self._api.hurried(timeout))
 
     def put(self, key: str, value: bytes) -> None:
         limits.check_path(key, "key")
@@ -70,6 +76,9 @@ class ConsulConnection(AgentConnection):
 
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
         return _only(keys, self._agent.listings())
+
+    def all_listings(self) -> dict[Key, Listing]:
+        return self._agent.listings()
 
     def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
         return _only(keys, self._agent.catalog())

@@ -42,6 +42,7 @@ class Check(msgspec.Struct, rename="pascal"):
 class Node(msgspec.Struct, rename="pascal"):
     node: str
     address: str = ""
+    id: str = msgspec.field(name="ID", default="")
 
 
 class Health(msgspec.Struct, rename="pascal"):

@@ -15,6 +15,7 @@ from discovery.backend import (
 from .channel import Channel, Login
 from .connection import EtcdConnection
 from .keys import to_bytes
+from .members import Census
 
 
 class EtcdBackend(Backend):
@@ -30,10 +31,11 @@ class EtcdBackend(Backend):
             raise ConfigError("the etcd URL has a user but no password: write user:password@host")
         self._login = Login(url.username, url.password or "") if url.username else None
         self._layout = Layout(settings.options.get("root", "/services"))
+        self._misses: dict[int, int] = {}
 
     def connect(self, endpoint: Endpoint) -> Connection:
         channel = Channel(endpoint, self.settings.timeout, self._login)
-        return EtcdConnection(channel, self._layout, self.settings)
+        return EtcdConnection(channel, self._layout, self.settings, Census(channel, self._misses))
 
     def check(self, subject: Target | Record) -> None:
         if isinstance(subject, Record):

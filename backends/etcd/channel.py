@@ -12,20 +12,25 @@ import attrs
 import grpc
 from etcd3 import etcdrpc
 
-from discovery.backend import Endpoint, Unavailable
+from discovery.backend import AccessDenied, Endpoint, Unavailable
 
 from .errors import from_rpc, is_bad_token
+
+Metadata = tuple[tuple[str, str], ...]
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # $http_proxy is not meant for the registry
     ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's backoff
     ("grpc.enable_retries", 0),
+    ("grpc.initial_reconnect_backoff_ms", 200),  # backing off is the core's job
+    ("grpc.max_reconnect_backoff_ms", 200),
     ("grpc.max_receive_message_length", -1),  # backlogs and pages exceed the default of 4 MiB
     ("SingleThreadedUnaryStream", 1),  # a stream is read by its watch thread, and by no other
 )
 
 _REPLIES = {
     "Auth/Authenticate": etcdrpc.AuthenticateResponse,
+    "Cluster/MemberList": etcdrpc.MemberListResponse,
     "KV/DeleteRange": etcdrpc.DeleteRangeResponse,
     "KV/Put": etcdrpc.PutResponse,
     "KV/Range": etcdrpc.RangeResponse,
@@ -33,6 +38,8 @@ _REPLIES = {
     "Lease/LeaseGrant": etcdrpc.LeaseGrantResponse,
     "Lease/LeaseKeepAlive": etcdrpc.LeaseKeepAliveResponse,  # a stream of one request, one reply
     "Lease/LeaseRevoke": etcdrpc.LeaseRevokeResponse,
+    "Maintenance/Status": etcdrpc.StatusResponse,
+    "Watch/Watch": etcdrpc.WatchResponse,
 }
 
 # Makes a member without a quorum fail requests and end watches, instead of falling silent.
@@ -58,24 +65,61 @@ class Channel:
         else:
             self._grpc = grpc.insecure_channel(target, _OPTIONS)
 
-    def call(self, method: str, request: Any, right: str = "") -> Any:
+    def call(
+        self,
+        method: str,
+        request: Any,
+        right: str = "",
+        *,
+        timeout: float | None = None,
+        needs_leader: bool = True,
+    ) -> Any:
         """Send one request. `right` names the permission that it needs, for the error."""
+
+        def send() -> Any:
+            metadata = self._metadata(needs_leader)
+            return self._send(method, request, metadata, timeout or self._timeout)
+
         with self.translating(right):
             try:
-                return self._send(method, request, self._metadata())
+                return send()
             except grpc.RpcError as error:
                 if not self.forget_bad_token(error.details() or ""):
                     raise
-            return self._send(method, request, self._metadata())
+            return send()
 
-    def watch(self, request: Any) -> Any:
-        """Open a stream. Its sending side is closed at once, so gRPC needs no thread for it."""
+    @contextlib.contextmanager
+    def stream(self, method: str, request: Any, timeout: float | None = None) -> Iterator[Any]:
+        """Start a call without waiting for it, and give the iterator of its replies.
+
+        Its sending side is closed at once, so gRPC needs no thread for it.
+        """
         start = self._grpc.unary_stream(
-            "/etcdserverpb.Watch/Watch",
-            request_serializer=etcdrpc.WatchRequest.SerializeToString,
-            response_deserializer=etcdrpc.WatchResponse.FromString,
+            f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
-        return start(request, metadata=self._metadata())
+        call: Any = start(request, timeout=timeout, metadata=self._metadata(needs_leader=True))
+        try:
+            yield call
+        finally:
+            call.cancel()
+            # grpcio frees a single-threaded call, and the socket under it, only when all its
+            # events are read. It has no public way to read those that follow a cancellation.
+            while hasattr(call, "_consume_next_event") and call._state.due:
+                call._consume_next_event()
+
+    def ping(self, timeout: float | None = None) -> int:
+        """The revision by a quorum, or 0 if the quorum answered but the user may not read."""
+        request = etcdrpc.RangeRequest(key=b"discovery-ping", count_only=True)
+        try:
+            return int(self.call("KV/Range", request, timeout=timeout).header.revision)
+        except AccessDenied as error:
+            if "permission denied" not in str(error):  # rights are checked after the quorum
+                raise
+            return 0
+
+    def sibling(self, endpoint: Endpoint) -> "Channel":
+        """A channel to another member. The cluster chose its address, so it gets no login."""
+        return Channel(endpoint, self._timeout, None)
 
     def forget_bad_token(self, complaint: str) -> bool:
         """Tokens expire, and die with their server or with any change of roles."""
@@ -100,24 +144,24 @@ class Channel:
         self._closed = True
         self._grpc.close()
 
-    def _send(self, method: str, request: Any, metadata: tuple[tuple[str, str], ...]) -> Any:
+    def _send(self, method: str, request: Any, metadata: Metadata, timeout: float) -> Any:
         send = self._grpc.unary_unary(
-            f"/etcdserverpb.{method}",
-            request_serializer=type(request).SerializeToString,
-            response_deserializer=_REPLIES[method].FromString,
+            f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
-        return send(request, timeout=self._timeout, metadata=metadata)
+        return send(request, timeout=timeout, metadata=metadata)
 
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
+    def _metadata(self, needs_leader: bool) -> Metadata:
         token = self._token
         if token is None and self._login:
             token = self._token = self._authenticate(self._login)
-        return (_HAS_LEADER, ("token", token)) if token else (_HAS_LEADER,)
+        return (_HAS_LEADER,) * needs_leader + ((("token", token),) if token else ())
 
     def _authenticate(self, login: Login) -> str:
         request = etcdrpc.AuthenticateRequest(name=login.user, password=login.password)
         try:
-            return str(self._send("Auth/Authenticate", request, (_HAS_LEADER,)).token)
+            return str(
+                self._send("Auth/Authenticate", request, (_HAS_LEADER,), self._timeout).token
+            )
         except grpc.RpcError as error:
             if "authentication is not enabled" in (error.details() or ""):
                 return ""

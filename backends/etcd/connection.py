@@ -14,6 +14,7 @@ from discovery.backend import (
     Listing,
     Position,
     Record,
+    Roster,
     SessionExpired,
     Settings,
     Stream,
@@ -24,6 +25,7 @@ from discovery.backend import (
 
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
+from .members import Census
 from .stream import EtcdStream
 
 FIRST_PAGE = 100
@@ -33,7 +35,10 @@ OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
 
 
 class EtcdConnection(Connection):
-    def __init__(self, channel: Channel, layout: Layout, settings: Settings) -> None:
+    def __init__(
+        self, channel: Channel, layout: Layout, settings: Settings, census: Census
+    ) -> None:
+        self._census = census
         self._channel = channel
         self._layout = layout
         self._settings = settings
@@ -75,6 +80,9 @@ class EtcdConnection(Connection):
         same = not reply.kvs and reply.count == position.size and revision >= position.revision
         return revision if same else None
 
+    def members(self, timeout: float) -> Roster:
+        return self._census.take(timeout)
+
     def put(self, key: str, value: bytes) -> None:
         self._write("KV/Put", etcdrpc.PutRequest(key=to_bytes(key), value=value), key)
 
@@ -93,6 +101,9 @@ class EtcdConnection(Connection):
     def close_session(self, session: str) -> None:
         self._channel.call("Lease/LeaseRevoke", etcdrpc.LeaseRevokeRequest(ID=int(session, 16)))
 
+    def ping(self) -> None:
+        self._channel.ping()
+
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
         paths = [to_bytes(self._layout.path(key)) for key in keys]
         reads = [etcdrpc.RequestOp(request_range=etcdrpc.RangeRequest(key=path)) for path in paths]
@@ -103,6 +114,9 @@ class EtcdConnection(Connection):
             for reply in self._channel.call("KV/Txn", request, right).responses:
                 rows += reply.response_range.kvs
         return self._listings(rows)
+
+    def all_listings(self) -> dict[Key, Listing]:
+        return self._listings(self._list(self._layout.root, 0, values=True)[1])
 
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
         assert session is not None
@@ -123,6 +137,7 @@ class EtcdConnection(Connection):
 
     def close(self) -> None:
         self._channel.close()
+        self._census.close()
 
     def _list(self, prefix: str, revision: int, *, values: bool) -> tuple[int, list[Any]]:
         """Read in pages, all at `revision`, or at the first page's if that is 0."""

@@ -13,6 +13,11 @@ from discovery.backend import (
     Unavailable,
 )
 
+
+class NoLeader(Unavailable):
+    pass
+
+
 # A refused watch has only a text, and etcd's status codes vary by version, so match the text.
 _BAD_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
 _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
@@ -26,7 +31,7 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("request is too large", Refused, "Store less, or raise --max-request-bytes."),
     ("received message larger than max", Refused, "Store less, or raise --max-request-bytes."),
     ("too many requests", Overloaded, "Backing off."),
-    ("no leader", Unavailable, "The member has lost its quorum."),
+    ("no leader", NoLeader, "The member has lost its quorum."),
 )
 
 

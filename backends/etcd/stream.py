@@ -35,16 +35,14 @@ class EtcdStream(Stream):
         self._closed = False
 
     def __iter__(self) -> Iterator[Batch]:
-        with self._channel.translating(self._right):
-            call = self._call = self._channel.watch(self._request)
-            try:
-                for reply in () if self._closed else call:
-                    if reply.canceled or reply.compact_revision:
-                        raise self._refusal(reply)
-                    # The header's revision can run ahead of the events, so it is no cursor.
-                    yield from self._batches(reply.events)
-            finally:
-                _release(call)
+        channel = self._channel
+        with channel.translating(self._right), channel.stream("Watch/Watch", self._request) as call:
+            self._call = call
+            for reply in () if self._closed else call:
+                if reply.canceled or reply.compact_revision:
+                    raise self._refusal(reply)
+                # The header's revision can run ahead of the events, so it is no cursor.
+                yield from self._batches(reply.events)
 
     def close(self) -> None:
         self._closed = True
@@ -77,14 +75,3 @@ class EtcdStream(Stream):
             )
         self._channel.forget_bad_token(reply.cancel_reason)
         return from_text(reply.cancel_reason or "the watch was cancelled", endpoint, self._right)
-
-
-def _release(call: Any) -> None:
-    """End a call for good.
-
-    grpcio frees a single-threaded call, and the socket under it, only when all its events have
-    been read, and offers no public way to read those that follow a cancellation.
-    """
-    call.cancel()
-    while hasattr(call, "_consume_next_event") and call._state.due:
-        call._consume_next_event()

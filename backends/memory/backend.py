@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator
 
+from discovery import Member
 from discovery.backend import (
     Backend,
     Batch,
@@ -13,6 +14,7 @@ from discovery.backend import (
     Layout,
     Listing,
     Record,
+    Roster,
     Settings,
     Stream,
     Target,
@@ -84,6 +86,10 @@ class MemoryConnection(Connection):
         with self.request() as store:
             return store.revision
 
+    def members(self, timeout: float) -> Roster:
+        with self.request() as store:
+            return Roster([Member("memory", "memory", (self._name,), True, True)], store.revision)
+
     def put(self, key: str, value: bytes) -> None:
         with self.request() as store:
             store.commit({key: value})
@@ -108,6 +114,14 @@ class MemoryConnection(Connection):
         with self.request() as store:
             rows = {key: store.rows.get(self.layout.path(key)) for key in keys}
         return {key: _listing(key, row) for key, row in rows.items() if row}
+
+    def all_listings(self) -> dict[Key, Listing]:
+        with self.request() as store:
+            rows = [
+                (path, row) for path, row in store.rows.items() if path.startswith(self.layout.root)
+            ]
+        keyed = ((self.layout.key(path), row) for path, row in rows)
+        return {key: _listing(key, row) for key, row in keyed}
 
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
         with self.request() as store:

@@ -3,7 +3,9 @@
 import click
 
 from .demo import demo
+from .members import members
 from .options import Commands
+from .register import register
 from .watch import list_, watch
 
 
@@ -13,5 +15,5 @@ def main() -> None:
     """Look at, and take part in, service discovery on etcd or Consul."""
 
 
-for command in (watch, list_, demo):
+for command in (watch, list_, members, register, demo):
     main.add_command(command)

@@ -12,6 +12,7 @@ import attrs
 import click
 
 from .._instance import Instance
+from .._member import Member
 from .._snapshot import Change
 from .._status import State, Status
 
@@ -27,6 +28,11 @@ def printable(text: str) -> str:
 
 
 def describe(key: str, value: object) -> str:
+    if isinstance(value, Member):
+        role = {True: "leader", False: "follower", None: "role unknown"}[value.is_leader]
+        health = {True: "healthy", False: "DOWN", None: "health unknown"}[value.healthy]
+        urls = ",".join(value.urls or value.peer_urls)
+        return f"{value.name or '(not started)'}  {urls}  {role}  {health}  id={key}"
     if not isinstance(value, Instance):
         assert isinstance(value, bytes)
         return f"{key} = {value.decode(errors='backslashreplace')}"

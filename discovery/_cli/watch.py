@@ -76,6 +76,8 @@ def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
         click.echo(f"(malformed records left out: {skipped})", err=True)
     elif not snapshot:
         click.echo("(empty)", err=True)
+    if (status := watcher.status).state is not State.LIVE:
+        raise StaleSnapshot(f"this may be out of date: {explain(status.last_error)}")
 
 
 def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> None:

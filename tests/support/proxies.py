@@ -185,6 +185,7 @@ class EtcdMeddler(grpc.GenericRpcHandler):
 
     def __init__(self, cluster):
         self.muted = False
+        self.refusals = {}
         self.before_range = lambda request: None
         self.meddle = lambda reply: None
         self._upstream = cluster.channel()
@@ -211,6 +212,8 @@ class EtcdMeddler(grpc.GenericRpcHandler):
 
     def service(self, details):
         def forward(request, context):
+            if refusal := self.refusals.get(details.method.removeprefix("/etcdserverpb.")):
+                context.abort(*refusal)
             if details.method.endswith("/Range"):
                 self.before_range(etcdrpc.RangeRequest.FromString(request))
             call = self._upstream.unary_stream(details.method)(request)

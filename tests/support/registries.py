@@ -66,6 +66,8 @@ class KeyValue:
     def remove_instance(self, name, id):
         self.delete(f"/services/{name}/{id}")
 
+    remove_registered = remove_instance
+
 
 class Etcd(Real, KeyValue, EtcdCluster):
     def __init__(self, size=1, flags=()):
@@ -110,6 +112,11 @@ class Etcd(Real, KeyValue, EtcdCluster):
     def revision(self):
         return self.call("KV", "Range", etcdrpc.RangeRequest(key=b"x")).header.revision
 
+    def version(self, name):
+        start = f"/services/{name}/".encode()
+        rows = self.call("KV", "Range", etcdrpc.RangeRequest(key=start, range_end=start + b"\xff"))
+        return [row.mod_revision for row in rows.kvs]
+
     def compact(self):
         message = etcdrpc.CompactionRequest(revision=self.revision(), physical=True)
         self.call("KV", "Compact", message)
@@ -136,6 +143,27 @@ class Consul(Real, ConsulCluster):
         super().__init__(size)
         self.settings = settings
         self.headers = {}
+
+    @classmethod
+    def secured(cls, **settings):
+        """With ACLs that deny by default. The operator's calls have every right."""
+        root = str(uuid.uuid4())
+        tokens = {"master": root, "agent": root}
+        acl = {"enabled": True, "default_policy": "deny", "tokens": tokens}
+        cluster = cls(acl=acl, primary_datacenter="dc1", **settings)
+        cluster.headers = {"X-Consul-Token": root}
+        return cluster
+
+    def token(self, rules):
+        policy = {"Name": uuid.uuid4().hex, "Rules": rules}
+        self.last_policy = json.loads(self.http("PUT", "/v1/acl/policy", policy))
+        body = {"Policies": [{"ID": self.last_policy["ID"]}]}
+        self.last_token = json.loads(self.http("PUT", "/v1/acl/token", body))
+        return self.last_token["SecretID"]
+
+    def is_ready(self, server):
+        path = f"/v1/health/node/{server.name}?consistent"
+        return b'"passing"' in request(server.port, path, headers=self.headers)[1]
 
     def config(self, server):
         return super().config(server) | self.settings
@@ -167,6 +195,14 @@ class Consul(Real, ConsulCluster):
     def remove_instance(self, name, id):
         self.http("PUT", "/v1/catalog/deregister", {"Node": "outside", "ServiceID": id})
 
+    def remove_registered(self, name, id):
+        self.http("PUT", f"/v1/agent/service/deregister/{name}:{id}")
+
+    def version(self, name):
+        """It grows with each write that would wake anyone's watch of the service."""
+        entries = self.query(f"/v1/health/service/{name}")
+        return [part["ModifyIndex"] for e in entries for part in (e["Service"], *e["Checks"])]
+
     def expire_session(self, session):
         self.http("PUT", f"/v1/session/destroy/{session}")
 
@@ -190,6 +226,9 @@ class Memory(KeyValue):
         self.expire_session = store.close_session
 
     put, delete = Real.put, Real.delete
+
+    def version(self, name):
+        return [row.version for key, row in self.store.rows.items() if f"/{name}/" in key]
 
     def __enter__(self):
         return self

@@ -46,6 +46,11 @@ def reaches(watcher, expected, within=PATIENCE):
         raise AssertionError(f"not LIVE within {within:g} s: {watcher.status}") from None
 
 
+def crash(client):
+    """As if its process were killed."""
+    client._runtime.get().halt()
+
+
 class Recorder:
     """Subscribes, and waits for the first change."""
 

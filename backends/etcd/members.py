@@ -1,0 +1,143 @@
+"""etcd's members. MemberList keeps dead ones and names no leader, so each is asked in turn."""
+
+import contextlib
+import enum
+import threading
+from typing import Any
+
+import grpc
+from etcd3 import etcdrpc
+
+from discovery import Member
+from discovery.backend import (
+    AccessDenied,
+    ConfigError,
+    Endpoint,
+    Roster,
+    Unavailable,
+    parse_endpoints,
+)
+
+from .channel import Channel
+from .errors import NoLeader, from_rpc, is_bad_token
+
+MISSES_FOR_DEAD = 2  # one slow answer is not a death
+
+
+class Answer(enum.Enum):
+    WELL = enum.auto()
+    LEADERLESS = enum.auto()
+    SILENT = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+class Census:
+    """`misses` counts each member's unanswered polls, and outlives a failover."""
+
+    def __init__(self, channel: Channel, misses: dict[int, int]) -> None:
+        self._channel = channel
+        self._misses = misses
+        self._lock = threading.Lock()
+        self._siblings: dict[Endpoint, Channel] = {}
+        self._closed = False
+
+    def take(self, timeout: float) -> Roster:
+        answers = self._ask_all(self._list(timeout).members, timeout)
+        # What is most urgent is read last, so that waiting for a frozen member does not age it.
+        revision = self._quorum_revision(timeout)
+        leader = 0 if revision is None else self._leader(timeout)
+        listed = self._list(timeout)
+        members = []
+        for each in listed.members:
+            answer = answers.get(each.ID, Answer.UNKNOWN if each.clientURLs else Answer.SILENT)
+            if each.ID in (leader, listed.header.member_id):
+                answer = Answer.WELL
+            elif answer is Answer.LEADERLESS:  # which is a fault only if there is a leader
+                answer = Answer.WELL if revision is None else Answer.SILENT
+            members.append(
+                Member(
+                    f"{each.ID:x}",
+                    each.name,
+                    tuple(each.clientURLs),
+                    is_leader=None if leader is None else leader == each.ID,
+                    healthy=self._healthy(each.ID, answer),
+                    peer_urls=tuple(each.peerURLs),
+                )
+            )
+        return Roster(members, None if leader == 0 else revision)
+
+    def close(self) -> None:
+        self._closed = True
+        self._keep_siblings(set())
+
+    def _list(self, timeout: float) -> Any:
+        request, right = etcdrpc.MemberListRequest(), "the right to list members (root)"
+        return self._channel.call(
+            "Cluster/MemberList", request, right, timeout=timeout, needs_leader=False
+        )
+
+    def _quorum_revision(self, timeout: float) -> int | None:
+        """A member without a quorum still answers MemberList and Status, so neither is proof."""
+        try:
+            return self._channel.ping(timeout)
+        except NoLeader:
+            return None
+
+    def _leader(self, timeout: float) -> int | None:
+        request = etcdrpc.StatusRequest()
+        try:
+            return int(self._channel.call("Maintenance/Status", request, timeout=timeout).leader)
+        except AccessDenied:
+            return None
+
+    def _ask_all(self, members: Any, timeout: float) -> dict[int, Answer]:
+        """All calls run at once, so frozen members together cost one timeout."""
+        addresses = {each.ID: _endpoint(each.clientURLs) for each in members if each.clientURLs}
+        channels = self._keep_siblings({each for each in addresses.values() if each})
+        with self._channel.translating(""), contextlib.ExitStack() as stack:
+            request = etcdrpc.StatusRequest()
+            calls = {
+                id: stack.enter_context(
+                    channels[address].stream("Maintenance/Status", request, timeout)
+                )
+                for id, address in addresses.items()
+                if address
+            }
+            return {id: self._answer(id, call) for id, call in calls.items()}
+
+    def _answer(self, id: int, call: Any) -> Answer:
+        try:
+            # Some other member answers if the URL is "localhost", or a load balancer's.
+            return Answer.WELL if next(call).header.member_id == id else Answer.UNKNOWN
+        except grpc.RpcError as failure:
+            error = from_rpc(failure, self._channel.endpoint, "")
+            if isinstance(error, NoLeader):
+                return Answer.LEADERLESS
+            refused = not isinstance(error, Unavailable) or is_bad_token(str(error))
+            return Answer.WELL if refused else Answer.SILENT
+
+    def _healthy(self, id: int, answer: Answer) -> bool | None:
+        if answer is Answer.UNKNOWN:
+            return None
+        misses = 0 if answer is Answer.WELL else self._misses.get(id, MISSES_FOR_DEAD) + 1
+        self._misses[id] = misses
+        return misses < MISSES_FOR_DEAD
+
+    def _keep_siblings(self, wanted: set[Endpoint]) -> dict[Endpoint, Channel]:
+        with self._lock:
+            if wanted and self._closed:
+                raise Unavailable(f"the connection to etcd at {self._channel.endpoint} is closed")
+            for endpoint in self._siblings.keys() - wanted:
+                self._siblings.pop(endpoint).close()
+            for endpoint in wanted - self._siblings.keys():
+                self._siblings[endpoint] = self._channel.sibling(endpoint)
+            return dict(self._siblings)
+
+
+def _endpoint(urls: list[str]) -> Endpoint | None:
+    for url in urls:
+        with contextlib.suppress(ConfigError):
+            for endpoint in parse_endpoints(url, "etcd", None, 2379):
+                if endpoint.transport != "unix":
+                    return endpoint
+    return None

@@ -1,0 +1,71 @@
+"""Running a command so that it is withdrawn before it is stopped."""
+
+import contextlib
+import ctypes
+import math
+import queue
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+
+import click
+
+from .._clock import now
+from .output import printable
+
+STOPPING = (signal.SIGTERM, signal.SIGINT)
+FORWARDED = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH", "SIGTTIN", "SIGTTOU")
+POLL = 0.05
+_PR_SET_PDEATHSIG = 1
+
+
+class Supervisor:
+    def __init__(self, command: Sequence[str]) -> None:
+        self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()  # safe in a signal handler
+        forwarded = [getattr(signal, name) for name in FORWARDED] if command else []
+        for number in (*STOPPING, *forwarded):
+            signal.signal(number, lambda number, frame: self._signals.put(number))
+        self._child = _start(command) if command else None
+
+    def run(self, withdraw: Callable[[], None], drain: float) -> int:
+        """Return the command's exit status, as a shell would."""
+        stopping: int | None = None
+        stop_at = math.inf
+        while self._child is None or self._child.poll() is None:
+            with contextlib.suppress(queue.Empty):
+                number = self._signals.get(timeout=POLL)
+                if number not in STOPPING:
+                    self._send(number)
+                elif stopping is None:
+                    withdraw()
+                    stopping, stop_at = number, now() + drain
+                else:  # asked twice: wait no longer
+                    stopping, stop_at = number, now()
+            if stopping is not None and now() >= stop_at:
+                if self._child is None:
+                    return 0
+                self._send(stopping)
+                stop_at = math.inf
+        withdraw()
+        status = self._child.returncode
+        return status if status >= 0 else 128 - status
+
+    def _send(self, number: int) -> None:
+        if self._child is not None:
+            self._child.send_signal(number)
+
+
+def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
+    try:
+        # In a session of its own, so that Ctrl-C reaches it only after the withdrawal.
+        return subprocess.Popen(command, start_new_session=True, preexec_fn=_end_with_parent)
+    except OSError as error:
+        click.echo(printable(f"Error: cannot run {command[0]!r}: {error.strerror}"), err=True)
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+
+def _end_with_parent() -> None:
+    """Or a kill -9 of the wrapper would leave the command holding its port."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
