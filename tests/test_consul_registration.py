@@ -90,7 +90,8 @@ def test_an_agent_without_servers_does_not_count_as_visible(keep, connect):
     late = client.register(Instance("web", "127.0.0.1", 81))
     with pytest.raises(NotReady):
         late.wait_ready(TTL)
-    assert len(cluster.query("/v1/agent/services", agent)) == 2  # the agent took it gladly
+    eventually(lambda: len(cluster.query("/v1/agent/services", agent)) == 2)  # the agent takes it
+    assert late.status.state is Is.PENDING
     cluster.start()
     for registration in (early, late):
         registration.wait_ready(30)
