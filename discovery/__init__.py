@@ -17,6 +17,7 @@ from ._instance import Instance
 from ._member import Member
 from ._registrar import Registrar
 from ._registration import Registration
+from ._routing.balancer import Attempt, Balancer
 from ._service import ServiceWatcher
 from ._session import Session
 from ._snapshot import Change, Snapshot
@@ -26,6 +27,8 @@ from ._watcher import Watcher
 
 __all__ = [
     "AccessDenied",
+    "Attempt",
+    "Balancer",
     "Change",
     "Check",
     "Client",

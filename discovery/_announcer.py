@@ -68,6 +68,11 @@ class Announcer(Generic[S]):
             self.listeners[token] = StateListener(listener)
         self.look()
 
+    def inherit(self, parent: "Announcer[S]") -> None:
+        for token, theirs in list(parent.listeners.items()):
+            self.listeners[token] = StateListener(theirs.listener)
+            self.listeners[token].told = theirs.told
+
     def remove(self, token: object) -> None:
         with self._lock:
             if listener := self.listeners.pop(token, None):

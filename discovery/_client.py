@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -24,6 +25,13 @@ from .backend import Connection, Prefix, Service, Target
 
 W = TypeVar("W", bound=Watcher[Any])
 
+_clients: "weakref.WeakSet[Client]" = weakref.WeakSet()
+
+
+def all_clients() -> list["Client"]:
+    """The open ones, for code that has to act on an application's clients unseen."""
+    return [client for client in list(_clients) if not client._closed]
+
 
 class Client:
     """One registry, shared by all of a process's threads.
@@ -35,7 +43,8 @@ class Client:
     ttl: within this many seconds a watcher has a change, or is STALE. Default: 10.
     audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
     ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
-    options: those of the backend, such as `token=` for Consul.
+    cache_dir: where to keep snapshots, for a process that starts during an outage.
+    options: the others in docs/configuration.md, such as `token=` for Consul.
     """
 
     def __init__(
@@ -45,6 +54,7 @@ class Client:
         ttl: float | str | None = None,
         audit_interval: float | str | None = None,
         ready_timeout: float | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         **options: object,
     ) -> None:
         url = os.environ.get("DISCOVERY_URL") if url is None else url
@@ -53,10 +63,12 @@ class Client:
                 "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
             )
         options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
+        options.update(cache_dir=cache_dir)
         self._backend = backend = load_backend(url, options)
-        self._runtime: PerProcess[Runtime] = PerProcess(lambda inherited: Runtime(backend))
+        self._runtime: PerProcess[Runtime] = PerProcess(lambda parent: Runtime(backend, parent))
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
+        _clients.add(self)
 
     @property
     def session(self) -> Session:
@@ -132,7 +144,7 @@ class Client:
         runtime = self._runtime.get()
         with runtime.lock:
             self._closed = True
-            watchers = list(self._watchers.values())
+            watchers = self._all_watchers()
         runtime.close([watcher._stop().loop for watcher in watchers], deregister=deregister)
 
     def _at_exit(self) -> None:
@@ -144,6 +156,9 @@ class Client:
             self._closes_at_exit = True
             atexit.register(self._at_exit)
         return self._runtime.get().desk
+
+    def _all_watchers(self) -> list[Watcher[Any]]:
+        return list(self._watchers.values())
 
     def _require_open(self) -> None:
         if self._closed:

@@ -1,6 +1,7 @@
 """Failover: which endpoint the next request goes to."""
 
 import contextlib
+import os
 import threading
 from collections.abc import Iterator
 
@@ -33,6 +34,7 @@ class Endpoints:
         self._current: Link | None = None
         self._open: set[Link] = set()
         self._closed = False
+        self._pid = os.getpid()
 
     def __len__(self) -> int:
         return len(self._backend.endpoints)
@@ -77,6 +79,8 @@ class Endpoints:
             link.connection.close()
 
     def _acquire(self) -> Link:
+        if os.getpid() != self._pid:  # under gevent, a thread lives on in a forked child
+            raise Closed("the connection belongs to the parent process")
         with self._lock:
             if self._current is None:
                 self._current = self._connect(self._backend.endpoints[self._index])

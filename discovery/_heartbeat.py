@@ -47,7 +47,7 @@ class Heartbeat:
         self._settings = settings
         self._endpoints = endpoints
         self._on_answer = on_answer
-        self._answered_at = -math.inf
+        self.answered_at = -math.inf
         self._expirations = 0
         self._failures = 0
         self._abandoned = False
@@ -58,7 +58,7 @@ class Heartbeat:
 
     def status(self) -> SessionStatus:
         # Consul lets a session linger for up to twice its TTL, so the deadline is our own.
-        age = now() - self._answered_at
+        age = now() - self.answered_at
         return SessionStatus(
             state=state_of(
                 age, self._settings.ttl, known=age < math.inf, closed=self.thread.stopped
@@ -87,7 +87,7 @@ class Heartbeat:
             if self._failures % len(self._endpoints) and not isinstance(error, Overloaded):
                 return 0.0  # there is an endpoint left to try
         else:
-            self._answered_at, self.error, self._failures = asked, self._refusal, 0
+            self.answered_at, self.error, self._failures = asked, self._refusal, 0
             self.announcer.look()
             self._on_answer()
         return max(0.0, asked + jitter(self._settings.period) - now())

@@ -38,7 +38,7 @@ def check_name(value: object, what: str = "a service name") -> str:
     return value
 
 
-def _tags(tags: Iterable[str]) -> tuple[str, ...]:
+def check_tags(tags: Iterable[str]) -> tuple[str, ...]:
     if isinstance(tags, Iterable) and not isinstance(tags, str | bytes | Mapping):
         result = tuple(tags)
         if all(isinstance(tag, str) for tag in result):
@@ -46,7 +46,7 @@ def _tags(tags: Iterable[str]) -> tuple[str, ...]:
     raise ConfigError(f"tags must be a list of strings, such as ['v2'], not {tags!r}")
 
 
-def _meta(meta: Mapping[str, str]) -> Mapping[str, str]:
+def check_meta(meta: Mapping[str, str]) -> Mapping[str, str]:
     if not isinstance(meta, Mapping):
         raise ConfigError(f"meta must be a dict of strings, not {type(meta).__name__}")
     for key, value in meta.items():
@@ -93,8 +93,8 @@ class Instance:
         converter=_id,
         default=attrs.Factory(lambda self: self.address, takes_self=True),
     )
-    tags: tuple[str, ...] = attrs.field(kw_only=True, converter=_tags, default=())
-    meta: Mapping[str, str] = attrs.field(kw_only=True, converter=_meta, default=_NO_META)
+    tags: tuple[str, ...] = attrs.field(kw_only=True, converter=check_tags, default=())
+    meta: Mapping[str, str] = attrs.field(kw_only=True, converter=check_meta, default=_NO_META)
     weight: int = attrs.field(kw_only=True, converter=_weight, default=1)
     draining: bool = attrs.field(kw_only=True, converter=_draining, default=False)
 

@@ -30,10 +30,23 @@ class Listeners(Generic[V]):
 
     def add(self, token: object, listener: Callable[[Change[V]], object]) -> None:
         self.subscribers[token] = _Subscriber(listener)
+        self.catch_up()
+
+    def catch_up(self) -> None:
         # The watch thread may be blocked on a quiet stream, so a latecomer's first call, which
         # has everything, is made from the pool.
-        if self._latest is not None:
+        if self._latest is not None and self.subscribers:
             self._pool.submit(self._greet)
+
+    def inherit(self, parent: "Listeners[V]", snapshot: Snapshot[V] | None) -> None:
+        """After a fork, each listener goes on from what it had seen in the parent."""
+        self.subscribers = {t: attrs.evolve(each) for t, each in list(parent.subscribers.items())}
+        self._latest = snapshot
+
+    def idle(self, snapshot: object) -> bool:
+        """Whether every listener has finished with this snapshot."""
+        seen = all(each.seen is snapshot for each in list(self.subscribers.values()))
+        return seen and self.busy_since is None
 
     def remove(self, token: object) -> None:
         self.subscribers.pop(token, None)

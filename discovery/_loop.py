@@ -72,7 +72,7 @@ class WatchLoop(Generic[V]):
             self._must_read |= isinstance(error, HistoryGone)
             self._hurry = isinstance(error, Unavailable | HistoryGone)
             self._hurry &= not isinstance(error, Overloaded)
-            self._replica.fail(error)
+            self._mirror.fail(error)
         return self._backoff.failed(now())
 
     def _watch(self, link: Link) -> None:

@@ -94,6 +94,13 @@ class Prover:
             with self._lock:
                 self._feeds.remove(feed)
 
+    def hurry(self) -> None:
+        """Start each watch's next proof now. One that is under way keeps its pace."""
+        for feed in self._active():
+            if feed.mark is None:
+                feed.look_at = 0.0
+        self.thread.wake()
+
     def _active(self) -> list[Feed]:
         with self._lock:
             return [feed for feed in self._feeds if not feed.interrupted]
@@ -116,7 +123,7 @@ class Prover:
         busy_since = feed.mirror.listeners.busy_since
         if busy_since is not None and now() - busy_since > self._period:
             feed.mark = None
-            feed.mirror.replica.fail(
+            feed.mirror.fail(
                 DiscoveryError("a listener is blocking the watch: use changes() for slow work")
             )
             return self._period / 2
@@ -164,7 +171,7 @@ class Prover:
         if feed.interrupted:
             return
         if isinstance(error, Overloaded):  # a new stream would only add to the load
-            feed.mirror.replica.fail(error)
+            feed.mirror.fail(error)
             feed.look_at = now() + self._period
         elif isinstance(error, Unavailable):
             # One timeout condemns the endpoint, or fifty watches would each wait for their own.

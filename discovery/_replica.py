@@ -6,7 +6,7 @@ import threading
 from typing import Generic
 
 from ._clock import Clock, now
-from ._errors import DiscoveryError
+from ._errors import DiscoveryError, Unavailable
 from ._snapshot import Change, Snapshot, V, difference, edit
 from ._status import Status, state_of
 from .backend import Batch, Malformed, Position
@@ -26,9 +26,10 @@ class Replica(Generic[V]):
         self.position: Position | None = None
         self.proven_at = -math.inf
         self.error: DiscoveryError | None = None
-        self.closed = False
+        self.closed = self.from_cache = False
         self.endpoint: str | None = None
         self.resumes = self.resyncs = self.repairs = 0
+        self._before_outage: tuple[Snapshot[V] | None, float] = (None, -math.inf)
         self._ttl = ttl
         self._clock = clock
         self._versions: dict[str, int] = {}
@@ -37,9 +38,9 @@ class Replica(Generic[V]):
     def status(self) -> Status:
         # The age is worked out here, by whoever asks, so a wedged thread cannot look healthy.
         with self.changed:
-            age = self._clock() - self.proven_at
+            age, ttl = self._clock() - self.proven_at, 0.0 if self.from_cache else self._ttl
             return Status(
-                state=state_of(age, self._ttl, known=self.snapshot is not None, closed=self.closed),
+                state=state_of(age, ttl, known=self.snapshot is not None, closed=self.closed),
                 age=age,
                 last_error=self.error,
                 endpoint=self.endpoint,
@@ -65,9 +66,21 @@ class Replica(Generic[V]):
             self.snapshot = snapshot
             self.position = Position(batch.revision, snapshot, len(self._versions))
             if read_at is not None:
-                self.proven_at, self.error = read_at, None
+                self.proven_at, self.error, self.from_cache = read_at, None, False
             self.changed.notify_all()
         return change
+
+    def seed(self, snapshot: Snapshot[V], proven_at: float, *, from_cache: bool) -> None:
+        """Start with a snapshot from another process. One from a file is STALE at any age."""
+        with self.changed:
+            self.snapshot, self.proven_at, self.from_cache = snapshot, proven_at, from_cache
+            self._before_outage = snapshot, self._before_outage[1]
+            self.changed.notify_all()
+
+    def before_outage(self) -> Snapshot[V] | None:
+        """The last snapshot with entries from before an outage that ended less than `ttl` ago."""
+        snapshot, failed_at = self._before_outage
+        return snapshot if self._clock() - failed_at < self._ttl else None
 
     def matches(self, batch: Batch) -> bool:
         """Whether a complete batch, with values or with versions alone, is what is held."""
@@ -92,6 +105,8 @@ class Replica(Generic[V]):
     def fail(self, error: DiscoveryError) -> None:
         with self.changed:
             first, self.error = type(self.error) is not type(error), error
+            if isinstance(error, Unavailable):
+                self._before_outage = self.snapshot or self.before_outage(), self._clock()
             self.changed.notify_all()
         log.log(logging.WARNING if first else logging.DEBUG, "watching %s: %s", self.subject, error)
 

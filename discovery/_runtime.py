@@ -27,9 +27,10 @@ class Loop(Protocol):
 class Runtime:
     """Making one starts nothing: each thread starts when it first has work."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, inherited: "Runtime | None") -> None:
         self.backend = backend
         self.settings = backend.settings
+        self.closed = False
         self.lock = threading.Lock()
         self.timer = Timer()
         self.pool = CallbackPool(self.timer)
@@ -40,6 +41,10 @@ class Runtime:
         )
         self.desk = Desk(backend, self.heartbeat, self.timer, self.pool)
         self._loops: set[Loop] = set()
+        if inherited:
+            self.heartbeat.announcer.inherit(inherited.heartbeat.announcer)
+            if inherited.closed:
+                self.halt()
 
     def adopt(self, loop: Loop) -> None:
         with self.lock:
@@ -66,6 +71,7 @@ class Runtime:
 
     def halt(self) -> None:
         """Cut every connection and stop, with no word to the registry."""
+        self.closed = True
         self.endpoints.close()
         self.desk.keeper.endpoints.close()
         for thread in self._threads:

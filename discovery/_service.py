@@ -1,33 +1,29 @@
 """A watcher that can also choose an instance."""
 
-import itertools
 from collections.abc import Callable
 
-from ._errors import NoInstances
 from ._instance import Instance
 from ._process import PerProcess
+from ._routing.balancer import Balancer
 from ._runtime import Runtime
-from ._snapshot import Snapshot
+from ._target import Service
 from ._watcher import Watcher
-from .backend import Service
 
 
 class ServiceWatcher(Watcher[Instance]):
+    """`balancer` is what `select` and the HTTP adapters use. Make a `Balancer` for other rules."""
+
+    _of_service = True
+
     def __init__(
         self, target: Service, runtime: PerProcess[Runtime], on_close: Callable[[], object]
     ) -> None:
         super().__init__(target, runtime, on_close)
-        self._turns = itertools.count()
-        self._rotation: tuple[Snapshot[Instance] | None, tuple[Instance, ...]] = (None, ())
+        self.balancer = Balancer(self)
 
-    def select(self, *, max_age: float | None = None) -> Instance:
-        """The next instance that is not draining, in turn. Raises `NoInstances`."""
-        snapshot = self.snapshot(max_age)
-        source, rotation = self._rotation
-        if source is not snapshot:
-            rotation = tuple(each for each in snapshot.values() if not each.draining)
-            self._rotation = snapshot, rotation
-        if not rotation:
-            reason = f"all {len(snapshot)} are draining" if snapshot else "none is registered"
-            raise NoInstances(f"{self._target} has no instance to select: {reason}")
-        return rotation[next(self._turns) % len(rotation)]
+    def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
+        """An instance by weighted round robin, or by consistent hashing of `key`.
+
+        Draining instances are skipped. Raises `NoInstances`.
+        """
+        return self.balancer.select(key, max_age=max_age)

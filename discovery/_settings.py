@@ -34,10 +34,19 @@ def count(name: str, value: object) -> int:
     return value
 
 
+def _folder(name: str, value: object) -> str | None:
+    path = _text(name, value)
+    if "\0" in path:
+        raise ConfigError(f"{name} is not a path: {path!r}")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
 _COMMON: dict[str, Callable[[str, object], Any]] = {
     "ttl": functools.partial(seconds, minimum=0.1),
     "audit_interval": functools.partial(seconds, minimum=0.1),
     "ready_timeout": seconds,
+    "cache_dir": _folder,
+    "cache_max_age": seconds,
 }
 
 
@@ -50,6 +59,8 @@ class Settings:
     ttl: float = 10.0
     audit_interval: float = 60.0
     ready_timeout: float = 5.0
+    cache_dir: str | None = None
+    cache_max_age: float = 86400.0
 
     @property
     def period(self) -> float:

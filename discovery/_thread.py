@@ -35,10 +35,14 @@ class StepThread:
         # Under gevent a "thread" lives on in a forked child, where it must do nothing.
         return self._stopped.is_set() or os.getpid() != self._pid
 
+    @property
+    def started(self) -> bool:
+        return self._thread.ident is not None
+
     def start(self) -> None:
         """Start the thread, unless it runs already or was stopped."""
         with self._starting:
-            if self._thread.ident is None and not self.stopped:
+            if not self.started and not self.stopped:
                 self._thread.start()
 
     def wake(self) -> None:

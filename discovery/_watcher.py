@@ -25,6 +25,8 @@ class Watcher(Generic[V]):
     Reads never touch the network.
     """
 
+    _of_service = False
+
     def __init__(
         self, target: Target | Members, runtime: PerProcess[Runtime], on_close: Callable[[], object]
     ) -> None:
@@ -113,6 +115,9 @@ class Watcher(Generic[V]):
     def __repr__(self) -> str:
         state = self._watch.get().replica.status().state
         return f"<{type(self).__name__} of {self._target}, {state.value}>"
+
+    def _before_outage(self) -> Snapshot[V] | None:
+        return self._watch.get().replica.before_outage()
 
     def _stop(self) -> Watch[V]:
         watch = self._watch.get()

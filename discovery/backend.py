@@ -203,6 +203,8 @@ class Backend(abc.ABC):
     """What may follow the `+` in the scheme."""
     options: ClassVar[Collection[str]] = ()
     """The options that it takes beside the common ones."""
+    scope_options: ClassVar[Collection[str]] = ()
+    """Those of them that decide which data is seen."""
     takes_login: ClassVar[bool] = False
     """Whether the URL may have `user:password@`."""
 
@@ -226,6 +228,12 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def connect(self, endpoint: Endpoint) -> Connection:
         """A new connection. It dials on its first request, so this does not block."""
+
+    def identity(self) -> str:
+        """What tells this registry's data from another's, for cache files. It holds no secret."""
+        options = self.settings.options
+        scope = [f"{name}={options[name]}" for name in self.scope_options if name in options]
+        return " ".join([self.settings.url.backend, *sorted(map(str, self.endpoints)), *scope])
 
     def check(self, subject: Target | Record) -> None:  # noqa: B027
         """Raise `ConfigError` if this registry could never watch or store it."""

@@ -7,11 +7,13 @@ socket does not wake a thread that is reading from it; only `shutdown` does.
 import contextlib
 import http.client
 import io
+import os
 import selectors
 import socket
 import ssl
 import threading
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -36,6 +38,8 @@ class Line:
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._interrupted = False
+        self._pid = os.getpid()
+        _lines.add(self)
 
     def request(
         self,
@@ -48,6 +52,8 @@ class Line:
     ) -> Reply:
         """The server may stay silent for `wait` + `timeout` at first, and then for `timeout`."""
         try:
+            if os.getpid() != self._pid:
+                raise ConnectionAbortedError("the connection belongs to the parent process")
             if self._socket is not None and _has_hung_up(self._socket):
                 self.close()
             sock = self._socket or self._dial(timeout)
@@ -69,7 +75,7 @@ class Line:
         """Fail the request that is under way, and every later one."""
         with self._lock:
             self._interrupted = True
-            if self._socket is not None:
+            if self._socket is not None and os.getpid() == self._pid:
                 with contextlib.suppress(OSError):
                     self._socket.shutdown(socket.SHUT_RDWR)
 
@@ -110,6 +116,18 @@ class Line:
         secure.settimeout(timeout)
         secure.do_handshake()
         return secure
+
+
+def _close_inherited() -> None:
+    """Under gevent a reader lives on in a forked child, and would take the parent's reply."""
+    for line in list(_lines):
+        if line._socket is not None:
+            line._socket.close()  # not shutdown, which would end it for the parent too
+
+
+_lines: "weakref.WeakSet[Line]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
 
 
 class _Exchange(io.RawIOBase):

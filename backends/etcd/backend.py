@@ -21,7 +21,7 @@ from .members import Census
 class EtcdBackend(Backend):
     default_port = 2379
     transports = ("http", "https")
-    options = ("root",)
+    options = scope_options = ("root",)
     takes_login = True
 
     def __init__(self, settings: Settings) -> None:

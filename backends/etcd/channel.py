@@ -15,6 +15,7 @@ from etcd3 import etcdrpc
 from discovery.backend import AccessDenied, Endpoint, Unavailable
 
 from .errors import from_rpc, is_bad_token
+from .greenlets import suit_gevent
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -54,6 +55,7 @@ class Login:
 
 class Channel:
     def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None) -> None:
+        suit_gevent()
         self.endpoint = endpoint
         self._timeout = timeout
         self._login = login

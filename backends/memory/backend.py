@@ -40,7 +40,7 @@ if hasattr(os, "register_at_fork"):
 class MemoryBackend(Backend):
     """Clients in one process that give the same name share a registry."""
 
-    options = ("root",)
+    options = scope_options = ("root",)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

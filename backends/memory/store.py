@@ -35,7 +35,7 @@ class Store:
         self.revision = 1
         self.rows: dict[str, Row] = {}
         self._history: dict[int, dict[str, Edit]] = {}
-        self._compacted = 1
+        self.compacted = 1
         self._sessions: dict[str, tuple[float, float]] = {}  # id -> ttl, deadline
         self._session_ids = itertools.count(1)
 
@@ -71,7 +71,7 @@ class Store:
 
     def since(self, revision: int) -> list[tuple[int, dict[str, Edit]]]:
         with self.changed:
-            if not self._compacted <= revision <= self.revision:
+            if not self.compacted <= revision <= self.revision:
                 raise HistoryGone(f"memory:// has no history from revision {revision} on")
             return [(each, self._history[each]) for each in range(revision + 1, self.revision + 1)]
 
@@ -108,9 +108,9 @@ class Store:
     def compact(self, revision: int | None = None) -> None:
         """Forget the history up to `revision`, or all of it."""
         with self.changed:
-            while self._compacted < (self.revision if revision is None else revision):
-                self._compacted += 1
-                del self._history[self._compacted]
+            while self.compacted < (self.revision if revision is None else revision):
+                self.compacted += 1
+                del self._history[self.compacted]
 
     def expire_sessions(self) -> None:
         with self.changed:
@@ -135,7 +135,7 @@ class Store:
         """Lose everything, and count revisions from the start."""
         with self.changed:
             self.rows, self._history, self._sessions = {}, {}, {}
-            self.revision = self._compacted = 1
+            self.revision = self.compacted = 1
             self.outages += 1
             self.changed.notify_all()
 

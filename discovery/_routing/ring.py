@@ -1,0 +1,117 @@
+"""Consistent hashing. What it computes is a stored format: docs/formats.md defines it.
+
+A key picks one of 512 small rings, on each of which every address has one point. The address
+whose point follows the key most closely wins, with the distance divided by its weight. A score
+depends only on one key and one address, so a change moves only the keys that it must.
+"""
+
+import bisect
+import hashlib
+import heapq
+import math
+from array import array
+from collections.abc import Iterator, Mapping
+
+RINGS = 512
+
+# A point is 44 bits of position above 20 bits that say whose it is.
+_SLOT = (1 << 20) - 1
+_CIRCLE = 1 << 64
+_POSITION = _CIRCLE - 1 - _SLOT
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
+
+
+_MULTIPLIERS = [_hash(b"ring %d" % ring) | 1 for ring in range(RINGS)]
+
+
+def locate(key: str | bytes) -> tuple[int, int]:
+    """The key's ring, and its position there."""
+    hashed = _hash(key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key)
+    return hashed % RINGS, hashed & _POSITION
+
+
+class _Peers:
+    """The rings of the addresses that have one weight. Each is built when a key first needs it."""
+
+    def __init__(self, addresses: set[str], previous: "_Peers | None") -> None:
+        self._rings: list[array[int] | None] = [None] * RINGS
+        self._slots: dict[str, tuple[int, int]] = {}  # address -> slot, seed
+        self._owners: list[str] = []  # by slot; "" is free
+        gone = previous._slots.keys() - addresses if previous else set()
+        new = addresses - previous._slots.keys() if previous else addresses
+        if previous and 8 * (len(gone) + len(new)) <= len(addresses):
+            self._slots, self._owners = previous._slots.copy(), previous._owners.copy()
+            self._patch(previous, [self._free(each) for each in gone], list(map(self._seat, new)))
+        else:
+            self._owners = list(addresses)
+            self._slots = {a: (slot, _hash(a.encode())) for slot, a in enumerate(self._owners)}
+
+    def first(self, ring: int, position: int) -> str:
+        points = self._rings[ring] or self._build(ring)
+        return self._owners[points[bisect.bisect_left(points, position) % len(points)] & _SLOT]
+
+    def walk(self, ring: int, position: int, weight: int) -> Iterator[tuple[float, str]]:
+        points = self._rings[ring] or self._build(ring)
+        start = bisect.bisect_left(points, position)
+        for index in range(start - len(points), start):
+            distance = ((points[index] & _POSITION) - position) % _CIRCLE
+            yield -math.log1p(-distance / _CIRCLE) / weight, self._owners[points[index] & _SLOT]
+
+    def _build(self, ring: int) -> "array[int]":
+        multiplier = _MULTIPLIERS[ring]
+        points = [seed * multiplier & _POSITION | slot for slot, seed in self._slots.values()]
+        built = self._rings[ring] = array("Q", sorted(points))
+        return built
+
+    def _free(self, address: str) -> tuple[int, int]:
+        slot, seed = self._slots.pop(address)
+        self._owners[slot] = ""
+        return slot, seed
+
+    def _seat(self, address: str) -> tuple[int, int]:
+        if len(self._slots) == len(self._owners):
+            self._owners.append("")
+        slot = self._owners.index("")
+        self._owners[slot], self._slots[address] = address, (slot, _hash(address.encode()))
+        return self._slots[address]
+
+    def _patch(
+        self, previous: "_Peers", gone: list[tuple[int, int]], new: list[tuple[int, int]]
+    ) -> None:
+        """Edit copies of the rings that exist: other threads may be reading the originals."""
+        for ring, (points, multiplier) in enumerate(
+            zip(previous._rings, _MULTIPLIERS, strict=True)
+        ):
+            if points is not None and (gone or new):
+                points = points[:]
+                for slot, seed in gone:
+                    del points[bisect.bisect_left(points, seed * multiplier & _POSITION | slot)]
+                for slot, seed in new:
+                    bisect.insort(points, seed * multiplier & _POSITION | slot)
+            self._rings[ring] = points
+
+
+class Ring:
+    """Immutable. `previous` only saves work: the result does not depend on it."""
+
+    def __init__(self, weights: Mapping[str, int], previous: "Ring | None" = None) -> None:
+        groups: dict[int, set[str]] = {}
+        for address, weight in weights.items():
+            groups.setdefault(weight, set()).add(address)
+        before = previous._groups if previous else {}
+        self._groups: dict[int, _Peers] = {
+            weight: _Peers(addresses, before.get(weight)) for weight, addresses in groups.items()
+        }
+        self._only = next(iter(self._groups.values())) if len(groups) == 1 else None
+
+    def first(self, key: str | bytes) -> str:
+        return self._only.first(*locate(key)) if self._only else next(self.walk(key))
+
+    def walk(self, key: str | bytes) -> Iterator[str]:
+        """Every address, in the order in which they would get the key."""
+        place = locate(key)
+        walks = [peers.walk(*place, weight) for weight, peers in self._groups.items()]
+        return (address for _, address in heapq.merge(*walks))

@@ -1,0 +1,1 @@
+"""Glue for other libraries. Each module needs its own, and the core imports none of them."""

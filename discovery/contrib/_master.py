@@ -1,0 +1,125 @@
+"""The gunicorn master's side of its registration.
+
+A thread in the master could leave workers stuck on an inherited lock, so a small child process,
+the sidecar, does the registering. The master sends it one line of JSON whenever anything changes.
+"""
+
+import contextlib
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from typing import Any
+
+import attrs
+
+from .._clock import now
+
+SIDECAR = [sys.executable, "-m", "discovery.contrib._sidecar"]
+RESPAWN_PAUSE = 1.0
+
+
+@attrs.frozen
+class Order:
+    instance: dict[str, Any]
+    check: str | None
+    url: str | None = attrs.field(repr=False)
+    options: dict[str, object] = attrs.field(repr=False)
+    drain: float
+
+
+def _line(order: Order, **state: object) -> bytes:
+    """Through a pipe, because a command line would show the secrets to every user."""
+    return json.dumps({"order": attrs.asdict(order), **state}).encode() + b"\n"
+
+
+def validate(order: Order) -> None:
+    """In a child, so that the master imports no backend before gevent's patches."""
+    result = subprocess.run(
+        [*SIDECAR, "validate"], input=_line(order), capture_output=True, timeout=60
+    )
+    if result.returncode:  # gunicorn prints a RuntimeError without a traceback, and exits
+        raise RuntimeError(f"discovery: {result.stderr.decode(errors='replace').strip()}")
+
+
+class Master:
+    """gunicorn has no hook for "every second" or "before stopping", so two methods are wrapped."""
+
+    def __init__(self, server: Any) -> None:
+        self._server = server
+        self._order: Order | None = None
+        self._sidecar: subprocess.Popen[bytes] | None = None
+        self._spawned_at = self._served_at = -math.inf
+        self._sent = b""
+        self._had_successor = self._stopping = False
+        self._epoch = 0
+        manage_workers, stop = server.manage_workers, server.stop
+
+        def manage_and_tell() -> None:
+            manage_workers()
+            self._tell()
+
+        def withdraw_and_stop(graceful: bool = True) -> None:
+            self._withdraw(graceful)
+            stop(graceful)
+
+        server.manage_workers, server.stop = manage_and_tell, withdraw_and_stop
+
+    def take(self, order: Order) -> None:
+        self._order = order
+        self._tell()
+
+    def _ready(self) -> bool:
+        """A listening socket proves nothing. A pause between workers only queues requests."""
+        workers = list(self._server.WORKERS.values())
+        if any(getattr(worker, "discovery_booted", b"\1")[0] for worker in workers):
+            self._served_at = now()
+        patience = self._server.cfg.timeout or 30
+        return bool(self._server.num_workers) and now() - self._served_at < patience
+
+    def _tell(self, *, linger: bool = False) -> None:
+        if self._order is None or self._stopping:
+            return
+        # After USR2 and a rollback, a new epoch takes the record back from the successor.
+        self._epoch += self._had_successor and not self._server.reexec_pid
+        self._had_successor = bool(self._server.reexec_pid)
+        line = _line(self._order, ready=self._ready(), epoch=self._epoch, linger=linger)
+        try:
+            sidecar = self._running_sidecar()
+            if sidecar and sidecar.stdin and line != self._sent:
+                sidecar.stdin.write(line)
+                self._sent = line
+        except OSError as error:
+            self._server.log.warning("discovery: cannot reach the registering process: %s", error)
+
+    def _running_sidecar(self) -> "subprocess.Popen[bytes] | None":
+        if self._sidecar and self._sidecar.poll() is not None:
+            self._server.log.warning("discovery: the registering process ended; starting another")
+            if self._sidecar.stdin:
+                self._sidecar.stdin.close()
+            self._sidecar = None
+        if self._sidecar is None and now() - self._spawned_at >= RESPAWN_PAUSE:
+            self._spawned_at, self._sent = now(), b""
+            self._sidecar = subprocess.Popen(
+                [*SIDECAR, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                start_new_session=True,
+            )
+        return self._sidecar
+
+    def _withdraw(self, graceful: bool) -> None:
+        if self._stopping or self._sidecar is None or self._order is None:
+            return
+        if self._server.reexec_pid or self._server.master_pid:
+            self._tell(linger=True)  # another master serves this address on
+            self._stopping = True
+            return
+        self._stopping = True
+        self._sidecar.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._sidecar.wait(2)
+        if graceful and self._ready():
+            time.sleep(self._order.drain)

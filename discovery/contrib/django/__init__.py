@@ -1,0 +1,19 @@
+"""A Django app. Add "discovery.contrib.django" to INSTALLED_APPS, and set DISCOVERY."""
+
+from django.http import HttpRequest, JsonResponse
+
+from ..._client import Client
+from ._site import get_site
+
+__all__ = ["get_client", "health"]
+
+
+def get_client() -> Client:
+    """The project's client. Getting it starts no thread and needs no registry."""
+    return get_site().client
+
+
+def health(request: HttpRequest) -> JsonResponse:
+    """A view: 503 while a watch has nothing to serve or is over HEALTH_MAX_AGE, else 200."""
+    report, status = get_site().health()
+    return JsonResponse(report, status=status, headers={"Cache-Control": "no-store"})

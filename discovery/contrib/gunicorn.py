@@ -1,0 +1,90 @@
+"""Hooks for gunicorn.conf.py: `install(globals(), register=Instance(...))`."""
+
+import logging
+import mmap
+import os
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import attrs
+
+from .._check import Check
+from .._client import all_clients
+from .._errors import ConfigError
+from .._instance import Instance
+from .._settings import seconds
+from ._master import Master, Order, validate
+
+__all__ = ["install"]
+
+log = logging.getLogger("discovery")
+
+
+def install(
+    config: MutableMapping[str, Any],
+    *,
+    register: Instance | None = None,
+    check: str | None = None,
+    drain: float = 2.0,
+    url: str | None = None,
+    **options: object,
+) -> None:
+    """Add hooks to a configuration. Call it last: hooks that are defined above it still run.
+
+    Each worker starts the app's watches as it boots. With `register`, the master also keeps that
+    instance registered once a worker has booted, and while the URL `check` answers. On a stop it
+    withdraws and serves on for `drain` seconds. `url` and `options` are those of `Client`.
+    """
+    if register is None and (check or url or options):
+        raise ConfigError("check, url and the client's options only apply with register=")
+    _chain(config, "post_worker_init", _start_watches)
+    if register is None:
+        return
+    if not isinstance(register, Instance):
+        raise ConfigError(f"register must be a discovery.Instance, not {register!r}")
+    if check is not None:
+        Check.http(check)
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    order = Order(attrs.asdict(register), check, url, given, seconds("drain", drain))
+
+    def take_order(server: Any) -> None:
+        # A HUP runs the configuration again, so what must last is kept on the server.
+        if not hasattr(server, "discovery_master"):
+            server.discovery_master = Master(server)
+        server.discovery_master.take(order)
+
+    _chain(config, "on_starting", lambda server: validate(order))
+    _chain(config, "when_ready", take_order)
+    _chain(config, "on_reload", take_order)
+    _chain(config, "post_worker_init", _report_booted)
+    previous = config.get("pre_fork", lambda server, worker: None)
+
+    def pre_fork(server: Any, worker: Any) -> None:
+        previous(server, worker)
+        worker.discovery_booted = mmap.mmap(-1, 1)  # shared with the master
+
+    config["pre_fork"] = pre_fork
+
+
+def _chain(config: MutableMapping[str, Any], name: str, ours: Callable[[Any], None]) -> None:
+    previous = config.get(name, lambda subject: None)
+
+    def hook(subject: Any) -> None:
+        previous(subject)
+        ours(subject)
+
+    config[name] = hook
+
+
+def _start_watches(worker: Any) -> None:
+    """After the app is loaded, and after gevent's patches. Raising would halt the whole server."""
+    try:
+        for client in all_clients():
+            for watcher in client._all_watchers():
+                watcher._started()
+    except Exception:
+        log.exception("could not start the watches; each will start on its first use")
+
+
+def _report_booted(worker: Any) -> None:
+    worker.discovery_booted[0] = 1
