@@ -59,7 +59,7 @@ class Announcer(Generic[S]):
         self._ttl = ttl
         self._timer = timer
         self._pool = pool
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._state = State.STARTING
         self.listeners: dict[object, StateListener[S]] = {}
 

@@ -33,7 +33,7 @@ class CallbackPool:
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._waiting: dict[Task, float] = {}
         self._threads: set[threading.Thread] = set()
         self._last_taken = 0.0

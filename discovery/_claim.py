@@ -8,7 +8,7 @@ import attrs
 from ._errors import DiscoveryError
 from ._gate import Gate
 from ._instance import Instance
-from ._records import Key, Record
+from ._records import Key, Record, covers
 from ._status import RegistrationState, RegistrationStatus
 from ._url import Endpoint
 from .backend import Listing
@@ -39,7 +39,9 @@ class Claim:
     dirty: bool = True
     """Whether it needs attention before the next round."""
     homes: set[Endpoint] = attrs.Factory(set)
-    """The agents that may hold a copy."""
+    """The endpoints that it may have been written to."""
+    nudge_at: float | None = None
+    """Set while its agent has it and the catalog does not."""
     confirmed: Record | None = None
     confirmed_at: float = -math.inf
     superseded: bool = False
@@ -62,13 +64,7 @@ class Claim:
         return Record(instance, self.incarnation, self.owner)
 
     def owns(self, listing: Listing | None) -> bool:
-        """Whether it is this process's record, or one of the same owner's from before."""
-        record = listing.record if listing else None
-        if record is None or record.owner != self.owner:
-            return False
-        if self.owner is None:
-            return record.incarnation == self.incarnation
-        return record.incarnation <= self.incarnation
+        return covers(self.incarnation, self.owner, listing.record if listing else None)
 
     def close(self) -> None:
         self.instance = self.error = None

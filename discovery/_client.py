@@ -167,13 +167,14 @@ class Client:
     def _watcher(self, make: Callable[..., W], target: Target | Members) -> W:
         with self._runtime.get().lock:
             self._require_open()
-            if target not in self._watchers:
+            watcher = self._watchers.get(target)
+            if watcher is None:
                 if not isinstance(target, Members):
                     self._backend.check(target)
-                self._watchers[target] = make(
+                watcher = self._watchers[target] = make(
                     target, self._runtime, lambda: self._watchers.pop(target, None)
                 )
-            return cast(W, self._watchers[target])
+            return cast(W, watcher)
 
     def _write(self, request: Callable[[Connection], None]) -> None:
         """Try each endpoint once."""

@@ -30,7 +30,7 @@ class Desk:
         self, backend: Backend, heartbeat: Heartbeat, timer: Timer, pool: CallbackPool
     ) -> None:
         self.settings = backend.settings
-        self.keeper = Keeper(backend, heartbeat)
+        self.keeper = Keeper(backend, heartbeat, timer, pool)
         self.ledger = self.keeper.ledger
         self._backend = backend
         self._heartbeat = heartbeat
@@ -105,7 +105,9 @@ class Desk:
             staying = [
                 claim
                 for claim in self.ledger.of(estate.owner)
-                if claim.wanted and not (deregister and claim.declared)
+                if claim.instance
+                and claim.healthy is not False
+                and not (deregister and claim.declared)
             ]
             self.ledger.release(staying)
             if staying:
@@ -129,14 +131,12 @@ class Desk:
         self.keeper.thread.start()
 
     def _set_check(self, claim: Claim, check: Check | None, healthy: bool | None) -> None:
-        """A new check takes over the verdict of the old, so declaring again resets nothing."""
-        old = claim.gate
-        if old and check and vars(old.check) == vars(check):
-            return
-        if old:
-            old.stopped = True
-        claim.gate = None
-        if check:
+        """A new check takes over the old one's results, so declaring again resets no health."""
+        if claim.gate and check:
+            claim.gate.replace(check)
+        elif claim.gate:
+            claim.gate.stopped, claim.gate = True, None
+        elif check:
             claim.gate = Gate(check, healthy, self._timer, self._pool, lambda: self._verdict(claim))
             claim.gate.start()
 

@@ -28,8 +28,9 @@ class Endpoints:
     """
 
     def __init__(self, backend: Backend) -> None:
+        self.all = backend.endpoints
         self._backend = backend
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._index = 0
         self._current: Link | None = None
         self._open: set[Link] = set()
@@ -37,7 +38,7 @@ class Endpoints:
         self._pid = os.getpid()
 
     def __len__(self) -> int:
-        return len(self._backend.endpoints)
+        return len(self.all)
 
     @contextlib.contextmanager
     def use(self) -> Iterator[Link]:
@@ -45,8 +46,11 @@ class Endpoints:
         try:
             yield link
         except Exception as error:
-            outage = isinstance(error, Unavailable) and not isinstance(error, Overloaded)
-            if outage or not isinstance(error, DiscoveryError):
+            # An only endpoint that is at its connection limit would not let us back in.
+            stay = isinstance(error, Overloaded) and len(self) == 1
+            if not stay and (
+                isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
+            ):
                 self.move_on(link)
             raise
         finally:
@@ -83,7 +87,7 @@ class Endpoints:
             raise Closed("the connection belongs to the parent process")
         with self._lock:
             if self._current is None:
-                self._current = self._connect(self._backend.endpoints[self._index])
+                self._current = self._connect(self.all[self._index])
             self._current.users += 1
             return self._current
 

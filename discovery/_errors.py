@@ -38,7 +38,7 @@ class Unavailable(DiscoveryError):
 
 
 class Overloaded(Unavailable):
-    """The endpoint asked for fewer requests. Callers keep their connection and back off."""
+    """The endpoint asked for fewer requests. A watch waits out its whole backoff."""
 
 
 class HistoryGone(DiscoveryError):

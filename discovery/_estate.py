@@ -7,8 +7,9 @@ import time
 from ._backoff import jitter
 from ._claim import Claim
 from ._ledger import Ledger
-from ._records import Key
+from ._records import Key, covers
 from ._settings import Settings
+from ._url import Endpoint
 from .backend import Listing
 
 log = logging.getLogger("discovery")
@@ -47,28 +48,32 @@ class Estate:
             self._ledger.close(claims)
             return claims
 
-    def survey(self, listings: dict[Key, Listing], now: float) -> None:
-        """Act on what, of all that the registry holds, is in the owner's name."""
+    def survey(self, listings: dict[Key, Listing], home: Endpoint, now: float) -> bool:
+        """Act on what the registry holds. Return whether this began the probation."""
         with self._ledger.changed:
-            if self.closed:
-                return
-            if self._ends_at == math.inf:  # the first contact
+            if first := self._ends_at == math.inf:
                 self._ends_at = now + self._probation
-            older = {
-                key: listing
-                for key, listing in listings.items()
-                if listing.record
-                and listing.record.owner == self.owner
-                and listing.record.incarnation <= self.incarnation
-            }
             if self.on_probation(now):
-                self._inherit(older)
+                self.inherit(listings, home, now)
                 self.survey_at = min(now + self._settings.period, self._ends_at)
-            else:
-                self._sweep(older)
+            elif not self.closed:
+                self._sweep(self._owned(listings))
                 self.survey_at = now + jitter(self._settings.audit_interval)
+            return first
 
-    def _inherit(self, listings: dict[Key, Listing]) -> None:
+    def inherit(self, listings: dict[Key, Listing], home: Endpoint, now: float) -> None:
+        with self._ledger.changed:
+            if self.on_probation(now) and not self.closed:
+                self._inherit(self._owned(listings), home)
+
+    def _owned(self, listings: dict[Key, Listing]) -> dict[Key, Listing]:
+        return {
+            key: listing
+            for key, listing in listings.items()
+            if covers(self.incarnation, self.owner, listing.record)
+        }
+
+    def _inherit(self, listings: dict[Key, Listing], home: Endpoint) -> None:
         for key, listing in listings.items():
             if not (listing.alive and listing.record) or key in self._deregistered:
                 continue
@@ -81,6 +86,7 @@ class Estate:
                 self._ledger.add(claim)
             if claim.owner == self.owner and not claim.inherited:
                 claim.inherited = True
+                claim.homes.add(home)
                 self._ledger.touch(claim)
 
     def _sweep(self, listings: dict[Key, Listing]) -> None:

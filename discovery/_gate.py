@@ -51,6 +51,9 @@ class Gate:
         self._lock = threading.Lock()
         self._overdue_at: float | None = None
 
+    def replace(self, check: Check) -> None:
+        self.check, self.thresholds.rise, self.thresholds.fall = check, check.rise, check.fall
+
     def start(self) -> None:
         self._pool.submit(self._run)
 

@@ -13,7 +13,6 @@ from ._endpoints import Endpoints
 from ._errors import (
     AccessDenied,
     DiscoveryError,
-    Overloaded,
     Refused,
     SessionExpired,
     as_discovery_error,
@@ -69,6 +68,9 @@ class Heartbeat:
             expirations=self._expirations,
         )
 
+    def holds(self, session: str) -> bool:
+        return not self._abandoned and self.session == session
+
     def abandon_session(self) -> None:
         """Leave the session, and the records on it, to run out. The next beat opens another."""
         self._abandoned = True
@@ -84,7 +86,7 @@ class Heartbeat:
         except Exception as error:
             self.error = as_discovery_error(error)
             self._failures += 1
-            if self._failures % len(self._endpoints) and not isinstance(error, Overloaded):
+            if self._failures % len(self._endpoints):
                 return 0.0  # there is an endpoint left to try
         else:
             self.answered_at, self.error, self._failures = asked, self._refusal, 0

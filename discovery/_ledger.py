@@ -27,8 +27,10 @@ class Ledger:
         with self.changed:
             if closed := self.claims.get(claim.key):
                 claim.homes = closed.homes
-                if closed.owner == claim.owner:
-                    claim.incarnation = closed.incarnation
+                same = closed.owner is claim.owner is None
+                claim.incarnation = (
+                    closed.incarnation if same else max(closed.incarnation, claim.incarnation)
+                )
             self.claims[claim.key] = claim
             self.touch(claim)
 

@@ -114,7 +114,7 @@ class WatchLoop(Generic[V]):
                 " lost, or the cluster was wiped or restored. Reading it again."
             )
         elif batch.revision < revision:  # renumbered, but the same
-            self._replica.advance(position, batch.revision)
+            self._replica.confirm(position, batch.revision, asked)
 
     def _next_audit(self) -> float:
         """Early enough for a repair to be over within the interval."""

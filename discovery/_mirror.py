@@ -23,8 +23,9 @@ class Mirror(Generic[V]):
     def commit(self, batch: Batch, read_at: float | None = None) -> None:
         """Replace the snapshot, and then tell the listeners. Runs on the watch's thread."""
         with self._committing:
+            proven_at = self.replica.proven_at
             change = self.replica.apply(batch, read_at)
-            if batch.complete:
+            if batch.complete or self.replica.proven_at < proven_at:
                 self.announcer.look()
             if change:
                 self.listeners.deliver(change)
@@ -46,8 +47,7 @@ class Mirror(Generic[V]):
         self.listeners.inherit(parent.listeners, snapshot)
         self.announcer.inherit(parent.announcer)
 
-    def prove(self, at: float) -> None:
-        self.replica.prove(at)
+    def proven(self) -> None:
         self.announcer.look()
 
     def fail(self, error: DiscoveryError) -> None:

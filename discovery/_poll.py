@@ -31,7 +31,9 @@ class PollLoop:
         self._replica = mirror.replica
         self._commit = mirror.commit
         self._interval = min(0.5, ttl / 4)
-        self._timeout = min(max(0.5, ttl / 20), ttl / 3)  # short, to get past a frozen endpoint
+        # Short, to get past a frozen endpoint. It grows while no endpoint is quick enough.
+        self._longest = backend.settings.timeout
+        self._timeout = self._shortest = min(0.5, self._longest)
         self._endpoints = Endpoints(backend)  # its own, so that its haste moves no other watch
         self._backoff = Backoff(reset_after=ttl)
         self._failures = 0
@@ -65,6 +67,7 @@ class PollLoop:
                 return self._interval
             return 0.0
         self._failures, self._leaderless = 0, None
+        self._timeout = max(self._shortest, self._timeout * 0.9)
         self._backoff.succeeded(now())
         self._commit(_batch(roster.revision, list(roster.members)), asked)
         return max(0.0, asked + self._interval - now())
@@ -77,6 +80,8 @@ class PollLoop:
         self._replica.fail(Unavailable("the cluster has no leader") if roster else error)
         if roster:
             self._commit(self._without_leader(roster))
+        else:
+            self._timeout = min(self._longest, self._timeout * 2)
         return True
 
     def _without_leader(self, roster: Roster) -> Batch:

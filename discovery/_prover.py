@@ -38,11 +38,14 @@ class Mark:
     _last_seen: int | None = None
     _stalls: int = 0
 
-    def judge(self, revision: int) -> Verdict:
-        """Say how a watch that is now at `revision` is doing. Called once per look."""
+    def judge(self, revision: int, *, busy: bool = False) -> Verdict:
+        """Say how a watch that is now at `revision` is doing. Called once per look.
+
+        One that is `busy` with its listeners may have events waiting, so it is not standing still.
+        """
         if revision >= self.revision:
             return Verdict.REACHED
-        self._stalls = self._stalls + 1 if revision == self._last_seen else 0
+        self._stalls = self._stalls + 1 if revision == self._last_seen and not busy else 0
         self._last_seen = revision
         return (Verdict.MOVING, Verdict.STILL, Verdict.STUCK)[min(self._stalls, 2)]
 
@@ -76,7 +79,8 @@ class Feed:
 class Prover:
     """One thread that proves all of a client's watches, each about four times per `ttl`."""
 
-    def __init__(self, period: float) -> None:
+    def __init__(self, period: float, endpoints: int) -> None:
+        self._endpoints = endpoints
         self._period = period
         self._lock = threading.Lock()
         self._feeds: set[Feed] = set()
@@ -138,9 +142,11 @@ class Prover:
                     f" {feed.mark.revision}: the cluster was wiped or restored. Reading it again."
                 )
         mark = feed.mark
-        verdict = mark.judge(self._position(feed).revision)
+        verdict = mark.judge(self._position(feed).revision, busy=busy_since is not None)
         if verdict is Verdict.REACHED:
-            self._proven(feed, mark.taken_at)
+            if not feed.interrupted:
+                feed.mirror.replica.prove(mark.taken_at)
+                self._proven(feed)
             return jitter(self._period) - (now() - mark.taken_at)
         if verdict is not Verdict.MOVING and self._confirm(feed):
             return self._period / 2
@@ -152,26 +158,23 @@ class Prover:
         return self._period / 2
 
     def _confirm(self, feed: Feed) -> bool:
+        """Moving the cursor up also keeps a quiet target ahead of compaction."""
         position, asked = self._position(feed), now()
         revision = feed.link.connection.confirm(feed.target, position)
-        if revision is not None:
-            feed.mirror.replica.advance(
-                position, revision
-            )  # keeps a quiet target ahead of compaction
-            self._proven(feed, asked)
+        if revision is not None and not feed.interrupted:
+            feed.mirror.replica.confirm(position, revision, asked)
+            self._proven(feed)
         return revision is not None
 
-    def _proven(self, feed: Feed, at: float) -> None:
-        feed.mark = None
-        if not feed.interrupted:
-            feed.mirror.prove(at)
-            feed.proven = True
+    def _proven(self, feed: Feed) -> None:
+        feed.mark, feed.proven = None, True
+        feed.mirror.proven()
 
     def _failed(self, feed: Feed, error: DiscoveryError) -> None:
         if feed.interrupted:
             return
-        if isinstance(error, Overloaded):  # a new stream would only add to the load
-            feed.mirror.fail(error)
+        if isinstance(error, Overloaded) and self._endpoints == 1:
+            feed.mirror.fail(error)  # a new stream would only add to the load
             feed.look_at = now() + self._period
         elif isinstance(error, Unavailable):
             # One timeout condemns the endpoint, or fifty watches would each wait for their own.

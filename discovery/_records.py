@@ -32,6 +32,16 @@ class Record:
     def key(self) -> Key:
         return self.instance.name, self.instance.id
 
+    def covers(self, other: "Record | None") -> bool:
+        return covers(self.incarnation, self.owner, other)
+
+
+def covers(incarnation: int, owner: str | None, record: Record | None) -> bool:
+    """Whether a record is this process's own, or one of the same owner's from before."""
+    if record is None or record.owner != owner:
+        return False
+    return record.incarnation == incarnation if owner is None else record.incarnation <= incarnation
+
 
 @attrs.frozen
 class Malformed:

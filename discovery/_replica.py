@@ -21,7 +21,7 @@ class Replica(Generic[V]):
 
     def __init__(self, subject: str, ttl: float, clock: Clock = now) -> None:
         self.subject = subject
-        self.changed = threading.Condition(threading.Lock())
+        self.changed = threading.Condition()  # re-entrant, for a close() in a signal handler
         self.snapshot: Snapshot[V] | None = None
         self.position: Position | None = None
         self.proven_at = -math.inf
@@ -30,6 +30,7 @@ class Replica(Generic[V]):
         self.endpoint: str | None = None
         self.resumes = self.resyncs = self.repairs = 0
         self._before_outage: tuple[Snapshot[V] | None, float] = (None, -math.inf)
+        self._proven_by_stream = math.inf  # `proven_at` before the cursor was last moved up
         self._ttl = ttl
         self._clock = clock
         self._versions: dict[str, int] = {}
@@ -63,6 +64,11 @@ class Replica(Generic[V]):
         snapshot = change.snapshot if change else self.snapshot
         assert snapshot is not None
         with self.changed:
+            if self.position and not batch.complete and batch.revision <= self.position.revision:
+                # The stream was not quiet but late, with changes that cancel out. While they
+                # are replayed, what was confirmed about their end does not hold.
+                self.proven_at = min(self.proven_at, self._proven_by_stream)
+            self._proven_by_stream = math.inf
             self.snapshot = snapshot
             self.position = Position(batch.revision, snapshot, len(self._versions))
             if read_at is not None:
@@ -96,11 +102,13 @@ class Replica(Generic[V]):
         with self.changed:
             self.proven_at, self.error = max(at, self.proven_at), None
 
-    def advance(self, position: Position, revision: int) -> None:
-        """Note that nothing has changed from `position` to `revision`."""
+    def confirm(self, position: Position, revision: int, at: float) -> None:
+        """Note that at the time `at`, at `revision`, the registry held what `position` has."""
         with self.changed:
             if self.position is position:
                 self.position = position._replace(revision=revision)
+                self._proven_by_stream = min(self._proven_by_stream, self.proven_at)
+                self.proven_at, self.error = max(at, self.proven_at), None
 
     def fail(self, error: DiscoveryError) -> None:
         with self.changed:

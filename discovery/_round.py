@@ -33,13 +33,11 @@ class Round:
         self._session = session
         self.steps: dict[Claim, Step] = {}
         """Those that have neither failed nor been put off."""
-        listings = link.connection.listings([claim.key for claim in claims])
-        for claim in claims:
-            wanted, listing = claim.wanted, listings.get(claim.key)
-            if not claim.released:
-                self.steps[claim] = Step(
-                    decide(claim, wanted, listing, session), claim, wanted, listing
-                )
+        try:
+            self._plan(claims)
+        except AccessDenied:  # one forbidden service must not cost the others their round
+            for name in {claim.key[0] for claim in claims}:
+                self._plan_service([claim for claim in claims if claim.key[0] == name])
 
     def withdraw(self) -> None:
         for action, claim, _, listing in list(self.steps.values()):
@@ -62,13 +60,12 @@ class Round:
             if action is not Action.PUBLISH or wanted is None:
                 continue
             if claim.wanted != wanted or now() > until:
-                del self.steps[claim]
-                self._ledger.touch(claim)
+                self._put_off(claim)
                 continue
             with self._requesting(claim):
-                if isinstance(connection, AgentConnection):
-                    claim.homes.add(self._link.endpoint)
-                connection.publish(wanted, self._session, listing)
+                claim.homes.add(self._link.endpoint)
+                if not connection.publish(wanted, self._session, listing):
+                    self._put_off(claim)
 
     def take_writes(self) -> list[Claim]:
         """Take out the claims that need a write, because none can be made."""
@@ -76,6 +73,28 @@ class Round:
         for claim in writes:
             del self.steps[claim]
         return writes
+
+    def _plan(self, claims: list[Claim]) -> None:
+        listings = self._link.connection.listings([claim.key for claim in claims])
+        for claim in claims:
+            wanted, listing = claim.wanted, listings.get(claim.key)
+            if not claim.released:
+                action = decide(claim, wanted, listing, self._session)
+                self.steps[claim] = Step(action, claim, wanted, listing)
+
+    def _plan_service(self, claims: list[Claim]) -> None:
+        try:
+            self._plan(claims)
+        except AccessDenied as error:
+            for claim in claims:
+                if claim.instance is None and not claim.homes:  # closed, and never written
+                    self.steps[claim] = Step(Action.NOTHING, claim, None, None)
+                else:
+                    self._ledger.fail([claim], error, hidden=False)
+
+    def _put_off(self, claim: Claim) -> None:
+        del self.steps[claim]
+        self._ledger.touch(claim)
 
     @contextlib.contextmanager
     def _requesting(self, claim: Claim) -> Iterator[None]:

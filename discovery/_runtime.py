@@ -31,11 +31,11 @@ class Runtime:
         self.backend = backend
         self.settings = backend.settings
         self.closed = False
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
         self.timer = Timer()
         self.pool = CallbackPool(self.timer)
         self.endpoints = Endpoints(backend)
-        self.prover = Prover(self.settings.period)
+        self.prover = Prover(self.settings.period, len(self.endpoints))
         self.heartbeat = Heartbeat(
             self.settings, self.endpoints, self.timer, self.pool, self._registry_answered
         )

@@ -27,7 +27,7 @@ class StepThread:
         self._pid = os.getpid()
         self._woken = threading.Event()
         self._stopped = threading.Event()
-        self._starting = threading.Lock()
+        self._starting = threading.RLock()
         self._thread = threading.Thread(target=self._run, name=f"discovery-{name}", daemon=True)
 
     @property

@@ -13,7 +13,7 @@ class Timer:
     """Runs the library's own short tasks. A task never blocks and never calls user code."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._due: dict[Task, float] = {}  # one slot per task bounds the queue
         self._next = float("inf")
         self.thread = StepThread("timer", self._step)

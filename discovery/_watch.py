@@ -50,8 +50,8 @@ class Watch(Mirror[V]):
         if self._cache:
             self._cache.refreshed()
 
-    def prove(self, at: float) -> None:
-        super().prove(at)
+    def proven(self) -> None:
+        super().proven()
         if self._cache:
             self._cache.refreshed()
 

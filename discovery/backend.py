@@ -163,9 +163,16 @@ class Connection(abc.ABC):
     def all_listings(self) -> dict[Key, Listing]:
         """Everything that is registered, so that a registrar can find its owner's records."""
 
+    def attached(self, session: str) -> Collection[Key]:
+        """The records that the session keeps alive, so that none outlives its registration."""
+        return ()
+
     @abc.abstractmethod
-    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
-        """Write a record that lasts as long as the session. Raises `SessionExpired`."""
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
+        """Write a record that lasts as long as the session. Raises `SessionExpired`.
+
+        Return False, and write nothing, if what is there is no longer `replacing`.
+        """
 
     @abc.abstractmethod
     def withdraw(self, key: Key, listing: Listing) -> None:
@@ -192,7 +199,7 @@ class AgentConnection(Connection):
 
     @abc.abstractmethod
     def evict(self, record: Record) -> None:
-        """Take other agents' copies of this incarnation out of the catalog."""
+        """Take other agents' copies that `record.covers` out of the catalog."""
 
 
 class Backend(abc.ABC):

@@ -136,3 +136,14 @@ def test_the_tcp_check_wants_a_connection():
 def test_a_bad_check_is_refused(make, cause):
     with pytest.raises(ConfigError, match=cause):
         make()
+
+
+def test_registering_again_and_again_does_not_keep_a_failing_instance_listed(memory, connect):
+    client, web, well = connect(memory), Instance("web", "127.0.0.1", 80), [True]
+
+    def declare():
+        return client.register(web, Check(lambda: well[0], interval=0.1))
+
+    declare().wait_ready()
+    well[0] = False
+    eventually(lambda: declare().status.state is Is.UNHEALTHY, within=TTL)

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import time
 
 import pytest
 
-from discovery import ConfigError, Instance, State
+from discovery import ConfigError, Instance, RegistrationState, State
 
 from .support.proxies import ConsulMeddler
+from .support.registries import Consul
 from .support.waiting import TTL, Recorder, eventually, reaches, throughout
 
 
@@ -130,3 +132,27 @@ def test_keys_that_consul_would_turn_into_others_are_refused(consul, connect, ke
             use(key)
     with pytest.raises(ConfigError, match="cannot address"):
         client.put(key, b"1")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_an_endpoint_that_turns_everything_away_is_left(consul, keep, connect, name, status):
+    proxy = keep(ConsulMeddler(consul.server))
+    client = connect(f"{proxy.url},{consul.server.address}")
+    watcher, registration = client.watch_service(name), client.register(Instance(name, "a", 80))
+    registration.wait_ready()
+    recorder = Recorder(watcher)
+    proxy.meddle = lambda *reply: (status, {}, b"no healthy upstream")
+    throughout(TTL * 1.2, lambda: registration.status.state is RegistrationState.VISIBLE)
+    assert (watcher.status.endpoint, recorder.states) == (consul.server.address, [State.LIVE])
+
+
+def test_audits_do_not_use_up_the_agents_connections(keep, connect):
+    client = connect(keep(Consul(limits={"http_max_conns_per_client": 20})), audit_interval=0.5)
+    watchers = [client.watch_prefix(f"k{n}/") for n in range(5)]
+    throughout(4, lambda: not any(watcher.status.last_error for watcher in watchers))
+
+
+def test_members_are_found_over_a_slow_link(consul, keep, connect):
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.meddle = lambda *reply: time.sleep(0.55)
+    connect(proxy, ttl=10).watch_members().wait_ready(10)

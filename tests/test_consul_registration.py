@@ -5,9 +5,9 @@ import pytest
 from discovery import ConfigError, Instance, NotReady
 from discovery import RegistrationState as Is
 
-from .support.proxies import Cable
+from .support.proxies import Cable, ConsulMeddler
 from .support.registries import Consul
-from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
+from .support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 WEB = Instance("web", "127.0.0.1", 80, id="a")
 
@@ -142,3 +142,38 @@ def test_the_largest_meta_fits(consul, connect, name):
     instance = Instance(name, "127.0.0.1", 80, meta=meta, draining=True)
     connect(consul).registrar(name).register(instance).wait_ready()
     assert list(connect(consul).watch_service(name).snapshot().values()) == [instance]
+
+
+def test_a_registrar_inherits_from_the_agent_that_its_predecessor_had_moved_to(keep, connect):
+    cluster = keep(Consul(3))
+    first, second, _ = cluster.servers
+    predecessor = connect(cluster.url_of(second))
+    predecessor.registrar("node-7").register(WEB).wait_ready()
+    recorder = Recorder(connect(cluster).watch_service("web"))
+    crash(predecessor)
+    connect(cluster.url_of(first, second)).registrar("node-7")
+    throughout(TTL + 1, lambda: recorder.steps == [])
+    assert [entry["Node"] for entry in cluster.query("/v1/catalog/service/web")] == [first.name]
+
+
+def test_a_silent_agent_that_was_left_does_not_hold_up_a_close(keep, connect):
+    cluster = keep(Consul(3))
+    first, second = cluster.followers()
+    cable = keep(Cable("consul", first))
+    client = connect(f"{cable.url},{second.address}", ttl=6)
+    client.register(WEB).wait_ready()
+    cable.swallow()
+    eventually(lambda: cluster.query("/v1/agent/services", second))
+    accepted = cable.accepted
+    eventually(lambda: cable.accepted > accepted)  # it is trying to tidy up there
+    client.close()
+    assert cluster.query("/v1/agent/services", second) == {}
+
+
+def test_a_catalog_that_hides_a_record_does_not_make_it_flap(consul, keep, connect, name):
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.meddle = lambda url, status, headers, body: (
+        "catalog/node/" in url and (200, headers, b"{}")
+    )
+    connect(proxy, ttl=2).register(Instance(name, "127.0.0.1", 80))
+    throughout(3, lambda: sum("deregister" in line for line in proxy.requests) <= 1)

@@ -68,7 +68,7 @@ def test_a_confirmation_of_an_older_position_does_not_move_the_cursor():
     replica.apply(Batch(1, [], complete=True))
     confirmed = replica.position
     replica.apply(Batch(2, [Entry("a", b"1", 2)]))
-    replica.advance(confirmed, 9)
+    replica.confirm(confirmed, 9, at=0)
     assert replica.position.revision == 2
 
 
@@ -106,3 +106,12 @@ def test_snapshots_behave_as_dicts_that_never_change(first, batches):
         assert list(snapshot.items()) == sorted(model.items())
         assert len(snapshot) == len(model)
         assert all((str(n) in snapshot) == (str(n) in model) for n in range(41))
+
+
+def test_late_events_undo_a_confirmation_that_had_skipped_them():
+    replica = Replica("test", ttl=10, clock=lambda: 20)
+    replica.apply(Batch(1, [], complete=True), read_at=0)
+    replica.confirm(replica.position, 3, at=15)
+    assert replica.status().state is State.LIVE
+    replica.apply(Batch(2, [Entry("a", b"deleted again at revision 3", 2)]))
+    assert (replica.status().state, replica.status().age) == (State.STALE, 20)

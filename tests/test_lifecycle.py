@@ -153,3 +153,17 @@ def test_a_process_exits_cleanly_without_closing(real, name):
     code = f"import discovery; discovery.Client({real.url!r}).watch_prefix({name!r}).wait_ready()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=20)
     assert (result.returncode, result.stderr) == (0, b"")
+
+
+def test_close_works_from_a_signal_handler_that_interrupts_a_read():
+    code = """
+import discovery, signal
+client = discovery.Client("memory://")
+watcher = client.watch_prefix("k/")
+watcher.wait_ready()
+signal.signal(signal.SIGUSR1, lambda *_: client.close())
+with watcher._watch.get().replica.changed:  # as inside .status
+    signal.raise_signal(signal.SIGUSR1)
+print(watcher.status.state)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=10) == b"State.CLOSED\n"

@@ -2,12 +2,13 @@
 
 import sys
 import threading
+import time
 
 import pytest
 
 from discovery import ConfigError, State
 
-from .support.waiting import TTL, Recorder, becomes, eventually, reaches
+from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 
 @pytest.mark.parametrize("misbehave", [lambda news: 1 / 0, sys.exit], ids=["raises", "exits"])
@@ -169,3 +170,15 @@ def test_what_cannot_be_a_listener_is_refused(memory, connect):
     for listener in (None, never_awaited):
         with pytest.raises(ConfigError, match="plain function"):
             connect(memory).watch_prefix("k/").subscribe(listener)
+
+
+def test_a_slow_listener_that_replays_a_backlog_does_not_read_live(memory, connect):
+    watcher, ttl = connect(memory, ttl=2).watch_prefix("k/"), 2
+    watcher.subscribe(lambda change: time.sleep(0.4))
+    watcher.wait_ready()
+    for _ in range(6):
+        memory.put("k/a", b"1")
+        memory.delete("k/a")
+    time.sleep(ttl)
+    throughout(2.5, lambda: not (watcher.status.state is State.LIVE and watcher.snapshot()))
+    reaches(watcher, {})

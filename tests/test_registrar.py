@@ -185,3 +185,14 @@ def test_one_instance_has_one_holder_in_a_client(memory, connect, name):
     client.register(web(name, "a"))
     with pytest.raises(ConfigError, match="already registered"):
         client.registrar(name).register(web(name, "a"))
+
+
+def test_a_supervisor_that_crashes_as_it_starts_removes_nothing(memory, connect, name, predecessor):
+    predecessor(memory, "a")
+    memory.stop()
+    registrar = connect(memory).registrar(name)
+    registrar.register(web(name, "a"), Check(bool, interval=60))
+    registrar.close(deregister=False)
+    memory.start()
+    watcher = connect(memory).watch_service(name)
+    throughout(TTL / 2, lambda: "a" in watcher.snapshot())

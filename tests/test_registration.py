@@ -199,3 +199,33 @@ def test_an_old_process_takes_over_again_after_a_rollback(registry, connect, web
         becomes(old, Is.SUPERSEDED)
     becomes(old, Is.VISIBLE, within=TTL)
     assert dict(connect(registry).watch_service(web.name).snapshot()) == {"a": web}
+
+
+def test_a_write_never_replaces_a_record_that_it_has_not_seen(registry, connect, web):
+    old = connect(registry, ttl=60)
+    registration = old.register(web)
+    registration.wait_ready()
+    with old._runtime.get().desk.keeper.endpoints.use() as link:
+        publish = link.connection.publish
+
+    def overtaken(*arguments):  # between the old process's read and its write
+        link.connection.publish = publish
+        connect(registry, ttl=60).register(web).wait_ready()
+        return publish(*arguments)
+
+    link.connection.publish = overtaken
+    registration.drain()
+    registration.wait_ready()
+    old.close()
+    assert dict(connect(registry).watch_service(web.name).snapshot()) == {"a": web}
+
+
+def test_a_closed_registration_does_not_supersede_its_own_successor(memory, connect, web):
+    client = connect(memory)
+    registrar, plain = client.registrar("owner"), client.register(web)
+    plain.wait_ready()
+    memory.stop()
+    plain.close()
+    owned = registrar.register(web)
+    memory.start()
+    becomes(owned, Is.VISIBLE, within=TTL)

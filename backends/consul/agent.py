@@ -62,7 +62,9 @@ class Agent:
             if check_id(record.key) in own
         }
 
-    def publish(self, record: Record, replacing: Record | None) -> None:
+    def publish(self, record: Record, replacing: Record | None) -> bool:
+        if not self._holds(record.key, replacing):
+            return False
         instance, id = record.instance, service_id(record.key)
         services = self._client(record.key).agent.service
         if replacing and replacing.instance.draining and not instance.draining:
@@ -87,6 +89,7 @@ class Agent:
         if instance.draining:  # so that DNS and other clients avoid it too
             services.maintenance(id, "true", reason="draining")
         self.heartbeat(record.key)  # a new check starts critical, and an old one keeps its status
+        return True
 
     def heartbeat(self, key: Key) -> None:
         try:
@@ -100,20 +103,22 @@ class Agent:
             raise SessionExpired(f"{self._api.name} has lost the check {check_id(key)!r}")
 
     def withdraw(self, key: Key, record: Record | None) -> None:
-        # An agent has no compare-and-delete. Looking again keeps the race as short as it can be.
-        id = service_id(key)
-        reply = self._api.request("GET", f"/v1/agent/service/{id}", right=_READ)
-        if reply.code == 200 and own_record(self._api.decode(reply, AgentService)) == record:
-            self._client(key).agent.service.deregister(id)
+        if self._holds(key, record):
+            self._client(key).agent.service.deregister(service_id(key))
 
     def evict(self, record: Record) -> None:
         id, node = service_id(record.key), self._node_name()
         params = [("filter", f'Service.ID == "{id}"'), CONSISTENT]  # the id has no quotes
         path = f"/v1/health/service/{record.instance.name}"
         for copy in self._api.get(path, list[Health], params, right=_READ):
-            held = own_record(copy.service)
-            if copy.node.node != node and held and held.incarnation == record.incarnation:
+            if copy.node.node != node and record.covers(own_record(copy.service)):
                 self._client(record.key).catalog.deregister(copy.node.node, service_id=id)
+
+    def _holds(self, key: Key, record: Record | None) -> bool:
+        """An agent has no compare-and-swap. Looking again keeps the race as short as it can be."""
+        reply = self._api.request("GET", f"/v1/agent/service/{service_id(key)}", right=_READ)
+        held = own_record(self._api.decode(reply, AgentService)) if reply.code == 200 else None
+        return held == record
 
     def _client(self, key: Key) -> Any:
         return self._api.client(f"service:write on {key[0]!r}")

@@ -25,6 +25,7 @@ from .members import Census
 from .queries import BlockingQueries, query_for
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
+MAX_WAIT = 30.0
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
@@ -32,6 +33,9 @@ class ConsulConnection(AgentConnection):
     def __init__(self, api: Api, settings: Settings, census: Census) -> None:
         self._census = census
         self._api = api
+        # A blocked query that is closed, as for an audit, holds one of the agent's connection
+        # slots until its wait ends.
+        self._wait = min(MAX_WAIT, settings.audit_interval / 2)
         self._agent = Agent(api, settings.ttl)
         self._sessions = api.client("session:write").session
         self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
@@ -40,7 +44,7 @@ class ConsulConnection(AgentConnection):
         return query_for(self._api, target).read()
 
     def follow(self, target: Target, revision: int) -> Stream:
-        return BlockingQueries(query_for(self._api, target), revision)
+        return BlockingQueries(query_for(self._api, target), revision, self._wait)
 
     def probe(self, target: Target) -> int:
         return query_for(self._api, target).probe()
@@ -83,8 +87,8 @@ class ConsulConnection(AgentConnection):
     def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
         return _only(keys, self._agent.catalog())
 
-    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
-        self._agent.publish(record, replacing.record if replacing else None)
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
+        return self._agent.publish(record, replacing.record if replacing else None)
 
     def heartbeat(self, record: Record) -> None:
         self._agent.heartbeat(record.key)

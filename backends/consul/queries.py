@@ -11,9 +11,6 @@ from .api import CONSISTENT, Api, Params
 from .services import Reading, read_health
 from .sockets import Line, Reply
 
-# A blocked query that is closed holds one of the agent's connection slots until its wait ends.
-WAIT = 30.0
-
 
 class Query(abc.ABC):
     path: str
@@ -91,7 +88,8 @@ def query_for(api: Api, target: Target) -> Query:
 
 
 class BlockingQueries(Stream):
-    def __init__(self, query: Query, index: int) -> None:
+    def __init__(self, query: Query, index: int, wait: float) -> None:
+        self._wait = wait
         self._query = query
         self._index = index
         self._line: Line | None = None
@@ -102,8 +100,8 @@ class BlockingQueries(Stream):
         line = self._line = sockets.take(new=True)
         try:
             while not self._closed:
-                params = [*query.params, ("index", self._index), ("wait", f"{WAIT:g}s")]
-                batch = query.batch(query.send(params, line, wait=WAIT + WAIT / 16))
+                params = [*query.params, ("index", self._index), ("wait", f"{self._wait:.3f}s")]
+                batch = query.batch(query.send(params, line, wait=self._wait * 17 / 16))
                 self._index = batch.revision
                 yield batch
         finally:

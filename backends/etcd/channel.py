@@ -39,6 +39,7 @@ _REPLIES = {
     "Lease/LeaseGrant": etcdrpc.LeaseGrantResponse,
     "Lease/LeaseKeepAlive": etcdrpc.LeaseKeepAliveResponse,  # a stream of one request, one reply
     "Lease/LeaseRevoke": etcdrpc.LeaseRevokeResponse,
+    "Lease/LeaseTimeToLive": etcdrpc.LeaseTimeToLiveResponse,
     "Maintenance/Status": etcdrpc.StatusResponse,
     "Watch/Watch": etcdrpc.WatchResponse,
 }

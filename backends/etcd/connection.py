@@ -19,19 +19,17 @@ from discovery.backend import (
     Settings,
     Stream,
     Target,
-    decode_record,
-    encode_record,
 )
 
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
 from .members import Census
+from .records import Records
 from .stream import EtcdStream
 
 FIRST_PAGE = 100
 PAGE_BYTES = 4 * 2**20
 MAX_PAGE = 20_000
-OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
 
 
 class EtcdConnection(Connection):
@@ -41,6 +39,7 @@ class EtcdConnection(Connection):
         self._census = census
         self._channel = channel
         self._layout = layout
+        self._records = Records(channel, layout)
         self._settings = settings
 
     def read(self, target: Target) -> Batch:
@@ -105,35 +104,22 @@ class EtcdConnection(Connection):
         self._channel.ping()
 
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        paths = [to_bytes(self._layout.path(key)) for key in keys]
-        reads = [etcdrpc.RequestOp(request_range=etcdrpc.RangeRequest(key=path)) for path in paths]
-        right = f"readwrite permission on its services under {self._layout.root!r}"
-        rows: list[Any] = []
-        for start in range(0, len(reads), OPERATIONS_PER_TXN):
-            request = etcdrpc.TxnRequest(success=reads[start : start + OPERATIONS_PER_TXN])
-            for reply in self._channel.call("KV/Txn", request, right).responses:
-                rows += reply.response_range.kvs
-        return self._listings(rows)
+        return self._records.listings(keys)
 
     def all_listings(self) -> dict[Key, Listing]:
-        return self._listings(self._list(self._layout.root, 0, values=True)[1])
+        return self._records.decode(self._list(self._layout.root, 0, values=True)[1])
 
-    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
+    def attached(self, session: str) -> Collection[Key]:
+        return self._records.attached(int(session, 16))
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
         assert session is not None
-        path, value = self._layout.path(record.key), encode_record(record)
-        request = etcdrpc.PutRequest(key=to_bytes(path), value=value, lease=int(session, 16))
-        self._write("KV/Put", request, path)
+        return self._records.publish(
+            record, int(session, 16), replacing.version if replacing else 0
+        )
 
     def withdraw(self, key: Key, listing: Listing) -> None:
-        path = self._layout.path(key)
-        unchanged = etcdrpc.Compare(
-            key=to_bytes(path), target="MOD", result="EQUAL", mod_revision=listing.version
-        )
-        delete = etcdrpc.DeleteRangeRequest(key=to_bytes(path))
-        request = etcdrpc.TxnRequest(
-            compare=[unchanged], success=[etcdrpc.RequestOp(request_delete_range=delete)]
-        )
-        self._write("KV/Txn", request, path)
+        self._records.withdraw(key, listing.version)
 
     def close(self) -> None:
         self._channel.close()
@@ -159,14 +145,6 @@ class EtcdConnection(Connection):
                 return revision, rows
             start = page.kvs[-1].key + b"\0"
             limit = max(1, min(MAX_PAGE, PAGE_BYTES * len(page.kvs) // page.ByteSize()))
-
-    def _listings(self, rows: list[Any]) -> dict[Key, Listing]:
-        listings = {}
-        for kv in rows:
-            key, session = self._layout.key(to_text(kv.key)), f"{kv.lease:x}" if kv.lease else None
-            record = decode_record(*key, kv.value)
-            listings[key] = Listing(record, session is not None, session, kv.mod_revision)
-        return listings
 
     def _range(self, prefix: str, **fields: object) -> Any:
         right = f"read permission on the prefix {prefix!r}"

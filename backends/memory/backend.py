@@ -123,20 +123,29 @@ class MemoryConnection(Connection):
         keyed = ((self.layout.key(path), row) for path, row in rows)
         return {key: _listing(key, row) for key, row in keyed}
 
-    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> None:
+    def attached(self, session: str) -> Collection[Key]:
         with self.request() as store:
-            store.commit({self.layout.path(record.key): encode_record(record)}, session)
+            return [self.layout.key(p) for p, row in store.rows.items() if row.session == session]
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
+        return self._swap(record.key, replacing, encode_record(record), session)
 
     def withdraw(self, key: Key, listing: Listing) -> None:
-        path = self.layout.path(key)
-        with self.request() as store:
-            if path in store.rows and store.rows[path].version == listing.version:
-                store.commit({path: None})
+        self._swap(key, listing, None, None)
 
     def close(self) -> None:
         with self.store.changed:
             self.closed = True
             self.store.changed.notify_all()
+
+    def _swap(self, key: Key, old: Listing | None, new: bytes | None, session: str | None) -> bool:
+        path = self.layout.path(key)
+        with self.request() as store:
+            row = store.rows.get(path)
+            unchanged = (row.version if row else 0) == (old.version if old else 0)
+            if unchanged:
+                store.commit({path: new}, session)
+            return unchanged
 
     def _batch(self, target: Target, revision: int, rows: dict[str, Row]) -> Batch:
         prefix, decode = self.layout.prefix(target), self.layout.decoder(target)

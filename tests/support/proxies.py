@@ -142,16 +142,18 @@ class ConsulMeddler(Listener):
         self._port = server.port
 
     def drop_next_event(self):
-        """Pass on the next answer's index, but with the contents of the one before."""
-        previous = self._last_state
+        """Pass on the next index with the contents from before, until someone reads in full."""
+        previous, dropped = self._last_state, []
 
-        def once(url, status, headers, body):
-            if "index=" not in url:
-                return None
-            self.meddle = lambda *reply: None
-            return status, headers, previous
+        def stale(url, status, headers, body):
+            if "index=" in url:
+                dropped.append(url)
+                return status, headers, previous
+            if dropped and "recurse" in url:
+                self.meddle = lambda *reply: None
+            return None
 
-        self.meddle = once
+        self.meddle = stale
 
     def serve(self, client):
         with client.makefile("rb") as file:

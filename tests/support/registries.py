@@ -72,11 +72,34 @@ class KeyValue:
 class Etcd(Real, KeyValue, EtcdCluster):
     def __init__(self, size=1, flags=()):
         super().__init__(size)
-        self.flags = list(flags)
+        self.flags = ["--bcrypt-cost=4", *flags]
+        self.secured = False
 
     def configure(self, server):
         super().configure(server)
         server.command += self.flags
+
+    def secure(self, **grants):
+        """Turn auth on. Each keyword is a user with the password `pw`, and its (right, prefix)s."""
+        for user, rights in {"root": (), **grants}.items():
+            self.call("Auth", "UserAdd", etcdrpc.AuthUserAddRequest(name=user, password="pw"))
+            self.call("Auth", "RoleAdd", etcdrpc.AuthRoleAddRequest(name=user))
+            self.call(
+                "Auth", "UserGrantRole", etcdrpc.AuthUserGrantRoleRequest(user=user, role=user)
+            )
+            for right, prefix in rights:
+                self.grant(user, right, prefix)
+        self.call("Auth", "AuthEnable", etcdrpc.AuthEnableRequest())
+        self.secured = True
+
+    def grant(self, role, right, prefix):
+        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        permission = {"permType": right, "key": prefix.encode(), "range_end": end.encode()}
+        request = etcdrpc.AuthRoleGrantPermissionRequest(name=role, perm=permission)
+        self.call("Auth", "RoleGrantPermission", request)
+
+    def url_for(self, user, password="pw"):
+        return self.url.replace("://", f"://{user}:{password}@")
 
     def channel(self, server=None):
         options = [
@@ -88,7 +111,12 @@ class Etcd(Real, KeyValue, EtcdCluster):
 
     def call(self, stub, method, message, server=None):
         with self.channel(server) as channel:
-            return getattr(getattr(etcdrpc, f"{stub}Stub")(channel), method)(message, timeout=10)
+            metadata = []
+            if self.secured:
+                login = etcdrpc.AuthenticateRequest(name="root", password="pw")
+                metadata = [("token", etcdrpc.AuthStub(channel).Authenticate(login, 10).token)]
+            send = getattr(getattr(etcdrpc, f"{stub}Stub")(channel), method)
+            return send(message, timeout=10, metadata=metadata)
 
     def transact(self, values):
         operations = []
