@@ -1,11 +1,13 @@
 """Where user code runs when it does not run on a watch thread."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from ._clock import now
+from ._thread import park_if_inherited
 from ._timer import Task, Timer
 
 log = logging.getLogger("discovery")
@@ -33,6 +35,7 @@ class CallbackPool:
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
+        self._pid = os.getpid()
         self._lock = threading.RLock()
         self._waiting: dict[Task, float] = {}
         self._threads: set[threading.Thread] = set()
@@ -68,6 +71,7 @@ class CallbackPool:
 
     def _work(self) -> None:
         while True:
+            park_if_inherited(self._pid)
             with self._lock:
                 if not self._waiting:
                     self._threads.discard(threading.current_thread())

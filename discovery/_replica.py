@@ -80,7 +80,7 @@ class Replica(Generic[V]):
         """Start with a snapshot from another process. One from a file is STALE at any age."""
         with self.changed:
             self.snapshot, self.proven_at, self.from_cache = snapshot, proven_at, from_cache
-            self._before_outage = snapshot, self._before_outage[1]
+            self._before_outage = snapshot, self._clock() if from_cache else -math.inf
             self.changed.notify_all()
 
     def before_outage(self) -> Snapshot[V] | None:

@@ -10,6 +10,14 @@ from ._clock import now
 log = logging.getLogger("discovery")
 
 
+def park_if_inherited(pid: int) -> None:
+    """Under gevent a "thread" lives on in a forked child. It must do nothing there, and must not
+    end either: `threading` has forgotten it, and would raise.
+    """
+    if os.getpid() != pid:
+        threading.Event().wait()
+
+
 class StepThread:
     """A named daemon thread that calls `step`, sleeps as long as it says, and calls it again.
 
@@ -32,7 +40,6 @@ class StepThread:
 
     @property
     def stopped(self) -> bool:
-        # Under gevent a "thread" lives on in a forked child, where it must do nothing.
         return self._stopped.is_set() or os.getpid() != self._pid
 
     @property
@@ -74,5 +81,5 @@ class StepThread:
                 self.pause(1.0)
             else:
                 self._woken.wait(delay)
-        if os.getpid() == self._pid:
-            self._finish()
+        park_if_inherited(self._pid)
+        self._finish()

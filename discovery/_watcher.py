@@ -31,7 +31,7 @@ class Watcher(Generic[V]):
         self, target: Target | Members, runtime: PerProcess[Runtime], on_close: Callable[[], object]
     ) -> None:
         self._target = target
-        self._ready_timeout = runtime.get().settings.ready_timeout
+        self._settings = runtime.get().settings
         self._on_close = on_close
         self._closed = False
         self._watch: PerProcess[Watch[V]] = PerProcess(
@@ -56,7 +56,7 @@ class Watcher(Generic[V]):
         watch = self._started()
         replica = watch.replica
         if replica.snapshot is None or replica.closed:
-            self._await_snapshot(watch, (watch.started_at or 0.0) + self._ready_timeout)
+            self._await_snapshot(watch, (watch.started_at or 0.0) + self._settings.ready_timeout)
         if max_age is not None and (age := replica.status().age) > seconds("max_age", max_age):
             raise StaleSnapshot(
                 f"{self._target} was last known to be current {age:.1f} s ago, which is more"
@@ -116,8 +116,20 @@ class Watcher(Generic[V]):
         state = self._watch.get().replica.status().state
         return f"<{type(self).__name__} of {self._target}, {state.value}>"
 
-    def _before_outage(self) -> Snapshot[V] | None:
-        return self._watch.get().replica.before_outage()
+    def _instead_of_empty(self) -> Snapshot[V]:
+        """What to use if the snapshot is empty only because an outage made every record expire.
+
+        That is the snapshot from before. A watch that has just started has none, and cannot
+        tell, so for one heartbeat it waits for the records to return.
+        """
+        watch = self._watch.get()
+        replica, settings = watch.replica, self._settings
+        if before := replica.before_outage():
+            return before
+        deadline = (watch.started_at or 0.0) + min(settings.ready_timeout, settings.period)
+        with replica.changed:
+            replica.changed.wait_for(lambda: replica.snapshot or replica.closed, deadline - now())
+        return self.snapshot()
 
     def _stop(self) -> Watch[V]:
         watch = self._watch.get()

@@ -9,7 +9,7 @@ from discovery import Check, ConfigError, Instance, NotReady
 from discovery import RegistrationState as Is
 from discovery._gate import Thresholds
 
-from .support.proxies import Listener, http_reply, read_request
+from .support.upstreams import Upstream
 from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 
@@ -92,23 +92,13 @@ def test_a_closed_registration_runs_its_check_no_more(memory, connect):
     throughout(0.2, lambda: len(calls) <= called + 1)
 
 
-class Web(Listener):
-    status = 200
-
-    def serve(self, client):
-        with client.makefile("rb") as file:
-            if request := read_request(file):
-                self.line = request[0]
-                client.sendall(http_reply(self.status, b""))
-
-
 def test_the_http_check_wants_a_good_status(keep, monkeypatch):
-    web, proxy = keep(Web()), keep(Web())
+    web, proxy = keep(Upstream()), keep(Upstream())
     monkeypatch.setenv("http_proxy", f"http://{proxy.address}")
     probe = Check.http(f"http://{web.address}/health é?deep=1").probe
     assert probe()
-    assert (web.line, proxy.accepted) == ("GET /health%20%C3%A9?deep=1 HTTP/1.1\r\n", 0)
-    web.status = 503
+    assert (web.requests[0][0], proxy.accepted) == (["GET", "/health%20%C3%A9?deep=1"], 0)
+    web.behaviour = 503
     with pytest.raises(OSError, match="answered 503"):
         probe()
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import sys
 import time
 
@@ -12,6 +11,7 @@ import pytest
 from discovery import Instance
 
 from .support.commands import DISCOVERY, prints, run, running
+from .support.upstreams import reserve_port
 from .support.waiting import TTL, eventually, reaches, throughout
 
 # Listens once it gets SIGUSR1, reports each signal, and exits with 7 on SIGTERM or SIGINT.
@@ -36,10 +36,7 @@ time.sleep(60)
 @pytest.fixture
 def wrapped(keep, connect, name):
     def start(registry, *options, listening=True):
-        holder = keep(socket.socket())
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        port = str(holder.getsockname()[1])
+        port = str(reserve_port(keep))
         command = [
             *DISCOVERY,
             "register",

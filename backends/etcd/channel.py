@@ -15,7 +15,8 @@ from etcd3 import etcdrpc
 from discovery.backend import AccessDenied, Endpoint, Unavailable
 
 from .errors import from_rpc, is_bad_token
-from .greenlets import suit_gevent
+from .forking import configure_grpc
+from .greenlets import room_to_block, suit_gevent
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -57,6 +58,7 @@ class Login:
 class Channel:
     def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None) -> None:
         suit_gevent()
+        configure_grpc()
         self.endpoint = endpoint
         self._timeout = timeout
         self._login = login
@@ -102,7 +104,8 @@ class Channel:
         )
         call: Any = start(request, timeout=timeout, metadata=self._metadata(needs_leader=True))
         try:
-            yield call
+            with room_to_block():
+                yield call
         finally:
             call.cancel()
             # grpcio frees a single-threaded call, and the socket under it, only when all its

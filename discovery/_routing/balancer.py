@@ -95,10 +95,11 @@ class Balancer:
         """What `select` would give, and then every other instance once, in order of preference.
 
         A registry that returns from an outage may expire every record before their owners renew
-        them. For one `ttl`, an empty service therefore falls back on the instances from before.
+        them. For one `ttl`, an empty service therefore falls back on the instances from before,
+        and a watch that has just started waits up to a quarter of `ttl` for a first instance.
         """
         traffic, snapshot = self._traffic.get(), self._watcher.snapshot(max_age)
-        plan = traffic.plan(snapshot or self._watcher._before_outage() or snapshot)
+        plan = traffic.plan(snapshot or self._watcher._instead_of_empty())
         if not plan.best:
             raise self._nobody(plan)
         if key is None:

@@ -19,6 +19,11 @@ from ._http import FAILING, Fault, Router, may_retry
 
 __all__ = ["ServiceAdapter", "ServiceUnavailable", "session"]
 
+_NOT_SENT = (
+    urllib3.exceptions.ConnectTimeoutError,  # which includes a refused connection
+    urllib3.exceptions.ClosedPoolError,
+    ssl.SSLCertVerificationError,
+)
 _INSTANCE_FAULTS = (
     requests.ConnectionError,
     requests.Timeout,
@@ -132,6 +137,13 @@ class _Direct(HTTPAdapter):
         names = {"server_hostname": self._name} if where["scheme"] == "https" else {}
         return {**where, "host": self._instance.host, "port": self._instance.port}, {**tls, **names}
 
+    def close(self) -> None:
+        pools = self.poolmanager.pools
+        for pool in map(pools.get, pools.keys()):  # urllib3 leaves this to the garbage collector
+            if pool:
+                pool.close()
+        super().close()
+
 
 class _Pools:
     """One process's connections, which close when their instance leaves the service."""
@@ -167,11 +179,12 @@ class _Pools:
 
 
 def _fault(error: Exception) -> Fault:
-    reason = getattr(error.args[0] if error.args else None, "reason", None)
+    reason = error.args[0] if error.args else None
+    if isinstance(reason, urllib3.exceptions.MaxRetryError):
+        reason = reason.reason
     if isinstance(reason, urllib3.exceptions.SSLError) and reason.args:
         reason = reason.args[0]
-    never = urllib3.exceptions.ConnectTimeoutError | ssl.SSLCertVerificationError
-    return Fault.NOT_SENT if isinstance(reason, never) else Fault.MAYBE_SENT
+    return Fault.NOT_SENT if isinstance(reason, _NOT_SENT) else Fault.MAYBE_SENT
 
 
 def _rewind(request: requests.PreparedRequest) -> bool:

@@ -25,6 +25,6 @@ def repeating(work, pause=0.001, limit=90.0):
     finally:
         done.set()
         thread.join()
-    if errors:
-        raise errors[0]
+        if errors:
+            raise errors[0]
     assert calls

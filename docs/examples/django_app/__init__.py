@@ -1,0 +1,1 @@
+"""A Django project that calls the service `api`: `gunicorn django_app.wsgi`."""

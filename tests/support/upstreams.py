@@ -1,0 +1,62 @@
+"""HTTP servers for requests to be routed to."""
+
+import http.client
+import socket
+import ssl
+
+from .proxies import Listener, http_reply
+
+
+class Upstream(Listener):
+    """Answers with its port. `behaviour` is a status, "hang up", "hang" or "break off"."""
+
+    def __init__(self, behaviour=200, certificate=None):
+        super().__init__()
+        self.behaviour = behaviour
+        self.requests = []
+        self._tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        if certificate:
+            certificate.configure_cert(self._tls)
+
+    @property
+    def connections(self):
+        return len(self._open)
+
+    def serve(self, client):
+        if not self._tls:
+            return self._converse(client)
+        with self._tls.wrap_socket(client.dup(), server_side=True) as secure:
+            return self._converse(secure)
+
+    def _converse(self, client):
+        with client.makefile("rb") as file:
+            while line := file.readline().decode():
+                headers = http.client.parse_headers(file)
+                self.requests.append((line.split()[:2], headers["Host"], _body(file, headers)))
+                if self.behaviour == "hang":
+                    continue
+                if self.behaviour == "break off":
+                    client.sendall(http_reply(200, b"whole")[:-2])
+                if isinstance(self.behaviour, str):
+                    return client.shutdown(socket.SHUT_RDWR)
+                moved = [("Location", "/there")] if "/moved" in line else []
+                status = 307 if moved else self.behaviour
+                client.sendall(http_reply(status, b"%d" % self.port, moved))
+        return None
+
+
+def _body(file, headers):
+    if headers["Transfer-Encoding"] != "chunked":
+        return file.read(int(headers.get("Content-Length", 0)))
+    body = b""
+    while chunk := file.read(int(file.readline() or b"0", 16) + 2)[:-2]:
+        body += chunk
+    return body
+
+
+def reserve_port(keep):
+    """A port that refuses connections until a server with SO_REUSEADDR listens on it."""
+    holder = keep(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
