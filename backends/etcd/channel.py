@@ -5,6 +5,7 @@ resumes, and spins while the server is down.
 """
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from etcd3 import etcdrpc
 from discovery.backend import AccessDenied, Endpoint, Unavailable
 
 from .errors import from_rpc, is_bad_token
-from .forking import configure_grpc
+from .forking import Visit, turnstile
 from .greenlets import room_to_block, suit_gevent
 
 Metadata = tuple[tuple[str, str], ...]
@@ -49,6 +50,10 @@ _REPLIES = {
 _HAS_LEADER = ("hasleader", "true")
 
 
+class Evicted(Exception):
+    """The stream made way for a fork, and may be opened again."""
+
+
 @attrs.frozen
 class Login:
     user: str
@@ -58,17 +63,18 @@ class Login:
 class Channel:
     def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None) -> None:
         suit_gevent()
-        configure_grpc()
         self.endpoint = endpoint
         self._timeout = timeout
         self._login = login
         self._token: str | None = None
         self._closed = False
+        self._pid = os.getpid()
         target = f"dns:///{endpoint}"  # or a host that is called "unix" would be a scheme
-        if endpoint.transport == "https":
-            self._grpc = grpc.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
-        else:
-            self._grpc = grpc.insecure_channel(target, _OPTIONS)
+        with turnstile.inside(lambda: None):
+            if endpoint.transport == "https":
+                self._grpc = grpc.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
+            else:
+                self._grpc = grpc.insecure_channel(target, _OPTIONS)
 
     def call(
         self,
@@ -102,16 +108,23 @@ class Channel:
         start = self._grpc.unary_stream(
             f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
-        call: Any = start(request, timeout=timeout, metadata=self._metadata(needs_leader=True))
-        try:
-            with room_to_block():
+        metadata = self._metadata(needs_leader=True)
+        with self._inside() as visit, room_to_block():
+            call: Any = start(request, timeout=timeout, metadata=metadata)
+            if timeout is None:
+                visit.cancel = call.cancel
+            try:
                 yield call
-        finally:
-            call.cancel()
-            # grpcio frees a single-threaded call, and the socket under it, only when all its
-            # events are read. It has no public way to read those that follow a cancellation.
-            while hasattr(call, "_consume_next_event") and call._state.due:
-                call._consume_next_event()
+            except grpc.RpcError:
+                if not visit.evicted:
+                    raise
+                raise Evicted from None
+            finally:
+                call.cancel()
+                # grpcio frees a single-threaded call, and the socket under it, only when all its
+                # events are read. It has no public way to read those after a cancellation.
+                while hasattr(call, "_consume_next_event") and call._state.due:
+                    call._consume_next_event()
 
     def ping(self, timeout: float | None = None) -> int:
         """The revision by a quorum, or 0 if the quorum answered but the user may not read."""
@@ -147,6 +160,18 @@ class Channel:
             raise Unavailable(f"the connection to etcd at {self.endpoint} is closed") from None
 
     def close(self) -> None:
+        if os.getpid() == self._pid:
+            with turnstile.inside(lambda: None):
+                self._abort()
+
+    @contextlib.contextmanager
+    def _inside(self) -> Iterator[Visit]:
+        with turnstile.inside(self._abort) as visit:
+            if os.getpid() != self._pid:  # under gevent, a thread lives on in a forked child
+                raise Unavailable("the connection to etcd belongs to the parent process")
+            yield visit
+
+    def _abort(self) -> None:
         self._closed = True
         self._grpc.close()
 
@@ -154,7 +179,8 @@ class Channel:
         send = self._grpc.unary_unary(
             f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
-        return send(request, timeout=timeout, metadata=metadata)
+        with self._inside():
+            return send(request, timeout=timeout, metadata=metadata)
 
     def _metadata(self, needs_leader: bool) -> Metadata:
         token = self._token

@@ -1,5 +1,6 @@
 """An etcd watch as a stream of whole revisions."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ from etcd3 import etcdrpc
 
 from discovery.backend import Batch, Entry, HistoryGone, Stream
 
-from .channel import Channel
+from .channel import Channel, Evicted
 from .errors import from_text
 from .keys import key_range, to_text
 
@@ -26,17 +27,22 @@ class EtcdStream(Stream):
         self._decode = decode
         self._revision = revision
         self._right = f"read permission on the prefix {prefix!r}"
-        start, end = key_range(prefix)
-        # At the cursor, not after it: before 3.4.36 and 3.5.18, a watch that starts at the
-        # compaction revision loses a delete made in that revision, and reports nothing.
-        create = etcdrpc.WatchCreateRequest(key=start, range_end=end, start_revision=revision)
-        self._request = etcdrpc.WatchRequest(create_request=create)
+        self._start, self._end = key_range(prefix)
         self._call: Any = None
         self._closed = False
 
     def __iter__(self) -> Iterator[Batch]:
-        channel = self._channel
-        with channel.translating(self._right), channel.stream("Watch/Watch", self._request) as call:
+        while not self._closed:
+            with contextlib.suppress(Evicted):
+                yield from self._follow()
+                return
+
+    def _follow(self) -> Iterator[Batch]:
+        # At the cursor, not after it: before 3.4.36 and 3.5.18, a watch that starts at the
+        # compaction revision loses a delete made in that revision, and reports nothing.
+        create = {"key": self._start, "range_end": self._end, "start_revision": self._revision}
+        channel, request = self._channel, etcdrpc.WatchRequest(create_request=create)
+        with channel.translating(self._right), channel.stream("Watch/Watch", request) as call:
             self._call = call
             for reply in () if self._closed else call:
                 if reply.canceled or reply.compact_revision:

@@ -8,8 +8,8 @@ if HOW == "gevent":
 
     monkey.patch_all()
 
+import atexit  # noqa: E402
 import contextlib  # noqa: E402
-import ctypes  # noqa: E402
 import os  # noqa: E402
 import signal  # noqa: E402
 import threading  # noqa: E402
@@ -17,7 +17,11 @@ import time  # noqa: E402
 
 from waiting import TTL, eventually, reaches, throughout  # noqa: E402
 
+if HOW == "no hooks":  # as under uWSGI
+    os.register_at_fork = lambda **hooks: None
+
 import discovery  # noqa: E402
+from discovery_backends.etcd.forking import turnstile  # noqa: E402
 
 client = discovery.Client(URL, ttl=TTL)
 flags, service, heard = client.watch_prefix(f"{NAME}/"), client.watch_service(NAME), []
@@ -60,9 +64,15 @@ def locks_held():
 
 
 def fork():
-    if HOW == "no hooks":  # as uWSGI does
-        return ctypes.PyDLL(None).fork()
-    return os.fork()
+    if HOW != "no hooks":
+        return os.fork()
+    # gRPC cannot survive this while it is in use, so it is given the pause that it needs.
+    # The child learns of the fork only by its pid.
+    turnstile.before_fork()
+    pid = os.fork()
+    if pid:
+        turnstile.after_fork_in_parent()
+    return pid
 
 
 def child(round):
@@ -80,6 +90,10 @@ def child(round):
     registrar.close()
     if round % 2:
         client.close()
+    if HOW == "gevent" and URL.startswith("etcd"):
+        # A limit that docs/deployment.md states: grpcio's gevent support hangs in C's exit().
+        atexit._run_exitfuncs()
+        os._exit(0)
     sys.exit(0)  # runs the atexit handlers, as a gunicorn worker does
 
 
@@ -89,7 +103,7 @@ for round in range(10):
     if pid == 0:
         child(round)
     release.set()
-    assert os.waitpid(pid, 0)[1] == 0
+    assert (status := os.waitpid(pid, 0)[1]) == 0, status
     reaches(flags, {f"{NAME}/key": str(round).encode()})
     eventually(lambda: heard[-1].snapshot is flags.snapshot())
 
