@@ -18,7 +18,8 @@ def examples(page):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
-    command = [sys.executable, "-c", "\n".join(examples(page))]
+    quiet = "import logging; logging.disable(logging.WARNING)"  # outages are part of the examples
+    command = [sys.executable, "-c", "\n".join([quiet, *examples(page)])]
     result = subprocess.run(command, capture_output=True, text=True, timeout=30, cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "")
 
