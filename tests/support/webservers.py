@@ -29,12 +29,11 @@ def gunicorn(app, *options):
 
 def uwsgi(app):
     options = "--master --processes=2 --threads=4 --die-on-term --need-app --disable-logging"
-    program = Path(sys.executable).with_name("uwsgi")
+    program = Path(sys.executable).with_name("pyuwsgi")
     return [
         program,
         "--http-socket=127.0.0.1:$(PORT)",
         f"--module={APPS[app]}",
-        f"--home={sys.prefix}",
         *options.split(),
     ]
 
