@@ -7,11 +7,12 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WITH_SERVERS := $(BIN)/python scripts/with_servers.py
 
-.PHONY: help demo test lint clean
+.PHONY: help demo test chaos lint clean
 
 help:
 	@echo "make demo [BACKEND=etcd|consul]   see a watcher live through a crash and an outage"
 	@echo "make test [ARGS='-k etcd']        run the tests on real etcd and Consul servers"
+	@echo "make chaos [ARGS='--seed 7']      run random faults on three-node clusters"
 	@echo "make lint                         run ruff and mypy"
 	@echo "make clean                        remove the venv and the downloaded servers"
 
@@ -38,6 +39,9 @@ demo: $(VENV)/for-$(BACKEND)
 
 test: $(VENV)/for-dev
 	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+
+chaos: $(VENV)/for-dev
+	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m tests.chaos $(ARGS)
 
 lint: $(VENV)/for-dev
 	$(BIN)/ruff check .

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 
-from ._records import Key, decode_instance
+from ._instance import Instance
+from ._records import Key, Malformed, decode_instance
+from ._settings import Settings
 from ._target import Entry, Prefix, Service
 
 
 class Layout:
     """`<root>/<name>/<id>`. Slashes in a name are escaped, so `api` never reaches `api/v2`."""
 
-    def __init__(self, root: str = "/services") -> None:
-        self.root = root.rstrip("/") + "/"
+    def __init__(self, settings: Settings) -> None:
+        self.root = settings.options.get("root", "/services").rstrip("/") + "/"
+        self._settings = settings
 
     def prefix(self, target: Service | Prefix) -> str:
         if isinstance(target, Prefix):
@@ -32,6 +35,18 @@ class Layout:
 
         def decode(path: str, value: bytes | None, version: int) -> Entry:
             id = path[start:]
-            return Entry(id, None if value is None else decode_instance(name, id, value), version)
+            return Entry(id, None if value is None else self._instance(name, id, value), version)
 
         return decode
+
+    def _instance(self, name: str, id: str, value: bytes) -> Instance | Malformed:
+        settings = self._settings
+        if len(value) > settings.max_record_bytes:
+            return Malformed(f"it is over max_record_bytes={settings.max_record_bytes}")
+        try:
+            custom = settings.decode(name, id, value) if settings.decode else None
+        except Exception as error:
+            return Malformed(f"decode= raised {type(error).__name__}: {error}"[:200])
+        if custom is None:
+            return decode_instance(name, id, value, settings.max_record_depth)
+        return custom if isinstance(custom, Instance) else Malformed("decode= gave no Instance")

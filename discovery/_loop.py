@@ -15,7 +15,7 @@ from typing import Generic
 from ._backoff import Backoff, jitter
 from ._clock import now
 from ._endpoints import Endpoints, Link
-from ._errors import Diverged, HistoryGone, Overloaded, Unavailable, as_discovery_error
+from ._errors import Diverged, HistoryGone, Overloaded, Refused, Unavailable, as_discovery_error
 from ._mirror import Mirror
 from ._prover import Feed, Prover
 from ._settings import Settings
@@ -69,7 +69,8 @@ class WatchLoop(Generic[V]):
             if self.thread.stopped:
                 return 0.0
             error = as_discovery_error(exception)
-            self._must_read |= isinstance(error, HistoryGone)
+            # A batch that is over a limit would be offered again for ever.
+            self._must_read |= isinstance(error, HistoryGone | Refused)
             self._hurry = isinstance(error, Unavailable | HistoryGone)
             self._hurry &= not isinstance(error, Overloaded)
             self._mirror.fail(error)
@@ -98,7 +99,7 @@ class WatchLoop(Generic[V]):
             self._replica.resyncs += 1
             self._replica.repairs += isinstance(self._replica.error, Diverged)
         self._must_read = self._values_in_doubt = False
-        self._mirror.commit(batch, read_at=asked)
+        self._commit(batch, read_at=asked)
 
     def _audit(self, connection: Connection, *, values: bool) -> None:
         """Compare the copy with the registry, and raise `Diverged` if they disagree."""
@@ -107,7 +108,7 @@ class WatchLoop(Generic[V]):
         revision, asked = position.revision, now()
         batch = connection.audit(self._target, revision, values=values)
         if batch.revision > revision:  # a registry without history can only offer the present
-            self._mirror.commit(batch, read_at=asked)
+            self._commit(batch, read_at=asked)
         elif not self._replica.matches(batch):
             raise Diverged(
                 f"the registry differs from what was seen at revision {revision}: an event was"
@@ -149,12 +150,18 @@ class WatchLoop(Generic[V]):
         position = self._replica.position
         assert position is not None
         if not batch.complete:
-            self._mirror.commit(batch)
+            self._commit(batch)
         elif batch.revision < position.revision or (position.size and not batch.entries):
             # A server that lags or is replaying its log says such things. Believe only a quorum.
             asked = now()
-            self._mirror.commit(connection.read(self._target), read_at=asked)
+            self._commit(connection.read(self._target), read_at=asked)
         else:
-            self._mirror.commit(batch)
+            self._commit(batch)
         if batch.complete and batch.revision <= position.revision:
             self.thread.pause(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
+
+    def _commit(self, batch: Batch, read_at: float | None = None) -> None:
+        held = self._replica.position.size if self._replica.position else 0
+        if held + len(batch.entries) > self._settings.max_entries:
+            self._settings.check_size(self._target, entries=self._replica.size_after(batch))
+        self._mirror.commit(batch, read_at)

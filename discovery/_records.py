@@ -70,10 +70,13 @@ def encode_record(record: Record) -> bytes:
         raise ConfigError(f"{instance.id!r} has a tag or meta that is not valid text") from error
 
 
-def decode_instance(name: str, id: str, value: bytes) -> Instance | Malformed:
+def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> Instance | Malformed:
     """Read our own format, Go's, a bare `host:port`, or an object with a host and a port."""
     try:
-        return _instance(name, id, _document(value))
+        document = _document(value)
+        if value.count(b"{") + value.count(b"[") > max_depth and _depth(document) > max_depth:
+            raise ValueError(f"it is nested deeper than max_record_depth={max_depth}")
+        return _instance(name, id, document)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         return Malformed(str(error)[:200])
 
@@ -96,6 +99,14 @@ def _document(value: bytes) -> dict[str, Any]:
         raise ValueError("the value is empty")
     document = msgspec.json.decode(value) if value[0] in b'{"' else value.decode()
     return {"Addr": document} if isinstance(document, str) else document
+
+
+def _depth(document: object) -> int:
+    depth, level = 0, [document]
+    while nested := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
 
 
 def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:

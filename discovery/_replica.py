@@ -76,6 +76,14 @@ class Replica(Generic[V]):
             self.changed.notify_all()
         return change
 
+    def size_after(self, batch: Batch) -> int:
+        if batch.complete:
+            return len(batch.entries)
+        growth = sum(
+            (value is not None) - (key in self._versions) for key, value, _ in batch.entries
+        )
+        return len(self._versions) + growth
+
     def seed(self, snapshot: Snapshot[V], proven_at: float, *, from_cache: bool) -> None:
         """Start with a snapshot from another process. One from a file is STALE at any age."""
         with self.changed:

@@ -9,7 +9,9 @@ from typing import Any
 
 import attrs
 
-from ._errors import ConfigError
+from ._errors import ConfigError, Refused
+from ._instance import Instance
+from ._subscription import check_callable
 from ._url import Url
 
 
@@ -41,12 +43,22 @@ def _folder(name: str, value: object) -> str | None:
     return os.path.abspath(os.path.expanduser(path)) if path else None
 
 
+def _function(name: str, value: object) -> object:
+    check_callable(value, name)
+    return value
+
+
 _COMMON: dict[str, Callable[[str, object], Any]] = {
     "ttl": functools.partial(seconds, minimum=0.1),
     "audit_interval": functools.partial(seconds, minimum=0.1),
     "ready_timeout": seconds,
     "cache_dir": _folder,
     "cache_max_age": seconds,
+    "max_record_bytes": count,
+    "max_record_depth": count,
+    "max_entries": count,
+    "max_bytes": count,
+    "decode": _function,
 }
 
 
@@ -61,6 +73,11 @@ class Settings:
     ready_timeout: float = 5.0
     cache_dir: str | None = None
     cache_max_age: float = 86400.0
+    max_record_bytes: int = 64 * 2**10
+    max_record_depth: int = 32
+    max_entries: int = 1_000_000
+    max_bytes: int = 512 * 2**20
+    decode: Callable[[str, str, bytes], Instance | None] | None = None
 
     @property
     def period(self) -> float:
@@ -71,6 +88,14 @@ class Settings:
     def timeout(self) -> float:
         """The deadline of one request. A period and two of them still fit into `ttl`."""
         return self.ttl / 3
+
+    def check_size(self, subject: object, *, entries: int = 0, size: int = 0) -> None:
+        """Raise `Refused` if a watch is over a limit."""
+        for name, amount in (("max_entries", entries), ("max_bytes", size)):
+            if amount > getattr(self, name):
+                raise Refused(
+                    f"{subject} is over {name}={getattr(self, name)}: watch less, or raise that"
+                )
 
 
 def resolve(url: Url, arguments: Mapping[str, object], declared: Collection[str]) -> Settings:

@@ -46,7 +46,10 @@ def parse_url(text: str) -> Url:
     if "@" in query.partition("=")[0] or ("@" in query and "@" not in rest and _cut_off(rest)):
         raise ConfigError("the password in the registry URL has a '?': write it as %3F")
     if rest.count("@") > 1 and re.search(r"@[^@]*,[^@]*@", rest):
-        raise ConfigError("give user:password@ once in the registry URL, before the first host")
+        raise ConfigError(
+            "give user:password@ once in the registry URL, before the first host, and write an"
+            " '@' in the password as %40"
+        )
     login, at, hosts = rest.rpartition("@")
     if at and (inner := _SCHEME.match(login)):  # etcd://https://user:password@host
         login, hosts = login[inner.end() :], inner.group() + hosts
@@ -68,7 +71,11 @@ def _cut_off(rest: str) -> bool:
 
 
 def parse_endpoints(
-    hosts: str, backend: str, transport: str | None, default_port: int
+    hosts: str,
+    backend: str,
+    transport: str | None,
+    default_port: int,
+    default_transport: str = "http",
 ) -> tuple[Endpoint, ...]:
     """Read a comma-separated list in which each host may repeat a scheme."""
     endpoints = []
@@ -76,7 +83,7 @@ def parse_endpoints(
         own = transport
         if scheme := _SCHEME.match(item):
             name = scheme[1].lower()
-            own = (scheme[2] or transport or "http").lower() if name == backend else name
+            own = (scheme[2] or transport or default_transport).lower() if name == backend else name
             item = item[scheme.end() :]
             if own not in ("http", "https", "unix"):
                 raise ConfigError(f"{name}:// cannot be an endpoint of {backend}://")
@@ -97,5 +104,5 @@ def parse_endpoints(
                 f" {address.partition(':')[0]!r}, is not host:port with a port from 1 to 65535."
                 " Separate endpoints with commas, and write IPv6 as [::1]:2379."
             ) from None
-        endpoints.append(Endpoint(host.lower(), port, own or "http"))
+        endpoints.append(Endpoint(host.lower(), port, own or default_transport))
     return tuple(dict.fromkeys(endpoints))

@@ -128,6 +128,10 @@ class Connection(abc.ABC):
         """The registry's servers. Polled twice a second; each request gets only `timeout`."""
         raise Refused("this kind of registry cannot list its members")
 
+    def version(self) -> tuple[str, str | None]:
+        """The server's version, and what an operator should know about it."""
+        raise Refused("this kind of registry does not tell its version")
+
     # Keys
 
     @abc.abstractmethod
@@ -215,7 +219,7 @@ class Backend(abc.ABC):
     takes_login: ClassVar[bool] = False
     """Whether the URL may have `user:password@`."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, default_transport: str = "http") -> None:
         """Check the settings, raising `ConfigError`. No network is touched."""
         self.settings = settings
         url = settings.url
@@ -226,6 +230,7 @@ class Backend(abc.ABC):
             url.backend,
             url.transport,
             self.default_port,
+            default_transport,
         )
         for endpoint in self.endpoints:
             if endpoint.transport not in self.transports:
@@ -242,5 +247,10 @@ class Backend(abc.ABC):
         scope = [f"{name}={options[name]}" for name in self.scope_options if name in options]
         return " ".join([self.settings.url.backend, *sorted(map(str, self.endpoints)), *scope])
 
-    def check(self, subject: Target | Record) -> None:  # noqa: B027
+    def check(self, subject: Target | Record) -> None:
         """Raise `ConfigError` if this registry could never watch or store it."""
+        limit = self.settings.max_record_bytes
+        if isinstance(subject, Record) and (size := len(encode_record(subject))) > limit:
+            raise ConfigError(
+                f"the record has {size} bytes, which is over max_record_bytes={limit}"
+            )

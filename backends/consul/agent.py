@@ -8,6 +8,7 @@ import msgspec
 
 from discovery.backend import Key, Listing, Record, SessionExpired, Unavailable
 
+from . import rights
 from .api import CONSISTENT, Api
 from .services import (
     MAINTENANCE,
@@ -52,6 +53,7 @@ class Agent:
             return {}
         reply = self._api.request("GET", f"/v1/catalog/node/{node}", [CONSISTENT], right=_READ)
         if reply.body.strip() == b"null":
+            rights.require_nodes(self._api)
             return {}
         services = self._api.decode(reply, _CatalogNode).services or {}
         checks = self._api.get(f"/v1/health/node/{node}", list[Check], [CONSISTENT], right=_READ)

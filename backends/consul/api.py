@@ -2,6 +2,7 @@
 
 import copy
 import http.client
+import ssl
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
@@ -9,8 +10,9 @@ from urllib.parse import quote, urlencode
 import consul.base
 import msgspec
 
-from discovery.backend import AccessDenied, Overloaded, Refused, Unavailable
+from discovery.backend import AccessDenied, Overloaded, Refused, Settings, Unavailable
 
+from .credentials import Credentials
 from .sockets import Line, Reply, Sockets
 
 T = TypeVar("T")
@@ -20,11 +22,19 @@ CONSISTENT = ("consistent", "")
 
 
 class Api:
-    def __init__(self, sockets: Sockets, timeout: float, token: str) -> None:
+    def __init__(self, sockets: Sockets, settings: Settings, credentials: Credentials) -> None:
+        def params(**names: str) -> Params:
+            options = settings.options
+            return [(name, options[option]) for name, option in names.items() if option in options]
+
         self.sockets = sockets
         self.name = f"Consul at {sockets.endpoint}"
-        self._timeout = timeout
-        self._token = token
+        self.datacenter = params(dc="datacenter")
+        """For watches and keys. Sessions and registrations belong to the agent's own."""
+        self.has_acls: bool | None = None
+        self._tenancy = params(ns="namespace", partition="partition")
+        self._timeout = settings.timeout
+        self._credentials = credentials
 
     def hurried(self, timeout: float) -> "Api":
         hurried = copy.copy(self)
@@ -47,8 +57,9 @@ class Api:
         wait: float = 0.0,
     ) -> Reply:
         """Return a 200 or a 404, and raise for anything else."""
+        params = [*params, *self._tenancy]
         url = quote(path, safe="/:") + (f"?{urlencode(params)}" if params else "")
-        headers = {"X-Consul-Token": self._token} if self._token else {}
+        headers = self._credentials.headers()
         used = line or self.sockets.take()
         try:
             reply = used.request(method, url, headers, body, self._timeout, wait)
@@ -89,8 +100,8 @@ class Api:
         )
 
     def _excerpt(self, reply: Reply) -> str:
-        text = reply.body[:1000].decode(errors="replace")
-        return " ".join((text.replace(self._token, "...") if self._token else text).split())[:200]
+        text, token = reply.body[:1000].decode(errors="replace"), self._credentials.token
+        return " ".join((text.replace(token, "...") if token else text).split())[:200]
 
     def _outage(self, error: Exception) -> Unavailable:
         if isinstance(error, TimeoutError):
@@ -100,7 +111,17 @@ class Api:
             )
         if isinstance(error, http.client.IncompleteRead):
             return Unavailable(f"{self.name} sent a truncated reply. Check any proxy in between.")
-        return Unavailable(f"{self.name}: {error!r}. Check that it is up and can be reached.")
+        if isinstance(error, ssl.SSLError):
+            return Unavailable(
+                f"{self.name}: {error}. Check ca_file, server_name, the client certificate, and"
+                " that this port speaks TLS."
+            )
+        if isinstance(error, ConnectionResetError | BrokenPipeError):
+            return Unavailable(
+                f"{self.name} dropped the connection. If it is up, this address may be at the"
+                " agent's limits.http_max_conns_per_client."
+            )
+        return Unavailable(f"{self.name}: {_said(error)}. Check that it is up and can be reached.")
 
     def _refusal(self, reply: Reply, right: str) -> Exception:
         text = self._excerpt(reply)
@@ -110,10 +131,18 @@ class Api:
         if reply.code in (401, 403) or "Permission denied" in text:
             return AccessDenied(f"{said} The token needs {right}.")
         if reply.code in (429, 503):
-            return Overloaded(f"{said} Backing off.")
+            return Overloaded(
+                f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
+                " servers' limits.request_limits."
+            )
         if reply.code in (400, 413):
             return Refused(said)
         return Unavailable(f"{said} Check that the cluster has a leader.")
+
+
+def _said(error: Exception) -> str:
+    """What is not HTTP is not quoted: an echo of our request would have the token in it."""
+    return repr(error) if isinstance(error, OSError) else "the reply is not HTTP"
 
 
 class _Transport:

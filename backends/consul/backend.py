@@ -1,32 +1,59 @@
 """Settings for Consul."""
 
-import ssl
+import os
+
+import attrs
 
 from discovery.backend import Backend, Connection, Endpoint, Prefix, Record, Settings, Target
 
+from .. import tls
 from . import limits
 from .api import Api
 from .connection import ConsulConnection
+from .credentials import Credentials
 from .members import Census
 from .sockets import Sockets
+
+_VARIABLES = {
+    "ca_file": "CONSUL_CACERT",
+    "ca_path": "CONSUL_CAPATH",
+    "cert_file": "CONSUL_CLIENT_CERT",
+    "key_file": "CONSUL_CLIENT_KEY",
+    "server_name": "CONSUL_TLS_SERVER_NAME",
+    "verify": "CONSUL_HTTP_SSL_VERIFY",
+    "namespace": "CONSUL_NAMESPACE",
+    "partition": "CONSUL_PARTITION",
+}
 
 
 class ConsulBackend(Backend):
     default_port = 8500
     transports = ("http", "https", "unix")
-    options = ("token",)
+    scope_options = ("datacenter", "namespace", "partition")
+    options = ("token", "token_file", "ca_path", "verify", *tls.OPTIONS, *scope_options)
 
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._token = settings.options.get("token", "").strip()
+        url, given = settings.url, settings.options
+        hosts = url.hosts if url.hosts.strip(" ,/") else os.environ.get("CONSUL_HTTP_ADDR", "")
+        secure = tls.flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
+        secure |= any(name in given for name in (*tls.OPTIONS, "ca_path"))
+        options = tls.with_environment(given, _VARIABLES)
+        super().__init__(
+            attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
+            default_transport="https" if secure else "http",
+        )
+        self._tls = tls.Tls.of(options)
+        self._credentials = Credentials(given)
         self._census = Census()
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        tls = ssl.create_default_context() if endpoint.transport == "https" else None
-        api = Api(Sockets(endpoint, tls), self.settings.timeout, self._token)
+        context = self._tls.context() if endpoint.transport == "https" else None
+        sockets = Sockets(endpoint, context, self._tls.server_name, self.settings.max_bytes)
+        api = Api(sockets, self.settings, self._credentials)
         return ConsulConnection(api, self.settings, self._census)
 
     def check(self, subject: Target | Record) -> None:
+        super().check(subject)
         if isinstance(subject, Record):
             limits.check_record(subject)
         elif isinstance(subject, Prefix):

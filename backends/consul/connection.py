@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from typing import Any
 
 import consul
 
@@ -33,6 +34,7 @@ class ConsulConnection(AgentConnection):
     def __init__(self, api: Api, settings: Settings, census: Census) -> None:
         self._census = census
         self._api = api
+        self._datacenter = settings.options.get("datacenter")
         # A blocked query that is closed, as for an audit, holds one of the agent's connection
         # slots until its wait ends.
         self._wait = min(MAX_WAIT, settings.audit_interval / 2)
@@ -52,13 +54,21 @@ class ConsulConnection(AgentConnection):
     def members(self, timeout: float) -> Roster:
         return self._census.take(self._api.hurried(timeout))
 
+    def version(self) -> tuple[str, str | None]:
+        found = self._api.get("/v1/agent/self", dict[str, Any], right="agent:read")
+        return str(found.get("Config", {}).get("Version")), None
+
     def put(self, key: str, value: bytes) -> None:
         limits.check_path(key, "key")
-        self._api.written(self._api.client(f"key:write on {key!r}").kv.put(key, value))
+        self._api.written(
+            self._api.client(f"key:write on {key!r}").kv.put(key, value, dc=self._datacenter)
+        )
 
     def delete(self, key: str) -> None:
         limits.check_path(key, "key")
-        self._api.written(self._api.client(f"key:write on {key!r}").kv.delete(key))
+        self._api.written(
+            self._api.client(f"key:write on {key!r}").kv.delete(key, dc=self._datacenter)
+        )
 
     def open_session(self) -> str:
         session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)

@@ -7,6 +7,7 @@ import msgspec
 
 from discovery.backend import Batch, Entry, Prefix, Stream, Target
 
+from . import rights
 from .api import CONSISTENT, Api, Params
 from .services import Reading, read_health
 from .sockets import Line, Reply
@@ -31,6 +32,7 @@ class Query(abc.ABC):
         return self.api.index(self.send([*self.probe_params, CONSISTENT]))
 
     def send(self, params: Params, line: Line | None = None, wait: float = 0.0) -> Reply:
+        params = [*params, *self.api.datacenter]
         return self.api.request("GET", self.path, params, right=self.right, line=line, wait=wait)
 
     def batch(self, reply: Reply) -> Batch:
@@ -47,13 +49,17 @@ class ServiceQuery(Query):
         super().__init__(api)
         self.path = f"/v1/health/service/{name}"
         self.right = f"service:read on {name!r}, and node:read"
+        self._name = name
         self._known: dict[bytes, Reading] = {}
 
     def entries(self, reply: Reply) -> list[Entry]:
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
+        elements = self.api.decode(reply, list[msgspec.Raw])
+        if not elements:
+            rights.require_service(self.api, self._name)
         known, self._known = self._known, {}
         best: dict[str, Reading] = {}
-        for raw in map(bytes, self.api.decode(reply, list[msgspec.Raw])):
+        for raw in map(bytes, elements):
             reading = self._known[raw] = known.get(raw) or read_health(raw)
             if reading.entry is not None:
                 rival = best.setdefault(reading.entry.key, reading)
@@ -73,11 +79,14 @@ class PrefixQuery(Query):
 
     def __init__(self, api: Api, prefix: str) -> None:
         super().__init__(api)
+        self._prefix = prefix
         self.path = f"/v1/kv/{prefix}"
         self.right = f"key:read on the prefix {prefix!r}"
 
     def entries(self, reply: Reply) -> list[Entry]:
         pairs = [] if reply.code == 404 else self.api.decode(reply, list[_Pair])
+        if not pairs:
+            rights.require_prefix(self.api, self._prefix)
         return [Entry(pair.key, pair.value or b"") for pair in pairs]
 
 

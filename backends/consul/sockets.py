@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from discovery.backend import Endpoint
+from discovery.backend import Endpoint, Refused
 
 MAX_IDLE = 2  # an agent allows 200 connections per client address, for all processes together
 MAX_REPLY_SECONDS = 60.0
@@ -32,9 +32,11 @@ class Reply(NamedTuple):
 class Line:
     """One keep-alive connection, for one request at a time."""
 
-    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
-        self._endpoint = endpoint
-        self._tls = tls
+    def __init__(self, agent: "Sockets") -> None:
+        self._endpoint = agent.endpoint
+        self._tls = agent.tls
+        self._server_name = agent.server_name or agent.endpoint.host
+        self._max_bytes = agent.max_bytes
         self._lock = threading.Lock()
         self._socket: socket.socket | None = None
         self._interrupted = False
@@ -63,7 +65,7 @@ class Line:
             client.sock = _Exchange(sock, timeout, wait)
             client.request(method, url, body, dict(headers))
             with client.getresponse() as response:
-                reply = Reply(response.status, response.headers, response.read())
+                reply = Reply(response.status, response.headers, self._body(response))
                 if response.will_close:
                     self.close()
                 return reply
@@ -81,6 +83,20 @@ class Line:
 
     def close(self) -> None:
         self._hold(None)
+
+    def _body(self, response: http.client.HTTPResponse) -> bytes:
+        parts, size = [], 0
+        while (response.length or 0) + size <= self._max_bytes and (part := response.read(2**20)):
+            parts.append(part)
+            size += len(part)
+        if (response.length or 0) + size > self._max_bytes:
+            raise Refused(
+                f"the reply of Consul at {self._endpoint} is endless, or over"
+                f" max_bytes={self._max_bytes}: check any proxy in between, or raise that"
+            )
+        if response.length:
+            raise http.client.IncompleteRead(b"")
+        return b"".join(parts)
 
     def _hold(self, sock: socket.socket | None) -> None:
         with self._lock:
@@ -111,7 +127,9 @@ class Line:
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if self._tls is None:
             return sock
-        secure = self._tls.wrap_socket(sock, server_hostname=host, do_handshake_on_connect=False)
+        secure = self._tls.wrap_socket(
+            sock, server_hostname=self._server_name, do_handshake_on_connect=False
+        )
         self._hold(secure)
         secure.settimeout(timeout)
         secure.do_handshake()
@@ -168,9 +186,17 @@ def _has_hung_up(sock: socket.socket) -> bool:
 class Sockets:
     """The lines to one agent."""
 
-    def __init__(self, endpoint: Endpoint, tls: ssl.SSLContext | None) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        tls: ssl.SSLContext | None,
+        server_name: str | None,
+        max_bytes: int,
+    ) -> None:
         self.endpoint = endpoint
-        self._tls = tls
+        self.tls = tls
+        self.server_name = server_name
+        self.max_bytes = max_bytes
         self._lock = threading.Lock()
         self._idle: list[Line] = []
         self._busy: set[Line] = set()
@@ -178,7 +204,7 @@ class Sockets:
 
     def take(self, *, new: bool = False) -> Line:
         with self._lock:
-            line = self._idle.pop() if self._idle and not new else Line(self.endpoint, self._tls)
+            line = self._idle.pop() if self._idle and not new else Line(self)
             self._busy.add(line)
             if self._closed:
                 line.interrupt()

@@ -15,6 +15,7 @@ from etcd3 import etcdrpc
 
 from discovery.backend import AccessDenied, Endpoint, Unavailable
 
+from ..tls import Tls
 from .errors import from_rpc, is_bad_token
 from .forking import Visit, turnstile
 from .greenlets import room_to_block, suit_gevent
@@ -61,18 +62,23 @@ class Login:
 
 
 class Channel:
-    def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None) -> None:
+    def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None, tls: Tls) -> None:
         suit_gevent()
         self.endpoint = endpoint
         self._timeout = timeout
         self._login = login
+        self._tls = tls
         self._token: str | None = None
         self._closed = False
         self._pid = os.getpid()
         target = f"dns:///{endpoint}"  # or a host that is called "unix" would be a scheme
         with turnstile.inside(lambda: None):
             if endpoint.transport == "https":
-                self._grpc = grpc.secure_channel(target, grpc.ssl_channel_credentials(), _OPTIONS)
+                name = (
+                    [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
+                )
+                credentials = grpc.ssl_channel_credentials(*tls.pems())
+                self._grpc = grpc.secure_channel(target, credentials, [*_OPTIONS, *name])
             else:
                 self._grpc = grpc.insecure_channel(target, _OPTIONS)
 
@@ -138,7 +144,7 @@ class Channel:
 
     def sibling(self, endpoint: Endpoint) -> "Channel":
         """A channel to another member. The cluster chose its address, so it gets no login."""
-        return Channel(endpoint, self._timeout, None)
+        return Channel(endpoint, self._timeout, None, self._tls)
 
     def forget_bad_token(self, complaint: str) -> bool:
         """Tokens expire, and die with their server or with any change of roles."""

@@ -1,6 +1,7 @@
 """The backend interface in etcd's requests."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -82,6 +83,17 @@ class EtcdConnection(Connection):
     def members(self, timeout: float) -> Roster:
         return self._census.take(timeout)
 
+    def version(self) -> tuple[str, str | None]:
+        request, right = etcdrpc.StatusRequest(), "the right to read the status (root)"
+        number = str(self._channel.call("Maintenance/Status", request, right).version)
+        parts = tuple(map(int, re.findall(r"\d+", number)[:3]))
+        if parts < (3, 4, 36) or (3, 5) <= parts < (3, 5, 18):
+            return number, (
+                "A watch that resumes at a compaction can lose a delete. This client avoids that,"
+                " but others may not: upgrade to 3.4.36, 3.5.18 or later."
+            )
+        return number, None
+
     def put(self, key: str, value: bytes) -> None:
         self._write("KV/Put", etcdrpc.PutRequest(key=to_bytes(key), value=value), key)
 
@@ -129,7 +141,7 @@ class EtcdConnection(Connection):
         """Read in pages, all at `revision`, or at the first page's if that is 0."""
         start, end = key_range(prefix)
         rows: list[Any] = []
-        limit = FIRST_PAGE
+        limit, size = FIRST_PAGE, 0
         while True:
             page = self._range(
                 prefix,
@@ -140,11 +152,13 @@ class EtcdConnection(Connection):
                 keys_only=not values,
             )
             revision = revision or page.header.revision
+            size += (page_size := page.ByteSize())
+            self._settings.check_size(f"the prefix {prefix!r}", entries=page.count, size=size)
             rows += page.kvs
             if not page.more or not page.kvs:
                 return revision, rows
             start = page.kvs[-1].key + b"\0"
-            limit = max(1, min(MAX_PAGE, PAGE_BYTES * len(page.kvs) // page.ByteSize()))
+            limit = max(1, min(MAX_PAGE, PAGE_BYTES * len(page.kvs) // page_size))
 
     def _range(self, prefix: str, **fields: object) -> Any:
         right = f"read permission on the prefix {prefix!r}"

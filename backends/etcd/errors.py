@@ -31,6 +31,8 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("request is too large", Refused, "Store less, or raise --max-request-bytes."),
     ("received message larger than max", Refused, "Store less, or raise --max-request-bytes."),
     ("too many requests", Overloaded, "Backing off."),
+    ("Hostname Verification", Unavailable, "Check server_name, or the certificate's ca_file."),
+    ("andshake", Unavailable, "Check ca_file, server_name, and that this port speaks TLS."),
     ("no leader", NoLeader, "The member has lost its quorum."),
 )
 
@@ -43,7 +45,10 @@ def from_text(text: str, endpoint: Endpoint, right: str) -> DiscoveryError:
     for phrase, kind, advice in _MEANINGS:
         if phrase in text:
             return kind(f"etcd at {endpoint}: {text}. {advice.format(right=right)}")
-    return Unavailable(f"etcd at {endpoint}: {text}. Check that it is up and can be reached.")
+    return Unavailable(
+        f"etcd at {endpoint}: {text}. Check that it is up, and whether it wants TLS."
+        " It may also want a client certificate."
+    )
 
 
 def from_rpc(error: grpc.RpcError, endpoint: Endpoint, right: str) -> DiscoveryError:

@@ -47,7 +47,7 @@ class MemoryBackend(Backend):
         name = self.endpoints[0].host if settings.url.hosts.strip(" ,/") else "default"
         self.endpoints = (Endpoint(name, 0),)
         self.store = _stores.setdefault(name, Store())
-        self.layout = Layout(settings.options.get("root", "/services"))
+        self.layout = Layout(settings)
 
     def connect(self, endpoint: Endpoint) -> Connection:
         return MemoryConnection(self)

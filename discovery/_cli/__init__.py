@@ -3,6 +3,7 @@
 import click
 
 from .demo import demo
+from .doctor import doctor
 from .members import members
 from .options import Commands
 from .register import register
@@ -15,5 +16,5 @@ def main() -> None:
     """Look at, and take part in, service discovery on etcd or Consul."""
 
 
-for command in (watch, list_, members, register, demo):
+for command in (watch, list_, members, register, doctor, demo):
     main.add_command(command)

@@ -1,0 +1,48 @@
+"""What says who we are to Consul."""
+
+import base64
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from discovery.backend import AccessDenied, ConfigError
+
+
+class Credentials:
+    def __init__(self, options: Mapping[str, str]) -> None:
+        # As with the consul command: arguments beat variables, and a file beats a token.
+        if "token" not in options and "token_file" not in options:
+            options = {
+                "token": os.environ.get("CONSUL_HTTP_TOKEN", ""),
+                "token_file": os.environ.get("CONSUL_HTTP_TOKEN_FILE", ""),
+            }
+        self._file = options.get("token_file")
+        self.token = options.get("token", "").strip()
+        if not _fits_a_header(self.token):
+            raise ConfigError("the token has characters that no Consul token has")
+        login = os.environ.get("CONSUL_HTTP_AUTH")
+        self._basic = login and base64.b64encode(os.fsencode(login + ":" * (":" not in login)))
+
+    def headers(self) -> dict[str, str]:
+        if self._file:
+            self._read(self._file)
+        headers = {"X-Consul-Token": self.token} if self.token else {}
+        if self._basic:
+            headers["Authorization"] = f"Basic {self._basic.decode()}"
+        return headers
+
+    def _read(self, path: str) -> None:
+        """Done for each request, so a rotation needs no restart. During one, the last holds."""
+        try:
+            token = Path(path).read_text("utf-8-sig", "replace").strip()
+            problem = "" if token and _fits_a_header(token) else "it does not hold just a token"
+        except OSError as error:
+            problem = error.strerror or "it cannot be read"
+        if not problem:
+            self.token = token
+        elif not self.token:
+            raise AccessDenied(f"cannot use the token_file {path!r}: {problem}")
+
+
+def _fits_a_header(token: str) -> bool:
+    return token.isascii() and token.isprintable()

@@ -1,0 +1,72 @@
+"""TLS options, which etcd and Consul share."""
+
+import os
+import ssl
+from collections.abc import Mapping
+from pathlib import Path
+
+import attrs
+
+from discovery.backend import ConfigError, Unavailable
+
+OPTIONS = ("ca_file", "cert_file", "key_file", "server_name")
+
+
+def with_environment(options: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Fill in options from the variables that stand for them. An empty variable is unset."""
+    found = {name: os.environ.get(variable, "") for name, variable in variables.items()}
+    return {**{name: value for name, value in found.items() if value}, **options}
+
+
+def flag(name: str, text: str) -> bool:
+    """As Go reads it, and so as the registries' own tools do."""
+    word = text.strip().lower()
+    if word not in ("1", "t", "true", "0", "f", "false"):
+        raise ConfigError(f"{name} must be true or false, not {text!r}")
+    return word in ("1", "t", "true")
+
+
+@attrs.frozen
+class Tls:
+    """The files are read for each new connection, so rotating them needs no restart."""
+
+    ca_file: str | None = None
+    cert_file: str | None = None
+    key_file: str | None = None
+    server_name: str | None = None
+    ca_path: str | None = None
+    verify: bool = True
+
+    @classmethod
+    def of(cls, options: Mapping[str, str]) -> "Tls":
+        if ("cert_file" in options) != ("key_file" in options):
+            raise ConfigError("a client certificate needs both cert_file and key_file")
+        names = (*OPTIONS, "ca_path")
+        verify = flag("verify", options.get("verify", "true"))
+        return cls(verify=verify, **{name: options[name] for name in names if name in options})
+
+    def context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.ca_file, capath=self.ca_path)
+        except OSError as error:
+            raise Unavailable(f"cannot load the ca_file {self.ca_file!r}: {error}") from None
+        try:
+            if self.cert_file:  # with a password given, OpenSSL never asks at the terminal
+                context.load_cert_chain(self.cert_file, self.key_file, password="")
+        except OSError as error:
+            raise Unavailable(
+                f"cannot load the cert_file {self.cert_file!r} with the unencrypted key_file"
+                f" {self.key_file!r}: {error}"
+            ) from None
+        if not self.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+    def pems(self) -> list[bytes | None]:
+        """The authority, the key and the certificate, in the order that gRPC takes them."""
+        self.context()  # gRPC would only log what is wrong with them
+        paths = (self.ca_file, self.key_file, self.cert_file)
+        try:
+            return [Path(path).read_bytes() if path else None for path in paths]
+        except OSError as error:
+            raise Unavailable(f"cannot read a TLS file: {error}") from None

@@ -1,0 +1,76 @@
+"""`discovery doctor`."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+import click
+
+from .._client import Client
+from .._errors import AccessDenied, DiscoveryError, Refused
+from ..backend import Connection, Prefix, Service, Target
+from .options import json_option, url_option
+from .output import Output
+
+Finding = tuple[str, str, str]  # the check, its result, and what there is to say
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+@click.command()
+@click.option("--service", "services", multiple=True, help="Check the right to watch it.")
+@click.option("--prefix", "prefixes", multiple=True, help="Check the right to watch it.")
+@url_option
+@json_option
+def doctor(
+    services: tuple[str, ...], prefixes: tuple[str, ...], url: str | None, as_json: bool
+) -> None:
+    """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
+    backend, output, failed = Client(url)._backend, Output(as_json), False
+    targets: list[Target] = [*map(Service, services), *map(Prefix, prefixes)]
+    for target in targets:
+        backend.check(target)
+    for endpoint in backend.endpoints:
+        findings: list[Finding] = []
+        try:
+            with contextlib.closing(backend.connect(endpoint)) as connection:
+                connection.ping()
+                secure = "with TLS" if endpoint.transport == "https" else "without TLS"
+                findings.append(("connection", "ok", f"reached {secure}, and it has a quorum"))
+                findings += _examine(connection, targets)
+        except DiscoveryError as error:
+            findings.append(("connection", "failed", str(error)))
+        for check, result, detail in findings:
+            fields = {"endpoint": str(endpoint), "check": check, "result": result, "detail": detail}
+            output.line(f"{endpoint}  {result:7}  {check}: {detail}", {**fields}, _COLOURS[result])
+            failed |= result == "failed"
+    sys.exit(failed)
+
+
+def _examine(connection: Connection, targets: list[Target]) -> Iterator[Finding]:
+    def session() -> tuple[str, str]:
+        connection.close_session(connection.open_session())
+        return "ok", "can be opened"
+
+    def version() -> tuple[str, str]:
+        number, caveat = connection.version()
+        return ("warning", f"{number}. {caveat}") if caveat else ("ok", number)
+
+    yield _try("session", session, if_refused="warning")  # watching works without one
+    yield _try("version", version, if_refused="warning")
+    for target in targets:
+
+        def read(target: Target = target) -> tuple[str, str]:
+            return "ok", f"{len(connection.read(target).entries)} entries"
+
+        yield _try(str(target), read, if_refused="failed")
+
+
+def _try(check: str, run: Callable[[], tuple[str, str]], if_refused: str) -> Finding:
+    try:
+        return check, *run()
+    except DiscoveryError as error:
+        return (
+            check,
+            if_refused if isinstance(error, AccessDenied | Refused) else "failed",
+            str(error),
+        )

@@ -1,0 +1,1 @@
+"""Seeded random faults on real clusters, judged by an independent history."""

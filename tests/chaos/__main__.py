@@ -1,0 +1,33 @@
+"""`make chaos`. A seed repeats the schedule of faults, though not the servers' timing."""
+
+import logging
+import random
+import sys
+
+import click
+
+from .campaign import Campaign
+
+
+@click.command()
+@click.option("--backend", "kinds", type=click.Choice(["etcd", "consul"]), multiple=True)
+@click.option("--seed", type=int, help="Default: a random one, which is printed.")
+@click.option("--faults", default=300, show_default=True, help="For each backend.")
+def main(kinds, seed, faults):
+    logging.disable(logging.WARNING)
+    seed = random.randrange(10**6) if seed is None else seed
+    for kind in kinds or ("etcd", "consul"):
+        click.echo(f"{kind}: {faults} faults with seed {seed}")
+        campaign = Campaign(kind, seed)
+        try:
+            campaign.run(faults)
+        except AssertionError as error:
+            sys.exit(f"FAILED: {error}")
+        samples = sum(judge.live_samples for judge in campaign.judges)
+        changes = sum(judge.changes for judge in campaign.judges)
+        click.echo(
+            f"{kind}: passed {dict(campaign.faults)}, {samples} LIVE readings, {changes} changes"
+        )
+
+
+main()
