@@ -25,6 +25,7 @@ class Replica(Generic[V]):
         self.snapshot: Snapshot[V] | None = None
         self.position: Position | None = None
         self.proven_at = -math.inf
+        self.first_sync_at = math.inf
         self.error: DiscoveryError | None = None
         self.closed = self.from_cache = False
         self.endpoint: str | None = None
@@ -68,6 +69,8 @@ class Replica(Generic[V]):
                 # The stream was not quiet but late, with changes that cancel out. While they
                 # are replayed, what was confirmed about their end does not hold.
                 self.proven_at = min(self.proven_at, self._proven_by_stream)
+            if self.position is None:
+                self.first_sync_at = self._clock()
             self._proven_by_stream = math.inf
             self.snapshot = snapshot
             self.position = Position(batch.revision, snapshot, len(self._versions))

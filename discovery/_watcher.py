@@ -17,6 +17,8 @@ from ._watch import Watch
 
 W = TypeVar("W")
 
+EXPIRY_LAG = 1.0  # a registry that has thawed may answer before it lets records expire
+
 
 class Watcher(Generic[V]):
     """A local copy of a part of the registry that is current, or says that it is not.
@@ -126,7 +128,9 @@ class Watcher(Generic[V]):
         replica, settings = watch.replica, self._settings
         if before := replica.before_outage():
             return before
-        deadline = (watch.started_at or 0.0) + min(settings.ready_timeout, settings.period)
+        patience = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
+        synced_at = replica.first_sync_at if replica.position else watch.started_at or 0.0
+        deadline = synced_at + patience
         with replica.changed:
             replica.changed.wait_for(lambda: replica.snapshot or replica.closed, deadline - now())
         return self.snapshot()

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import threading
+import time
 
 import pytest
 from hypothesis import given
@@ -200,6 +201,18 @@ def test_a_watch_that_starts_into_a_mass_expiry_waits_a_moment_for_an_instance(m
     watcher = connect(memory, ttl=60, ready_timeout=30).watch_service("api")
     assert not watcher.snapshot()
     returning = threading.Timer(0.2, memory.add_instance, ["api", "a"])
+    returning.start()
+    assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
+    returning.join()
+
+
+def test_that_wait_counts_from_the_first_sync_however_long_that_took(memory, connect):
+    watcher = connect(memory, ttl=6).watch_service("api")
+    with memory.store.changed:  # frozen, for less than a request's deadline
+        assert watcher.status.age
+        time.sleep(1.8)
+    assert not watcher.snapshot()
+    returning = threading.Timer(0.9, memory.add_instance, ["api", "a"])
     returning.start()
     assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
     returning.join()

@@ -56,7 +56,8 @@ class Line:
         try:
             if os.getpid() != self._pid:
                 raise ConnectionAbortedError("the connection belongs to the parent process")
-            if self._socket is not None and _has_hung_up(self._socket):
+            # A stream must hear of a hang-up, because it audits after each reconnect.
+            if self._socket is not None and not wait and _has_hung_up(self._socket):
                 self.close()
             sock = self._socket or self._dial(timeout)
             sock.settimeout(timeout)

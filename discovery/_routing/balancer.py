@@ -96,7 +96,7 @@ class Balancer:
 
         A registry that returns from an outage may expire every record before their owners renew
         them. For one `ttl`, an empty service therefore falls back on the instances from before,
-        and a watch that has just started waits up to a quarter of `ttl` for a first instance.
+        and a watch that has just started waits a few seconds for an instance.
         """
         traffic, snapshot = self._traffic.get(), self._watcher.snapshot(max_age)
         plan = traffic.plan(snapshot or self._watcher._instead_of_empty())

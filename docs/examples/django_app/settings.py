@@ -11,3 +11,10 @@ DISCOVERY = {
     "OPTIONS": {"cache_dir": os.environ.get("CACHE_DIR")},
     "SERVICES": ["api"],
 }
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "handlers": {"console": {"class": "logging.StreamHandler"}},
+    "root": {"handlers": ["console"], "level": "WARNING"},
+}
