@@ -10,7 +10,8 @@ A stream that is silent cannot be told from one that is dead, so this thread nev
 own. The prover does (see _prover.py), and interrupts it with the reason.
 """
 
-from typing import Generic
+from collections.abc import Mapping
+from typing import Any, Generic
 
 from ._backoff import Backoff, jitter
 from ._clock import now
@@ -21,7 +22,7 @@ from ._prover import Feed, Prover
 from ._settings import Settings
 from ._snapshot import V
 from ._thread import StepThread
-from .backend import Batch, Connection, Target
+from .backend import Batch, Connection, Prefix, Target
 
 IDLE_REPLY_PAUSE = 0.05
 
@@ -46,6 +47,7 @@ class WatchLoop(Generic[V]):
         self._must_read = True
         self._values_in_doubt = False
         self._hurry = True
+        self._bytes = 0
         self._audit_at = self._next_audit()
         self.thread = StepThread(f"watch {target}", self._attempt)
 
@@ -164,4 +166,11 @@ class WatchLoop(Generic[V]):
         held = self._replica.position.size if self._replica.position else 0
         if held + len(batch.entries) > self._settings.max_entries:
             self._settings.check_size(self._target, entries=self._replica.size_after(batch))
+        if isinstance(self._target, Prefix):
+            before: Mapping[str, Any] = {} if batch.complete else self._replica.snapshot or {}
+            size = 0 if batch.complete else self._bytes
+            for key, value, _ in batch.entries:
+                size += len(value or b"") - len(before.get(key, b""))
+            self._settings.check_size(self._target, size=size)
+            self._bytes = size
         self._mirror.commit(batch, read_at)

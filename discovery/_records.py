@@ -116,12 +116,12 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
     host = fields.get("addr") or fields.get("host") or fields.get("address")
     if not isinstance(host, str):
         raise ValueError("it has no Addr, host or address")
-    port = fields.get("port")
+    port = _whole(fields.get("port"))
     host, own_port = split_address(host, None if port is None else 0)
     extras = fields.get("discovery", fields)
     if not isinstance(extras, dict):
         raise ValueError("its 'discovery' field is not an object")
-    weight = extras.get("weight", 1)
+    weight = _whole(extras.get("weight", 1))
     idle = weight in (0, "0")  # elsewhere, the usual way to say "send nothing here"
     return Instance(
         name,
@@ -133,6 +133,11 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         weight=1 if idle else weight,
         draining=idle or extras.get("draining", False),
     )
+
+
+def _whole(number: Any) -> Any:
+    """Some writers have only floats, and say 8000.0."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
 def _text_values(meta: object) -> dict[str, str]:

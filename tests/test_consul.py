@@ -146,6 +146,20 @@ def test_an_endpoint_that_turns_everything_away_is_left(consul, keep, connect, n
     assert (watcher.status.endpoint, recorder.states) == (consul.server.address, [State.LIVE])
 
 
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_rate_limit_on_reads_is_named_backed_off_from_and_costs_no_heartbeat(
+    consul, keep, connect, name, status
+):
+    proxy = keep(ConsulMeddler(consul.server))
+    client = connect(proxy)
+    client.register(Instance(name, "a", 80)).wait_ready()
+    proxy.meddle = lambda url, *reply: "/v1/agent/" not in url and (status, {}, b"rate limit")
+    watcher, direct = client.watch_service(name), connect(consul).watch_service(name)
+    assert "limits.request_limits" in str(eventually(lambda: watcher.status.last_error))
+    throughout(TTL * 1.5, direct.snapshot)
+    assert sum("/health/service/" in line for line in proxy.requests) <= 10
+
+
 def test_audits_do_not_use_up_the_agents_connections(keep, connect):
     client = connect(keep(Consul(limits={"http_max_conns_per_client": 20})), audit_interval=0.5)
     watchers = [client.watch_prefix(f"k{n}/") for n in range(5)]

@@ -102,6 +102,7 @@ def test_any_url_works_or_is_a_config_error(scheme, pieces):
         b'\xef\xbb\xbf{\r\n "host": "10.0.0.5",\r\n "port": "80",\r\n "unknown": [1]\r\n}\r\n',
         b'{"Address":"10.0.0.5","Port":80,"Tags":null}',
         b'{"address":"10.0.0.5:80"}',
+        b'{"host":"10.0.0.5","port":80.0,"weight":1.0}',
     ],
 )
 def test_foreign_records(value):
@@ -181,6 +182,16 @@ def test_a_watch_that_outgrows_max_entries_keeps_its_snapshot_and_recovers(regis
     reaches(watcher, {f"{name}/b": b"1", f"{name}/c": b"1"})
 
 
+def test_a_prefix_that_outgrows_max_bytes_event_by_event_is_refused(etcd, connect, name):
+    watcher = connect(etcd, max_bytes=10_000).watch_prefix(name)
+    watcher.wait_ready()
+    for n in range(5):  # replacing a value does not add up
+        etcd.put(f"{name}/a", bytes([n]) * 6000)
+    etcd.put(f"{name}/b", bytes(6000))
+    assert "max_bytes" in str(eventually(lambda: watcher.status.last_error))
+    assert dict(watcher.snapshot()) == {f"{name}/a": bytes([4]) * 6000}
+
+
 def test_a_read_over_max_bytes_is_refused(real, connect, name):
     real.put(name, bytes(20_000))
     watcher = connect(real, max_bytes=10_000).watch_prefix(name)
@@ -218,3 +229,9 @@ def test_a_reply_that_is_not_consuls_is_an_outage_with_its_cause(keep, connect, 
     watcher = connect(f"consul://{server.address}", max_bytes=2**20).watch_prefix("k/")
     with pytest.raises(NotReady, match=cause):
         watcher.wait_ready(0.7)
+
+
+def test_a_web_server_on_etcds_port_is_an_outage_with_its_cause(keep, connect):
+    server = keep(Impostor(http_reply(400, b"<html>Bad request</html>"), endless=False))
+    with pytest.raises(NotReady, match=f"etcd at {server.address}: .*(HTTP|http|[Ss]ocket closed)"):
+        connect(f"etcd://{server.address}").watch_prefix("k/").wait_ready(1.5)

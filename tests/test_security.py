@@ -103,8 +103,13 @@ def test_a_certificate_is_a_login_to_etcd(mutual, pki, connect):
         client.watch_prefix("other/").wait_ready()
 
 
-def test_an_etcd_user_who_may_read_one_prefix_stays_live_as_tokens_die(keep, connect, monkeypatch):
-    etcd = keep(Etcd())
+@pytest.mark.parametrize("tokens", ["simple", "jwt"])
+def test_an_etcd_user_who_may_read_one_prefix_stays_live_as_tokens_die(
+    keep, connect, monkeypatch, tmp_path, tokens
+):
+    (tmp_path / "key").write_text("a signing key")
+    expiring = f"jwt,sign-method=HS256,ttl=2s,priv-key={tmp_path}/key"
+    etcd = keep(Etcd(flags=[f"--auth-token={expiring if tokens == 'jwt' else tokens}"]))
     etcd.secure(app=[("READ", "k/")])
     monkeypatch.setenv("ETCDCTL_USER", "app:pw")
     client = connect(etcd, audit_interval=1)
