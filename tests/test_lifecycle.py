@@ -1,5 +1,6 @@
 """Starting while the registry is down, and closing while it is frozen."""
 
+import gc
 import logging
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def test_a_registry_that_is_down_at_start(single, connect, caplog):
     assert isinstance(caught.value.__cause__, discovery.Unavailable)
     assert "refused" in str(caught.value).lower()
 
+    gc.collect()  # or a full collection of what earlier tests left might fall into the measurement
     wall, cpu = time.monotonic(), time.process_time()
     for _ in range(20):  # past ready_timeout, reads no longer wait
         with pytest.raises(NotReady):
