@@ -87,11 +87,10 @@ def test_an_agent_without_servers_does_not_count_as_visible(keep, connect):
     for server in others:
         server.kill()
     becomes(early, Is.PENDING, within=TTL)
+    assert "web:a" in cluster.query("/v1/agent/services", agent)  # though the agent holds it
     late = client.register(Instance("web", "127.0.0.1", 81))
     with pytest.raises(NotReady):
         late.wait_ready(TTL)
-    eventually(lambda: len(cluster.query("/v1/agent/services", agent)) == 2)  # the agent takes it
-    assert late.status.state is Is.PENDING
     cluster.start()
     for registration in (early, late):
         registration.wait_ready(30)
@@ -175,5 +174,7 @@ def test_a_catalog_that_hides_a_record_does_not_make_it_flap(consul, keep, conne
     proxy.meddle = lambda url, status, headers, body: (
         "catalog/node/" in url and (200, headers, b"{}")
     )
-    connect(proxy, ttl=2).register(Instance(name, "127.0.0.1", 80))
+    registration = connect(proxy, ttl=2).register(Instance(name, "127.0.0.1", 80))
     throughout(3, lambda: sum("deregister" in line for line in proxy.requests) <= 1)
+    eventually(lambda: consul.query(f"/v1/health/service/{name}?passing"))
+    assert registration.status.state is Is.PENDING  # the agent's word is not enough
