@@ -12,7 +12,7 @@ from discovery import Instance
 
 from .support.commands import DISCOVERY, prints, run, running
 from .support.upstreams import reserve_port
-from .support.waiting import TTL, eventually, reaches, throughout
+from .support.waiting import TTL, Recorder, eventually, reaches, throughout
 
 # Listens once it gets SIGUSR1, reports each signal, and exits with 7 on SIGTERM or SIGINT.
 SERVER = """
@@ -63,7 +63,7 @@ def test_it_withdraws_then_drains_then_stops_the_command(real, wrapped, number):
     wrapper, watcher = wrapped(real, "--drain=1.5")
     gone_at = []
     watcher.subscribe(lambda change: change.removed and gone_at.append(time.time()))
-    reaches(watcher, {"a"})
+    Recorder(watcher)  # once that has had its first change, so has the listener above
     os.killpg(wrapper.pid, number)  # as a terminal does
     assert wrapper.wait(10) == 7
     stopped_at = float(prints(wrapper, f"got {number.name}").split()[-1])
