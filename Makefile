@@ -7,12 +7,13 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WITH_SERVERS := $(BIN)/python scripts/with_servers.py
 
-.PHONY: help demo test chaos lint clean
+.PHONY: help demo test chaos bench lint clean
 
 help:
 	@echo "make demo [BACKEND=etcd|consul]   see a watcher live through a crash and an outage"
 	@echo "make test [ARGS='-k etcd']        run the tests on real etcd and Consul servers"
 	@echo "make chaos [ARGS='--seed 7']      run random faults on three-node clusters"
+	@echo "make bench [ARGS=--quick]         measure the backends beside the bare clients"
 	@echo "make lint                         run ruff and mypy"
 	@echo "make clean                        remove the venv and the downloaded servers"
 
@@ -43,10 +44,13 @@ test: $(VENV)/for-dev
 chaos: $(VENV)/for-dev
 	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m tests.chaos $(ARGS)
 
+bench: $(VENV)/for-dev
+	@$(WITH_SERVERS) etcd consul -- $(BIN)/python -m benchmarks $(ARGS)
+
 lint: $(VENV)/for-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict discovery backends scripts
+	$(BIN)/mypy --strict discovery backends benchmarks scripts
 
 clean:
 	rm -rf $(VENV) .servers build dist *.egg-info

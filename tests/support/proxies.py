@@ -79,7 +79,7 @@ class Cable(Listener):
         super().__init__()
         self.url = f"{kind}://{self.address}"
         self.downloaded = 0
-        self._upstream = ("127.0.0.1", server.port)
+        self.upstream = ("127.0.0.1", server.port)
         self._mode = "up"
         self._era = 0
 
@@ -99,7 +99,7 @@ class Cable(Listener):
         era = self._era if self._mode == "up" else None
         if self._mode != "cut":
             with self.tracked(socket.socket()) as server:
-                server.connect(self._upstream)
+                server.connect(self.upstream)
                 server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 down = self.spawn(self._pump, server, client, era, True)
                 self._pump(client, server, era, False)

@@ -1,0 +1,1 @@
+"""`make bench`. docs/benchmarks.md has the method and the figures."""

@@ -1,0 +1,75 @@
+"""The command behind `make bench`."""
+
+import signal
+from pathlib import Path
+
+import click
+
+from discovery import DiscoveryError
+from discovery._url import parse_url
+
+from . import faults, load, memory, recovery, routing, speed, stalls
+from .bench import FULL, QUICK, Bench
+from .plots import plot
+from .registries import KINDS
+from .report import report
+
+SECTIONS = {
+    "speed": speed.run,
+    "recovery": recovery.run,
+    "watchers": load.fan_out,
+    "idle": load.idle,
+    "proofs": load.proofs,
+    "stalls": stalls.run,
+    "memory": memory.run,
+    "routing": routing.run,
+    "faults": faults.run,
+}
+
+
+@click.command()
+@click.option("--quick", is_flag=True, help="One round at small sizes, without the faults.")
+@click.option(
+    "--url",
+    multiple=True,
+    help="Use your own registry, under a scratch name that is removed afterwards. It gets up to"
+    " 40,000 instances and 200 watchers, but no fault. Give one for etcd, for Consul, or for each.",
+)
+@click.option("--backend", multiple=True, type=click.Choice(list(KINDS)), help="Default: all.")
+@click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), help="Default: all.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="build/bench",
+    show_default=True,
+    help="The folder for results.json, results.md and the plots.",
+)
+def main(quick: bool, url: list[str], backend: list[str], only: list[str], out: Path) -> None:
+    """Measure this library beside the bare clients."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up after either
+    out.mkdir(parents=True, exist_ok=True)
+    try:
+        urls = {parse_url(each).backend: each for each in url}
+        if len(urls) < len(url) or not urls.keys() <= {"etcd", "consul"}:
+            raise click.UsageError("--url takes one etcd:// URL, one consul:// URL, or one of each")
+        bench = Bench(QUICK if quick else FULL, list(backend or urls or KINDS), urls)
+        try:
+            for name in only or [name for name in SECTIONS if not (quick and name == "faults")]:
+                SECTIONS[name](bench)
+        finally:
+            _write(bench, out)  # also what there is of a run that was cut short
+    except DiscoveryError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _write(bench: Bench, out: Path) -> None:
+    if bench.results.samples:
+        bench.results.save(out / "results.json")
+        (out / "results.md").write_text(tables := report(bench.results), encoding="utf-8")
+        plot(bench.results, out)
+        click.echo(tables)
+        bench.say(f"written to {out}")
+
+
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks")

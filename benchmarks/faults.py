@@ -1,0 +1,165 @@
+"""Which faults each contender notices and survives, and how soon.
+
+Each fault has servers of its own, and all run at once, since they consist of waiting.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import attrs
+
+import discovery
+from discovery._local import Server
+from tests.support.proxies import Cable
+from tests.support.waiting import crash, eventually
+
+from . import worker
+from .bench import Bench, contenders, hire
+from .registries import KINDS, Place, Registry, Written, open_registry
+from .results import Series
+
+SIZE = 100
+PATIENCE = 25.0  # how long a fault lasts, and how long a contender has afterwards
+
+
+@attrs.frozen
+class Fault:
+    """`strike` returns what ends the fault, or None if it is over or will never end."""
+
+    name: str
+    strike: Callable[[Registry, Cable], Callable[[], object] | None]
+    nodes: int = 1
+
+
+def _drop(registry: Registry, cable: Cable) -> None:
+    cable.drop_connections()
+
+
+def _kill(registry: Registry, cable: Cable) -> Callable[[], object]:
+    registry.cluster.kill()
+    return lambda: registry.cluster.start()
+
+
+def _freeze(registry: Registry, cable: Cable) -> Callable[[], object]:
+    server = registry.cluster.server
+    server.freeze()
+    return lambda: server.thaw()
+
+
+def _swallow(registry: Registry, cable: Cable) -> Callable[[], object]:
+    cable.swallow()
+    return lambda: cable.mend()
+
+
+def _lose_quorum(registry: Registry, cable: Cable) -> Callable[[], object]:
+    for server in registry.cluster.servers[1:]:
+        server.kill()
+    return lambda: registry.cluster.start()
+
+
+def _kill_member(registry: Registry, cable: Cable) -> None:
+    _behind(cable, registry).kill()
+
+
+def _freeze_member(registry: Registry, cable: Cable) -> None:
+    _behind(cable, registry).freeze()
+
+
+def _behind(cable: Cable, registry: Registry) -> Server:
+    servers: list[Server] = registry.cluster.servers
+    return next(server for server in servers if server.port == cable.upstream[1])
+
+
+def _restore(registry: Registry, cable: Cable) -> None:
+    registry.cluster.restore()
+
+
+FAULTS = [
+    Fault("dropped connection", _drop),
+    Fault("server down", _kill),
+    Fault("server frozen", _freeze),
+    Fault("black hole", _swallow),
+    Fault("no quorum", _lose_quorum, nodes=3),
+    Fault("failover: member killed", _kill_member, nodes=3),
+    Fault("failover: member frozen", _freeze_member, nodes=3),
+    Fault("restored backup", _restore),
+]
+
+
+def run(bench: Bench) -> None:
+    kinds = [kind for kind in bench.kinds if kind not in bench.urls]
+    for _ in bench.rounds("faults", most=3):
+        trials = [(kind, fault) for kind in kinds if kind != "memory" for fault in FAULTS]
+        ready, one_at_a_time = threading.Barrier(len(trials) or 1), threading.Lock()
+        with ThreadPoolExecutor(len(trials) + len(KINDS), "fault") as pool:
+            jobs = [pool.submit(_trial, bench, *trial, one_at_a_time, ready) for trial in trials]
+            jobs += [pool.submit(_crash, bench, kind) for kind in kinds]
+            try:
+                for job in jobs:
+                    job.result()
+            finally:
+                ready.abort()
+
+
+def _trial(
+    bench: Bench, kind: str, fault: Fault, setting_up: threading.Lock, ready: threading.Barrier
+) -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(ready.abort)  # if this fails early, the others must not wait for it
+        with setting_up:
+            registry = stack.enter_context(open_registry(kind, nodes=fault.nodes))
+            cluster, place = registry.cluster, registry.new_service(SIZE)
+            if fault.strike is _restore:
+                cluster.back_up()
+            # Only in a failover do contenders know of more servers than the one that they are on.
+            failover = fault.name.startswith("failover")
+            first, *rest = [*cluster.followers(), cluster.leader()] if failover else cluster.servers
+            cable = stack.enter_context(Cable(kind, first))
+            url = ",".join([cable.url, *(server.address for server in rest if failover)])
+            place = attrs.evolve(place, url=url)
+            hired = [stack.enter_context(hire(each, place)) for each in contenders(registry)]
+            for each in hired:
+                each.call(worker.sync)
+            for _ in range(20):
+                written = eventually(lambda: _try_change(registry, place))
+            assert all(each.call(worker.delay, written) for each in hired)
+            if failover:
+                registry.write_through(cluster.servers.index(rest[-1]))
+        ready.wait()
+        struck_at = time.monotonic()
+        if end := fault.strike(registry, cable):
+            time.sleep(PATIENCE)
+            complaints = [each.call(worker.complained_at) for each in hired]
+            end()
+        written = eventually(lambda: _try_change(registry, place))
+        delays = [each.call(worker.delay, written, PATIENCE) for each in hired]
+        if not end:
+            complaints = [each.call(worker.complained_at) for each in hired]
+        for each, complained_at, delay in zip(hired, complaints, delays, strict=True):
+            noticed = complained_at - struck_at if complained_at < math.inf else None
+            bench.results.add(Series("noticed after, s", kind, each.name, fault.name), noticed)
+            bench.results.add(Series("current again after, s", kind, each.name, fault.name), delay)
+
+
+def _try_change(registry: Registry, place: Place) -> Written | None:
+    with contextlib.suppress(discovery.Unavailable):
+        return registry.change(place, SIZE)
+    return None
+
+
+def _crash(bench: Bench, kind: str) -> None:
+    """The owner stops without a word, right after it has registered."""
+    with open_registry(kind) as registry, discovery.Client(registry.url) as client:
+        watcher, owner = client.watch_service("crashing"), discovery.Client(registry.url)
+        owner.register(discovery.Instance("crashing", "127.0.0.1", 80)).wait_ready(30)
+        eventually(watcher.snapshot)
+        crash(owner)
+        crashed_at = time.monotonic()
+        eventually(lambda: not watcher.snapshot())
+        series = Series("crashed instance dropped after, s", kind, "discovery", "ttl=10")
+        bench.results.add(series, time.monotonic() - crashed_at)
+        owner.close()

@@ -1,0 +1,113 @@
+"""What watchers cost the server and their own process: with changes, and without."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+
+from . import worker
+from .bench import Bench, contenders, hire
+from .contender import Discovery
+from .registries import Registry
+from .results import Series, percentile
+
+SIZE = 100
+IDLE_WATCHES = 50
+UNRELATED_PER_SECOND = 20
+
+
+def fan_out(bench: Bench) -> None:
+    """Each watcher has a client and a connection of its own, as it would in a worker."""
+    for registry in bench.registries("etcd", "consul", "memory"):
+        place = registry.new_service(SIZE)
+        cases = [(n, each) for n in bench.scale.watchers for each in contenders(registry)[:2]]
+        for _ in bench.rounds(f"{registry.kind}: many watchers", most=3):
+            for watchers, contender in bench.shuffled(cases):
+                writes = max(
+                    10, bench.scale.writes * (3 if registry.kind == "etcd" else 1) // watchers
+                )
+                with hire(contender, place, watchers) as hired:
+                    hired.call(worker.sync)
+                    hired.call(worker.delay, registry.change(place, SIZE))
+                    before = registry.server_cpu()
+                    delays = [
+                        hired.call(worker.delay, registry.change(place, SIZE))
+                        for _ in range(writes)
+                    ]
+                    after = registry.server_cpu()
+                series = Series(
+                    "delay to the last watcher, ms", registry.kind, hired.name, watchers
+                )
+                heard = [delay for delay in delays if delay]
+                p50 = percentile(heard, 0.5) if len(heard) == writes else None
+                bench.results.add(series, p50, 1e3)
+                if before and after:
+                    series = series._replace(measure="server CPU per change, ms")
+                    bench.results.add(series, (after - before) / writes, 1e3)
+
+
+def idle(bench: Bench) -> None:
+    """One client with many watches. The full window is long enough to hold their audits."""
+    for registry in bench.registries("etcd", "consul"):
+        bench.say(f"{registry.kind}: {IDLE_WATCHES} idle watches")
+        places = [registry.new_service(10) for _ in range(IDLE_WATCHES)]
+        with contextlib.ExitStack() as stack:
+            rounds = range(min(3, bench.scale.rounds))  # at once, in a process each
+            hired = [stack.enter_context(hire(Discovery, places[0])) for _ in rounds]
+            for each in hired:
+                each.call(_watch_all, [place.service for place in places])
+            time.sleep(1)
+            before = [each.call(worker.cpu) for each in hired]
+            time.sleep(bench.scale.idle_seconds)
+            for each, start in zip(hired, before, strict=True):
+                series = Series("idle CPU, % of a core", registry.kind, each.name, IDLE_WATCHES)
+                used = each.call(worker.cpu) - start
+                bench.results.add(series, used / bench.scale.idle_seconds, 100)
+
+
+def _watch_all(team: worker.Team, services: list[str]) -> None:
+    assert isinstance(team[0], Discovery)
+    for service in services:
+        team[0].client.watch_service(service).wait_ready()
+
+
+def proofs(bench: Bench) -> None:
+    """Watchers of a quiet service while other keys are written: the worst case for the proofs."""
+    for registry in bench.registries("etcd", "consul", own=True):
+        with _writing_elsewhere(registry):
+            for size in (size for size in bench.sizes(registry) if size <= 10_000):
+                # At 10,000 instances, 200 watchers and their server do not fit on a small machine.
+                watchers = bench.scale.watchers[-1] // (10 if size == 10_000 else 1)
+                bench.say(f"{registry.kind}: proofs for {watchers} watchers of {size} instances")
+                place = registry.new_service(size)
+                alone = _server_load(registry, bench.scale.load_seconds / 2)
+                with hire(Discovery, place, watchers) as hired:
+                    hired.call(worker.sync)
+                    for _ in range(min(2, bench.scale.rounds)):
+                        load = _server_load(registry, bench.scale.load_seconds) - alone
+                        measure = "server CPU for one watcher's proofs, % of a core"
+                        series = Series(measure, registry.kind, hired.name, size)
+                        bench.results.add(series, load / watchers, 100)
+
+
+def _server_load(registry: Registry, seconds: float) -> float:
+    before = registry.server_cpu() or 0.0
+    time.sleep(seconds)
+    return ((registry.server_cpu() or 0.0) - before) / seconds
+
+
+@contextlib.contextmanager
+def _writing_elsewhere(registry: Registry) -> Iterator[None]:
+    done = threading.Event()
+
+    def write() -> None:
+        while not done.wait(1 / UNRELATED_PER_SECOND):
+            registry.write_elsewhere()
+
+    thread = threading.Thread(target=write, name="unrelated writer")
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

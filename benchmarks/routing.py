@@ -1,0 +1,93 @@
+"""Choosing an instance, beside a tuple under a lock and beside uhashring."""
+
+import threading
+import time
+import timeit
+from collections.abc import Callable, Sequence
+
+import uhashring
+
+import discovery
+from discovery.testing import MemoryRegistry
+
+from .bench import Bench
+from .registries import host_of
+from .results import Series
+
+RING_SIZE = 1_000
+KEYS = [f"user-{n}" for n in range(20_000)]
+UPDATES = 10
+
+
+class LockedTuple:
+    """The least that a round robin of one's own would do."""
+
+    def __init__(self, items: Sequence[object]) -> None:
+        self._items, self._turn, self._lock = tuple(items), 0, threading.Lock()
+
+    def select(self) -> object:
+        with self._lock:
+            self._turn += 1
+            return self._items[self._turn % len(self._items)]
+
+
+def run(bench: Bench) -> None:
+    """These need no server and no second thread, so the contenders take turns in one process."""
+    bench.say("select()")
+    for size in bench.scale.sizes:
+        with MemoryRegistry() as registry:
+            even, weighted = _service(registry, "even", size, 1), _service(registry, "odd", size, 3)
+            pickers = {
+                "discovery": even,
+                "discovery, unequal weights": weighted,
+                "a tuple under a lock": LockedTuple(range(size)),
+            }
+            for _ in range(bench.scale.rounds):
+                for name, picker in bench.shuffled(list(pickers.items())):
+                    timer = timeit.Timer("picker.select()", globals={"picker": picker})
+                    best = min(timer.repeat(5, 20_000)) / 20_000
+                    bench.results.add(Series("select(), ns", "any", name, size), best, 1e9)
+    for _ in bench.rounds("consistent hashing"):
+        _hashing(bench)
+
+
+def _service(
+    registry: MemoryRegistry, name: str, size: int, weights: int
+) -> discovery.ServiceWatcher:
+    for number in range(size):
+        registry.add(name, f"{host_of(number)}:80", weight=1 + number % weights)
+    watcher = registry.client().watch_service(name)
+    watcher.wait_ready(60)
+    return watcher
+
+
+def _hashing(bench: Bench) -> None:
+    def note(measure: str, contender: str, value: float) -> None:
+        bench.results.add(Series(measure, "any", contender, RING_SIZE), value)
+
+    with MemoryRegistry() as registry:
+        watcher = _service(registry, "api", RING_SIZE, 1)
+        ring = uhashring.HashRing([instance.address for instance in watcher.snapshot().values()])
+        lookups: dict[str, Callable[[], object]] = {
+            "discovery": lambda: [watcher.select(key=key) for key in KEYS],
+            "uhashring": lambda: [ring.get_node(key) for key in KEYS],
+        }
+        for name, look_up in bench.shuffled(list(lookups.items())):
+            best = min(timeit.repeat(look_up, number=1, repeat=4))
+            note("select(key=), µs", name, best / len(KEYS) * 1e6)
+
+        # From the changed membership to the first answer by it, with every ring in use.
+        ours, theirs = [], []
+        for number in range(RING_SIZE, RING_SIZE + UPDATES):
+            address = f"{host_of(number)}:80"
+            registry.add("api", address)
+            started = time.perf_counter()
+            watcher.select(key="k")
+            ours.append(time.perf_counter() - started)
+            assert len(watcher.snapshot()) == number + 1
+            started = time.perf_counter()
+            ring.add_node(address)
+            ring.get_node("k")
+            theirs.append(time.perf_counter() - started)
+        note("ring update, ms", "discovery", sum(ours) / UPDATES * 1e3)
+        note("ring update, ms", "uhashring", sum(theirs) / UPDATES * 1e3)

@@ -1,0 +1,86 @@
+"""What the library sets out to reach. A ratio is taken within each round."""
+
+from typing import NamedTuple
+
+from .results import Results, Series
+
+SIZES = (100, 1_000, 10_000, 100_000)
+
+
+class Target(NamedTuple):
+    what: str
+    limit: float
+    ours: Series
+    over: Series | None = None
+    """What `ours` is divided by. Without it, the limit is in the measure's own unit."""
+
+    def values(self, results: Results) -> list[float]:
+        """Empty if the run did not measure it."""
+        if self.over is None:
+            return results.finished(self.ours)
+        ours, theirs = results.samples.get(self.ours, ()), results.samples.get(self.over, ())
+        return [a / b for a, b in zip(ours, theirs, strict=False) if a and b]
+
+
+def _ours(measure: str, backend: str, case: int) -> Series:
+    return Series(measure, backend, "discovery", case)
+
+
+def _beside(peer: str, what: str, limit: float, ours: Series) -> Target:
+    return Target(f"{what}, over {peer}", limit, ours, ours._replace(contender=peer))
+
+
+_DELAY, _SYNC = "delay p50, ms", "first sync, ms"
+_BURST, _CHANGE = "client CPU per event in a burst, µs", "client CPU per single change, ms"
+_BARE = {"etcd": "python-etcd3", "consul": "py-consul"}
+_GROWTH = "resident MiB after so many events"
+
+TARGETS = [
+    _beside("python-etcd3", "etcd delay, 1,000 instances", 1.15, _ours(_DELAY, "etcd", 1_000)),
+    Target(
+        "etcd delay at 100,000 instances, over that at 100",
+        1.3,
+        _ours(_DELAY, "etcd", 100_000),
+        _ours(_DELAY, "etcd", 100),
+    ),
+    _beside("python-etcd3", "etcd CPU per event in a burst", 1.0, _ours(_BURST, "etcd", 1_000)),
+    _beside("py-consul", "Consul delay, 1,000 instances", 0.8, _ours(_DELAY, "consul", 1_000)),
+    _beside("py-consul", "Consul client CPU per change", 0.33, _ours(_CHANGE, "consul", 1_000)),
+    *(
+        _beside(peer, f"{kind} first sync, 10,000 instances", 1.0, _ours(_SYNC, kind, 10_000))
+        for kind, peer in _BARE.items()
+    ),
+    *(
+        _beside("a tuple under a lock", f"select(), {n:,}", 2.0, _ours("select(), ns", "any", n))
+        for n in SIZES
+    ),
+    *(
+        Target(
+            f"select() with unequal weights, {n:,}, over the same",
+            2.0,
+            Series("select(), ns", "any", "discovery, unequal weights", n),
+            Series("select(), ns", "any", "a tuple under a lock", n),
+        )
+        for n in (SIZES[0], SIZES[-1])
+    ),
+    _beside("uhashring", "select(key=), 1,000", 1.0, _ours("select(key=), µs", "any", 1_000)),
+    _beside("uhashring", "ring update", 0.1, _ours("ring update, ms", "any", 1_000)),
+    *(
+        Target(f"{kind}: 50 idle watches, % of a core", 1, _ours("idle CPU, % of a core", kind, 50))
+        for kind in _BARE
+    ),
+    *(
+        Target(
+            f"{kind}: resident bytes per instance",
+            1024,
+            _ours("resident bytes per instance", kind, 10_000),
+        )
+        for kind in _BARE
+    ),
+    Target(
+        "memory after 1,000,000 events, over that after 100,000",
+        1.05,
+        _ours(_GROWTH, "etcd", 1_000_000),
+        _ours(_GROWTH, "etcd", 100_000),
+    ),
+]
