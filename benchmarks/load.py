@@ -73,6 +73,7 @@ def _watch_all(team: worker.Team, services: list[str]) -> None:
 
 def proofs(bench: Bench) -> None:
     """Watchers of a quiet service while other keys are written: the worst case for the proofs."""
+    seconds = bench.scale.load_seconds
     for registry in bench.registries("etcd", "consul", own=True):
         with _writing_elsewhere(registry):
             for size in (size for size in bench.sizes(registry) if size <= 10_000):
@@ -80,14 +81,15 @@ def proofs(bench: Bench) -> None:
                 watchers = bench.scale.watchers[-1] // (10 if size == 10_000 else 1)
                 bench.say(f"{registry.kind}: proofs for {watchers} watchers of {size} instances")
                 place = registry.new_service(size)
-                alone = _server_load(registry, bench.scale.load_seconds / 2)
                 with hire(Discovery, place, watchers) as hired:
                     hired.call(worker.sync)
-                    for _ in range(min(2, bench.scale.rounds)):
-                        load = _server_load(registry, bench.scale.load_seconds) - alone
-                        measure = "server CPU for one watcher's proofs, % of a core"
-                        series = Series(measure, registry.kind, hired.name, size)
-                        bench.results.add(series, load / watchers, 100)
+                    time.sleep(seconds)  # until the server is done with what was written
+                    loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
+                alone = _server_load(registry, seconds / 2)
+                for load in loads:
+                    measure = "server CPU for one watcher's proofs, % of a core"
+                    series = Series(measure, registry.kind, hired.name, size)
+                    bench.results.add(series, (load - alone) / watchers, 100)
 
 
 def _server_load(registry: Registry, seconds: float) -> float:

@@ -1,6 +1,8 @@
-"""Resident memory: for each instance, and over a long run of replacements."""
+"""Memory: for each instance, and over a long run of replacements."""
 
 import gc
+import time
+import tracemalloc
 
 import psutil
 
@@ -18,16 +20,17 @@ def run(bench: Bench) -> None:
         size = min(10_000, bench.scale.sizes[-1])
         tiny, large = registry.new_service(1), registry.new_service(size)
         for _ in bench.rounds(f"{registry.kind}: memory", most=3):
-            with hire(Discovery, tiny) as hired:
-                hired.call(worker.sync)  # so that threads and connections are not counted
-                before = hired.call(_resident)
-                hired.call(_route_by, large.service, 0)
-                revision = 0
-                for _ in range(3):
-                    registry.change(large, size)
-                    revision = hired.call(_route_by, large.service, revision)
-                series = Series("resident bytes per instance", registry.kind, hired.name, size)
-                bench.results.add(series, (hired.call(_resident) - before) / size)
+            for measure, gauge in (("heap", _heap), ("resident", _resident)):
+                with hire(Discovery, tiny) as hired:
+                    hired.call(worker.sync)  # so that threads and connections are not counted
+                    before = hired.call(gauge)
+                    revision = hired.call(_route_by, large.service, 0)
+                    for _ in range(3):
+                        registry.change(large, size)
+                        revision = hired.call(_route_by, large.service, revision)
+                    used = hired.call(gauge) - before
+                series = Series(f"{measure} bytes per instance", registry.kind, hired.name, size)
+                bench.results.add(series, used / size)
         if registry.kind == "etcd" and registry.cluster:
             bench.say(f"etcd: memory over {bench.scale.events:,} events")
             _replace_all_along(bench, registry, registry.new_service(CHURNING))
@@ -59,6 +62,16 @@ def _route_by(team: worker.Team, service: str, after: int) -> int:
     return revision
 
 
+def _heap(team: worker.Team) -> int:
+    """What Python's objects have taken since the first call."""
+    time.sleep(0.5)  # until the watch is waiting again
+    tracemalloc.start()
+    gc.collect()
+    return tracemalloc.get_traced_memory()[0]
+
+
 def _resident(team: worker.Team) -> int:
+    """This includes what the allocator keeps of buffers that were freed."""
+    time.sleep(0.5)
     gc.collect()
     return psutil.Process().memory_info().rss

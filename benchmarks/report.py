@@ -21,7 +21,9 @@ def _targets(results: Results) -> list[list[str]]:
     rows = []
     for target in TARGETS:
         if values := target.values(results):
-            verdict = "met" if statistics.median(values) <= target.limit else "**missed**"
+            finished = [value for value in values if value is not None]
+            met = finished == values and statistics.median(finished) <= target.limit
+            verdict = "met" if met else "**missed**"
             rows.append([target.what, f"{target.limit:g}", _cell(values), verdict])
     return rows
 

@@ -14,12 +14,13 @@ class Target(NamedTuple):
     over: Series | None = None
     """What `ours` is divided by. Without it, the limit is in the measure's own unit."""
 
-    def values(self, results: Results) -> list[float]:
-        """Empty if the run did not measure it."""
+    def values(self, results: Results) -> list[float | None]:
+        """Empty if the run did not measure it, and None for a round that we did not finish."""
+        ours = results.samples.get(self.ours, [])
         if self.over is None:
-            return results.finished(self.ours)
-        ours, theirs = results.samples.get(self.ours, ()), results.samples.get(self.over, ())
-        return [a / b for a, b in zip(ours, theirs, strict=False) if a and b]
+            return ours
+        theirs = results.samples.get(self.over, [])
+        return [a and a / b for a, b in zip(ours, theirs, strict=False) if b]
 
 
 def _ours(measure: str, backend: str, case: int) -> Series:
@@ -71,10 +72,11 @@ TARGETS = [
     ),
     *(
         Target(
-            f"{kind}: resident bytes per instance",
+            f"{kind}: {memory} bytes per instance",
             1024,
-            _ours("resident bytes per instance", kind, 10_000),
+            _ours(f"{memory} bytes per instance", kind, 10_000),
         )
+        for memory in ("heap", "resident")
         for kind in _BARE
     ),
     Target(

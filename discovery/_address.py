@@ -5,17 +5,17 @@ import re
 
 from ._errors import ConfigError
 
-_HOST_NAME = re.compile(r"[\w.-]{1,253}")
+is_host_name = re.compile(r"[\w.-]{1,253}").fullmatch
 
 
 def check_host(host: object) -> str:
     """Return a host name or IP address, without brackets, that is safe to put in a URL."""
     if isinstance(host, str):
-        if _HOST_NAME.fullmatch(host):
+        if is_host_name(host):
             return host
         bare = host[1:-1] if host[:1] + host[-1:] == "[]" else host
         address, percent, zone = bare.partition("%")
-        if _is_ipv6(address) and (not percent or _HOST_NAME.fullmatch(zone)):
+        if _is_ipv6(address) and (not percent or is_host_name(zone)):
             return bare
     raise ConfigError(f"{host!r} is not a host name or IP address")
 

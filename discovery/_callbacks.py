@@ -1,12 +1,12 @@
 """Where user code runs when it does not run on a watch thread."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from ._clock import now
+from ._process import current_pid
 from ._thread import park_if_inherited
 from ._timer import Task, Timer
 
@@ -35,7 +35,7 @@ class CallbackPool:
 
     def __init__(self, timer: Timer) -> None:
         self._timer = timer
-        self._pid = os.getpid()
+        self._pid = current_pid()
         self._lock = threading.RLock()
         self._waiting: dict[Task, float] = {}
         self._threads: set[threading.Thread] = set()

@@ -1,13 +1,13 @@
 """Failover: which endpoint the next request goes to."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Iterator
 
 import attrs
 
 from ._errors import Closed, DiscoveryError, Overloaded, Unavailable
+from ._process import current_pid
 from ._url import Endpoint
 from .backend import Backend, Connection
 
@@ -35,7 +35,7 @@ class Endpoints:
         self._current: Link | None = None
         self._open: set[Link] = set()
         self._closed = False
-        self._pid = os.getpid()
+        self._pid = current_pid()
 
     def __len__(self) -> int:
         return len(self.all)
@@ -83,7 +83,7 @@ class Endpoints:
             link.connection.close()
 
     def _acquire(self) -> Link:
-        if os.getpid() != self._pid:  # under gevent, a thread lives on in a forked child
+        if current_pid() != self._pid:  # under gevent, a thread lives on in a forked child
             raise Closed("the connection belongs to the parent process")
         with self._lock:
             if self._current is None:

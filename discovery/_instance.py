@@ -1,11 +1,12 @@
 """One running copy of a service."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import attrs
 
-from ._address import check_host, check_port, join_address
+from ._address import check_host, check_port, is_host_name, join_address
 from ._errors import ConfigError
 
 MAX_WEIGHT = 65535  # Consul's, and that of a DNS SRV record
@@ -102,3 +103,44 @@ class Instance:
     def address(self) -> str:
         """`host:port`, ready to be put in a URL."""
         return join_address(self.host, self.port)
+
+
+class _Draft(Instance):
+    """An `Instance` before it is frozen."""
+
+    __slots__ = ()
+    __init__ = object.__init__
+    __setattr__ = object.__setattr__
+    __delattr__ = object.__delattr__
+
+
+def assemble(
+    name: str,
+    host: str,
+    port: int,
+    id: str,
+    tags: tuple[str, ...],
+    meta: Mapping[str, str],
+    weight: int,
+    draining: bool,
+) -> Instance:
+    """An instance from fields of the right types, several times as fast as by its constructor.
+
+    It is for decoders, whose parser has checked the types. Values are still checked.
+    """
+    if not (name and id and 0 < port < 65536 and 0 < weight <= MAX_WEIGHT and is_host_name(host)):
+        return Instance(
+            name, host, port, id=id, tags=tags, meta=meta, weight=weight, draining=draining
+        )
+    draft: Any = _Draft()
+    draft.name, draft.host, draft.port = name, host, port
+    draft.id, draft.weight, draft.draining = id, weight, draining
+    draft.tags, draft.meta = _shared(tags, *meta.items())
+    draft.__class__ = Instance
+    return draft  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(tags: tuple[str, ...], *meta: tuple[str, str]) -> tuple[tuple[str, ...], _Meta]:
+    """Most of a service's instances have the same labels, and can share one copy."""
+    return tags, _Meta(meta)

@@ -32,21 +32,26 @@ class Layout:
         if isinstance(target, Prefix):
             return Entry
         name, start = target.name, len(self.prefix(target))
+        most, depth = self._settings.max_record_bytes, self._settings.max_record_depth
+        read = self._custom if self._settings.decode else decode_instance
+        too_large = Malformed(f"it is over max_record_bytes={most}")
+        new = tuple.__new__  # twice as fast as Entry(...)
 
         def decode(path: str, value: bytes | None, version: int) -> Entry:
             id = path[start:]
-            return Entry(id, None if value is None else self._instance(name, id, value), version)
+            if value is None:
+                return new(Entry, (id, None, version))
+            instance = too_large if len(value) > most else read(name, id, value, depth)
+            return new(Entry, (id, instance, version))
 
         return decode
 
-    def _instance(self, name: str, id: str, value: bytes) -> Instance | Malformed:
-        settings = self._settings
-        if len(value) > settings.max_record_bytes:
-            return Malformed(f"it is over max_record_bytes={settings.max_record_bytes}")
+    def _custom(self, name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
+        assert self._settings.decode
         try:
-            custom = settings.decode(name, id, value) if settings.decode else None
+            custom = self._settings.decode(name, id, value)
         except Exception as error:
             return Malformed(f"decode= raised {type(error).__name__}: {error}"[:200])
         if custom is None:
-            return decode_instance(name, id, value, settings.max_record_depth)
+            return decode_instance(name, id, value, max_depth)
         return custom if isinstance(custom, Instance) else Malformed("decode= gave no Instance")

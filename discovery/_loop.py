@@ -10,8 +10,7 @@ A stream that is silent cannot be told from one that is dead, so this thread nev
 own. The prover does (see _prover.py), and interrupts it with the reason.
 """
 
-from collections.abc import Mapping
-from typing import Any, Generic
+from typing import Generic
 
 from ._backoff import Backoff, jitter
 from ._clock import now
@@ -19,10 +18,11 @@ from ._endpoints import Endpoints, Link
 from ._errors import Diverged, HistoryGone, Overloaded, Refused, Unavailable, as_discovery_error
 from ._mirror import Mirror
 from ._prover import Feed, Prover
+from ._quota import Quota
 from ._settings import Settings
 from ._snapshot import V
 from ._thread import StepThread
-from .backend import Batch, Connection, Prefix, Target
+from .backend import Batch, Connection, Target
 
 IDLE_REPLY_PAUSE = 0.05
 
@@ -42,12 +42,12 @@ class WatchLoop(Generic[V]):
         self._settings = settings
         self._endpoints = endpoints
         self._prover = prover
+        self._quota = Quota(target, mirror.replica, settings)
         self._backoff = Backoff(reset_after=settings.ttl)
         self._feed: Feed | None = None
         self._must_read = True
         self._values_in_doubt = False
         self._hurry = True
-        self._bytes = 0
         self._audit_at = self._next_audit()
         self.thread = StepThread(f"watch {target}", self._attempt)
 
@@ -163,14 +163,5 @@ class WatchLoop(Generic[V]):
             self.thread.pause(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
 
     def _commit(self, batch: Batch, read_at: float | None = None) -> None:
-        held = self._replica.position.size if self._replica.position else 0
-        if held + len(batch.entries) > self._settings.max_entries:
-            self._settings.check_size(self._target, entries=self._replica.size_after(batch))
-        if isinstance(self._target, Prefix):
-            before: Mapping[str, Any] = {} if batch.complete else self._replica.snapshot or {}
-            size = 0 if batch.complete else self._bytes
-            for key, value, _ in batch.entries:
-                size += len(value or b"") - len(before.get(key, b""))
-            self._settings.check_size(self._target, size=size)
-            self._bytes = size
+        self._quota.admit(batch)
         self._mirror.commit(batch, read_at)

@@ -23,6 +23,8 @@ from ._mirror import Mirror
 from ._thread import StepThread
 from .backend import Position, Stream, Target
 
+LARGE = 1000  # entries, from which on a confirmation costs the server more than its round trip
+
 
 class Verdict(enum.Enum):
     REACHED = enum.auto()
@@ -84,6 +86,8 @@ class Prover:
         self._period = period
         self._lock = threading.Lock()
         self._feeds: set[Feed] = set()
+        self._shared: tuple[Link, Mark] | None = None
+        self._pace = period
         self.thread = StepThread("prover", self._step)
 
     @contextlib.contextmanager
@@ -110,10 +114,13 @@ class Prover:
             return [feed for feed in self._feeds if not feed.interrupted]
 
     def _step(self) -> float | None:
+        # Proofs that are nearly due start now. So they fall into step, and share a wake-up.
+        self._pace, self._shared = jitter(self._period), None
         for feed in sorted(self._active(), key=lambda feed: feed.look_at):
+            early = 0.0 if feed.mark else self._period / 4
             if feed.audit_due_at <= now():
                 feed.interrupt(None)
-            elif feed.look_at <= now() and not feed.interrupted:
+            elif feed.look_at - early <= now() and not feed.interrupted:
                 try:
                     delay = self._look(feed)
                     feed.look_at = now() + delay
@@ -132,11 +139,11 @@ class Prover:
             )
             return self._period / 2
         if feed.mark is None:
-            held, asked = self._position(feed), now()
-            feed.mark = Mark(asked, feed.link.connection.probe(feed.target))
+            held = self._position(feed)
+            feed.mark = self._take_mark(feed, held)
             if feed.mark.revision < held.revision:
                 if self._confirm(feed):
-                    return jitter(self._period)
+                    return self._pace
                 raise Diverged(
                     f"{feed.link.endpoint} went back from revision {held.revision} to"
                     f" {feed.mark.revision}: the cluster was wiped or restored. Reading it again."
@@ -147,15 +154,28 @@ class Prover:
             if not feed.interrupted:
                 feed.mirror.replica.prove(mark.taken_at)
                 self._proven(feed)
-            return jitter(self._period) - (now() - mark.taken_at)
+            return self._pace - (now() - mark.taken_at)
         if verdict is not Verdict.MOVING and self._confirm(feed):
-            return self._period / 2
+            # etcd reads every key for that, so a large target is confirmed half as often.
+            return self._pace * (1.5 if self._position(feed).size >= LARGE else 0.5)
         if verdict is Verdict.STUCK:
             raise Diverged(
                 f"the stream from {feed.link.endpoint} is open, but does not deliver the changes"
                 f" up to revision {mark.revision}. Reading them instead."
             )
         return self._period / 2
+
+    def _take_mark(self, feed: Feed, held: Position) -> Mark:
+        """Another watch's mark will do, unless this watch is past it and could not judge by it."""
+        if self._shared:
+            link, mark = self._shared
+            recent = now() - mark.taken_at < self._period / 4
+            if link is feed.link and recent and mark.revision >= held.revision:
+                return Mark(mark.taken_at, mark.revision)
+        mark = Mark(now(), feed.link.connection.probe(feed.target))
+        if feed.link.connection.has_one_revision:
+            self._shared = feed.link, mark
+        return mark
 
     def _confirm(self, feed: Feed) -> bool:
         """Moving the cursor up also keeps a quiet target ahead of compaction."""

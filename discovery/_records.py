@@ -2,14 +2,14 @@
 
 import codecs
 import json
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import msgspec
 
 from ._address import split_address
 from ._errors import ConfigError
-from ._instance import Instance
+from ._instance import Instance, assemble
 
 FORMAT_VERSION = 1
 
@@ -70,8 +70,47 @@ def encode_record(record: Record) -> bytes:
         raise ConfigError(f"{instance.id!r} has a tag or meta that is not valid text") from error
 
 
+class _Ours(msgspec.Struct, forbid_unknown_fields=True, frozen=True, gc=False):
+    v: int = FORMAT_VERSION
+    tags: tuple[str, ...] = ()
+    meta: dict[str, str] = {}
+    weight: int = 1
+    draining: bool = False
+    owner: str | None = None
+    incarnation: str = ""
+
+
+class _Usual(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """Exactly what `encode_record` writes, or Go without metadata."""
+
+    Addr: str
+    Op: Literal[0] = 0
+    Metadata: None = None
+    discovery: _Ours = _Ours()
+
+
+_decode_usual = msgspec.json.Decoder(_Usual).decode
+_USUAL_DEPTH = 3
+
+
 def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> Instance | Malformed:
     """Read our own format, Go's, a bare `host:port`, or an object with a host and a port."""
+    try:
+        usual = _decode_usual(value)
+        host, _, port = usual.Addr.rpartition(":")
+        ours = usual.discovery
+        plain = port.isdigit() and port.isascii() and len(port) < 6 and ":" not in host
+        if plain and max_depth >= _USUAL_DEPTH:
+            return assemble(
+                name, host, int(port), id, ours.tags, ours.meta, ours.weight, ours.draining
+            )
+    except (ValueError, msgspec.DecodeError):
+        pass
+    return _decode_leniently(name, id, value, max_depth)
+
+
+def _decode_leniently(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
+    """This defines what is read. The way above is a shortcut to the same result."""
     try:
         document = _document(value)
         if value.count(b"{") + value.count(b"[") > max_depth and _depth(document) > max_depth:

@@ -3,11 +3,12 @@
 import logging
 import math
 import threading
-from typing import Generic
+from typing import Any, Generic
 
 from ._clock import Clock, now
 from ._errors import DiscoveryError, Unavailable
-from ._snapshot import Change, Snapshot, V, difference, edit
+from ._pacing import paced
+from ._snapshot import Change, Snapshot, V, edit, replace
 from ._status import Status, state_of
 from .backend import Batch, Malformed, Position
 
@@ -58,8 +59,7 @@ class Replica(Generic[V]):
         """Commit a batch, and return what it changed. A quorum read is its own proof."""
         values = self._sort_out(batch)
         if batch.complete or self.snapshot is None:
-            present = {key: value for key, value in values.items() if value is not None}
-            change = difference(self.snapshot, Snapshot(present, batch.revision))
+            change = replace(self.snapshot, values, batch.revision)
         else:
             change = edit(self.snapshot, values, batch.revision)
         snapshot = change.snapshot if change else self.snapshot
@@ -79,13 +79,8 @@ class Replica(Generic[V]):
             self.changed.notify_all()
         return change
 
-    def size_after(self, batch: Batch) -> int:
-        if batch.complete:
-            return len(batch.entries)
-        growth = sum(
-            (value is not None) - (key in self._versions) for key, value, _ in batch.entries
-        )
-        return len(self._versions) + growth
+    def holds(self, key: str) -> bool:
+        return key in self._versions
 
     def seed(self, snapshot: Snapshot[V], proven_at: float, *, from_cache: bool) -> None:
         """Start with a snapshot from another process. One from a file is STALE at any age."""
@@ -105,7 +100,7 @@ class Replica(Generic[V]):
         return len(batch.entries) == len(self._versions) and all(
             self._versions.get(key) == version
             and (value is None or value == self._skipped.get(key, self.snapshot.get(key)))
-            for key, value, version in batch.entries
+            for key, value, version in paced(batch.entries)
         )
 
     def prove(self, at: float) -> None:
@@ -134,22 +129,27 @@ class Replica(Generic[V]):
             self.closed = True
             self.changed.notify_all()
 
-    def _sort_out(self, batch: Batch) -> dict[str, V | None]:
-        """Keep the books on versions and malformed records, and return the usable values."""
+    def _sort_out(self, batch: Batch) -> dict[str, Any]:
+        """Keep the books on versions and malformed records, and return the usable values.
+
+        Only in a batch that is not complete are there removals, as None.
+        """
         known = self._skipped
         if batch.complete:
             self._versions, self._skipped = {}, {}
-        values: dict[str, V | None] = {}
-        for key, value, version in batch.entries:
-            if value is None:
-                self._versions.pop(key, None)
-            else:
-                self._versions[key] = version
-            if isinstance(value, Malformed):
+        versions, skipped = self._versions, self._skipped
+        values: dict[str, Any] = {}
+        for key, value, version in paced(batch.entries):
+            versions[key], values[key] = version, value
+            if type(value) is Malformed:
                 if known.get(key) != value:
                     log.warning("%s: skipping the record %r: %r", self.subject, key, value.reason)
-                self._skipped[key], value = value, None
-            elif self._skipped:
-                self._skipped.pop(key, None)
-            values[key] = value
+                skipped[key], values[key] = value, None
+                if batch.complete:
+                    del values[key]
+                continue
+            if value is None:
+                del versions[key]
+            if skipped:
+                skipped.pop(key, None)
         return values

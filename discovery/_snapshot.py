@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import attrs
+
+from ._pacing import paced
 
 V = TypeVar("V")
 
@@ -53,12 +55,9 @@ class Snapshot(Mapping[str, V]):
     def _merged(self) -> dict[str, V]:
         if not self._overlay:
             return self._base
-        merged = self._base.copy()
-        for key, value in self._overlay.items():
-            if value is None:
-                merged.pop(key, None)
-            else:
-                merged[key] = value
+        merged: dict[str, Any] = self._base | self._overlay
+        for key in [key for key, value in self._overlay.items() if value is None]:
+            del merged[key]
         return merged
 
 
@@ -74,46 +73,60 @@ class Change(Generic[V]):
 
 def edit(old: Snapshot[V], edits: Mapping[str, V | None], revision: int) -> Change[V] | None:
     """Apply puts and deletes (None) as one step. Return None if they alter nothing."""
-    added, updated, removed = {}, {}, {}
-    overlay = old._overlay.copy()
-    for key, value in edits.items():
-        before = old._find(key)
-        if value is None:
-            if before is None:
-                continue
-            removed[key] = before
-        elif before is None:
-            added[key] = value
-        elif before == value:
-            continue
-        else:
-            updated[key] = value
-        overlay[key] = value
+    added, updated, removed = _sort(old, edits)
     if not (added or updated or removed):
         return None
     new = Snapshot(old._base, revision)
-    new._overlay = overlay
+    new._overlay = {**old._overlay, **added, **updated, **dict.fromkeys(removed)}
     new._length = old._length + len(added) - len(removed)
-    if len(overlay) ** 2 > new._length:
+    if len(new._overlay) ** 2 > new._length:
         new._base, new._overlay = new._merged(), {}
     return _change(added, updated, removed, new)
 
 
+def replace(old: Snapshot[V] | None, entries: dict[str, V], revision: int) -> Change[V] | None:
+    """The step to exactly these entries. What has not changed stays shared with `old`."""
+    if old is None:
+        return difference(None, Snapshot(entries, revision))
+    return edit(old, _suspects(old._merged(), entries), revision)
+
+
 def difference(old: Snapshot[V] | None, new: Snapshot[V]) -> Change[V] | None:
     """The step from `old` to `new`, or None if they are equal. From nothing, all is added."""
-    after = new._merged()
     if old is None:
-        return _change(after, {}, {}, new)
-    before = old._merged()
-    added, updated = {}, {}
-    for key, value in after.items():
-        was = before.get(key)
-        if was is None:
-            added[key] = value
-        elif was is not value and was != value:
-            updated[key] = value
-    removed = {key: value for key, value in before.items() if key not in after}
+        return _change(new._merged(), {}, {}, new)
+    if old._base is new._base:
+        edits = {key: new._find(key) for key in old._overlay | new._overlay}
+    else:
+        edits = _suspects(old._merged(), new._merged())
+    added, updated, removed = _sort(old, edits)
     return _change(added, updated, removed, new) if added or updated or removed else None
+
+
+def _suspects(before: dict[str, V], after: dict[str, V]) -> dict[str, V | None]:
+    """Edits that lead from one to the other. Some may put a value that is equal to the old."""
+    edits: dict[str, V | None] = {k: v for k, v in after.items() if before.get(k) is not v}
+    if not before.keys() <= after.keys():
+        edits.update({key: None for key in before if key not in after})
+    return edits
+
+
+def _sort(
+    old: Snapshot[V], edits: Mapping[str, V | None]
+) -> tuple[dict[str, V], dict[str, V], dict[str, V]]:
+    """What the edits add, update and remove."""
+    added, updated, removed = {}, {}, {}
+    base, overlay = old._base, old._overlay
+    for key, value in paced(edits.items()):
+        before = overlay[key] if key in overlay else base.get(key)
+        if value is None:
+            if before is not None:
+                removed[key] = before
+        elif before is None:
+            added[key] = value
+        elif not (before is value or before == value):
+            updated[key] = value
+    return added, updated, removed
 
 
 def _change(

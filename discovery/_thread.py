@@ -1,11 +1,11 @@
 """The one shape that all long-lived threads have."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 
 from ._clock import now
+from ._process import current_pid
 
 log = logging.getLogger("discovery")
 
@@ -14,7 +14,7 @@ def park_if_inherited(pid: int) -> None:
     """Under gevent a "thread" lives on in a forked child. It must do nothing there, and must not
     end either: `threading` has forgotten it, and would raise.
     """
-    if os.getpid() != pid:
+    if current_pid() != pid:
         threading.Event().wait()
 
 
@@ -32,7 +32,7 @@ class StepThread:
     ) -> None:
         self._step = step
         self._finish = finish
-        self._pid = os.getpid()
+        self._pid = current_pid()
         self._woken = threading.Event()
         self._stopped = threading.Event()
         self._starting = threading.RLock()
@@ -40,7 +40,7 @@ class StepThread:
 
     @property
     def stopped(self) -> bool:
-        return self._stopped.is_set() or os.getpid() != self._pid
+        return self._stopped.is_set() or current_pid() != self._pid
 
     @property
     def started(self) -> bool:

@@ -20,8 +20,10 @@ from ._errors import (
     SessionExpired,
     Unavailable,
 )
+from ._instance import assemble
 from ._layout import Layout
 from ._member import Roster
+from ._pacing import paced
 from ._records import Key, Malformed, Record, decode_record, encode_record
 from ._settings import Settings
 from ._target import Batch, Entry, Prefix, Service, Target
@@ -53,9 +55,11 @@ __all__ = [
     "Stream",
     "Target",
     "Unavailable",
+    "assemble",
     "decode_record",
     "encode_record",
     "join_address",
+    "paced",
     "parse_endpoints",
 ]
 
@@ -95,6 +99,9 @@ class Stream(abc.ABC):
 
 class Connection(abc.ABC):
     """The way to one endpoint, used by several threads at once."""
+
+    has_one_revision: ClassVar[bool] = False
+    """Whether a probe's result holds for every target, so that watches can share it."""
 
     # Watching
 

@@ -1,16 +1,19 @@
 """The parts that are plain functions of state and time."""
 
+import itertools
 import math
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from discovery import Snapshot, State
+from discovery import Snapshot, State, _pacing
 from discovery._backoff import Backoff
+from discovery._pacing import STRIDE, paced
 from discovery._prover import Mark, Verdict
 from discovery._replica import Replica
-from discovery._snapshot import difference, edit
+from discovery._snapshot import difference, edit, replace
 from discovery.backend import Batch, Entry, Malformed
 
 
@@ -97,11 +100,14 @@ def test_snapshots_behave_as_dicts_that_never_change(first, batches):
         after = {key: value for key, value in {**model, **edits}.items() if value is not None}
         change = edit(old, edits, revision)
         assert change == difference(old, Snapshot(dict(after), revision))
+        assert change == replace(old, dict(after), revision)
         assert (change is None) == (after == model)
         if change:
             assert change.added.keys() == after.keys() - model.keys()
             assert change.removed == {key: model[key] for key in model.keys() - after.keys()}
             history.append((change.snapshot, after))
+    for (one, before), (other, after) in itertools.permutations(history[-4:], 2):
+        assert difference(one, other) == difference(Snapshot(before, 0), Snapshot(after, 0))
     for snapshot, model in history:
         assert list(snapshot.items()) == sorted(model.items())
         assert len(snapshot) == len(model)
@@ -115,3 +121,12 @@ def test_late_events_undo_a_confirmation_that_had_skipped_them():
     assert replica.status().state is State.LIVE
     replica.apply(Batch(2, [Entry("a", b"deleted again at revision 3", 2)]))
     assert (replica.status().state, replica.status().age) == (State.STALE, 20)
+
+
+@pytest.mark.parametrize("size", [0, STRIDE, STRIDE + 1, 10 * STRIDE])
+def test_a_long_loop_gives_way_but_not_without_end(size, monkeypatch):
+    pauses = []
+    clock = SimpleNamespace(sleep=pauses.append, monotonic=lambda: 0.1 * len(pauses))
+    monkeypatch.setattr(_pacing, "time", clock)
+    assert list(paced(range(size))) == list(range(size))
+    assert len(pauses) == {STRIDE + 1: 1, 10 * STRIDE: 3}.get(size, 0)

@@ -4,11 +4,11 @@ import contextlib
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from discovery import Client, ConfigError, Instance, NotReady, Refused, State
-from discovery._records import Malformed, decode_instance, decode_record
+from discovery._records import Malformed, _decode_leniently, decode_instance, decode_record
 
 from .support.proxies import Listener, http_reply, read_request
 from .support.waiting import TTL, becomes, eventually, reaches, throughout
@@ -141,6 +141,46 @@ def test_any_value_is_an_instance_or_malformed(value):
     assert isinstance(found, Instance | Malformed)
     record = decode_record("web", "a", value)
     assert record is None or record.instance == found
+
+
+ODD_ADDRESSES = [
+    "a:0",
+    "a:65536",
+    "a:000080",
+    "a: 80",
+    " a:80",
+    "a:٨٠",
+    ":80",
+    "a",
+    "a/b:1",
+    "::1:80",
+]
+USUAL = st.fixed_dictionaries(
+    {"Addr": st.sampled_from(["a:1", "10.0.0.5:65535", "[::1]:80", "é:080", *ODD_ADDRESSES])},
+    optional={
+        "Op": st.sampled_from([0, 0, 1]),
+        "Metadata": st.sampled_from([None, None, {"k": "v"}]),
+        "discovery": st.fixed_dictionaries(
+            {},
+            optional={
+                "tags": st.sampled_from([[], ["a", "b"], [1], None]),
+                "meta": st.sampled_from([{}, {"k": "v"}, {"k": "w"}, {"k": 1}]),
+                "weight": st.sampled_from([1, 65535, 0, -1, 65536, 2.0, True]),
+                "draining": st.sampled_from([False, True, 1]),
+            },
+        ),
+    },
+)
+
+
+@settings(max_examples=1000)
+@given(USUAL, st.sampled_from(["a", "a", ""]), st.sampled_from([2, 3, 32]))
+def test_the_shortcut_for_usual_records_gives_what_the_long_way_gives(document, id, depth):
+    value = json.dumps(document).encode()
+    found, expected = (f("web", id, value, depth) for f in (decode_instance, _decode_leniently))
+    assert (found, repr(found), hash(found)) == (expected, repr(expected), hash(expected))
+    with pytest.raises(AttributeError):
+        found.port = 1
 
 
 def test_a_malformed_record_is_skipped_counted_and_logged_once(etcd, connect, name, caplog):

@@ -9,11 +9,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from discovery import Balancer, ConfigError, Instance, NoInstances, Snapshot
+from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot
 from discovery._routing.outliers import Outliers
 from discovery._routing.policy import Policy
-from discovery._routing.rotation import Rotation
+from discovery._routing.rotation import rotation
 from discovery._routing.traffic import Traffic
+from discovery._snapshot import edit
 
 from .support.waiting import eventually
 
@@ -42,14 +43,12 @@ def fail(balancer, host, times=3):
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(0, 10**6))
 def test_any_full_period_gives_each_its_exact_weight(weights, start):
-    rotation = Rotation(weights)
-    turns = collections.Counter(rotation.index(start + turn) for turn in range(sum(weights)))
+    turns = collections.Counter(rotation(weights, iter(range(start, start + sum(weights)))))
     assert [turns[index] for index in range(len(weights))] == weights
 
 
 def test_heavy_weights_are_interleaved():
-    rotation = Rotation([65535, 65534])
-    assert "0000" not in "".join(str(rotation.index(turn)) for turn in range(2000))
+    assert "0000" not in "".join(map(str, rotation([65535, 65534], iter(range(2000)))))
 
 
 def test_select_goes_by_weight_and_skips_draining(service):
@@ -120,7 +119,7 @@ def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not():
     both = Snapshot({"old": old, "new": new}, 2)
     for time[0], tenths in [(0, 1), (9, 1), (45, 5), (89, 9), (90, 10), (1000, 10)]:
         plan = traffic.plan(both)
-        picks = collections.Counter(plan.best[traffic.in_turn(plan)] for _ in range(10 + tenths))
+        picks = collections.Counter(plan.best[plan.pick()] for _ in range(10 + tenths))
         assert picks == {old: 10, new: tenths}
 
 
@@ -216,3 +215,44 @@ def test_that_wait_counts_from_the_first_sync_however_long_that_took(memory, con
     returning.start()
     assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
     returning.join()
+
+
+@given(
+    st.lists(
+        st.dictionaries(
+            st.sampled_from("abcdef"),
+            st.none() | st.tuples(st.integers(1, 8), st.integers(1, 3), st.booleans()),
+            max_size=3,
+        )
+    )
+)
+def test_who_is_eligible_does_not_depend_on_the_way_there(steps):
+    policy = Policy(frozenset(), {}, lambda instance: instance.weight < 3, None, 0)
+    eligible = policy.eligible(Snapshot({}, 0))
+    for step in steps:
+        edits = {
+            id: fields
+            and Instance("api", "h", fields[0], id=id, weight=fields[1], draining=fields[2])
+            for id, fields in step.items()
+        }
+        if change := edit(eligible.snapshot, edits, 1):
+            eligible = policy.eligible(change.snapshot, eligible)
+            assert eligible == policy.eligible(change.snapshot)
+
+
+def test_a_change_costs_no_look_at_the_other_instances(service, discovery_registry):
+    asked = []
+    watcher = service(**{f"h{n}": {} for n in range(50)})
+    balancer = Balancer(watcher, where=lambda instance: not asked.append(instance.host))
+    balancer.select()
+    asked.clear()
+    discovery_registry.add("api", "new:80")
+    assert shares(balancer, 51)["new"] == 1 and asked == ["new"]
+
+
+def test_a_closed_watcher_selects_nothing_although_its_plan_is_at_hand(service):
+    watcher = service(a={})
+    watcher.select()
+    watcher.close()
+    with pytest.raises(Closed):
+        watcher.select()

@@ -4,9 +4,11 @@ import time
 
 import pytest
 
-from discovery import StaleSnapshot, State, _backoff
+from discovery import StaleSnapshot, State, _backoff, _prover
 
+from .support.background import repeating
 from .support.proxies import Cable, meddler_for
+from .support.registries import Etcd
 from .support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 
@@ -69,6 +71,33 @@ def test_a_mute_stream_is_repaired_within_ttl(real, keep, connect, name, target)
     reaches(watcher, {}, within=TTL)
     assert watcher.status.repairs == 2
     assert recorder.states == [State.LIVE]
+
+
+def test_a_mute_stream_of_a_large_quiet_prefix_is_repaired_within_ttl(etcd, keep, connect, name):
+    values = {f"{name}/{n}": b"" for n in range(_prover.LARGE)}
+    etcd.fill(values)
+    proxy, confirmations = keep(meddler_for(etcd)), []
+    proxy.before_range = lambda request: request.min_mod_revision and confirmations.append(1)
+    watcher = connect(proxy).watch_prefix(f"{name}/")
+    recorder = Recorder(watcher)
+    with repeating(lambda n: etcd.put(f"other-{name}", b"1"), pause=0.05):
+        eventually(lambda: confirmations)  # the longest wait for the next one starts here
+        proxy.muted = True
+        eventually(lambda: watcher.status.age < TTL / 8)
+        etcd.put(f"{name}/new", b"1")
+        reaches(watcher, values | {f"{name}/new": b"1"}, within=TTL)
+    assert (watcher.status.repairs, recorder.states) == (1, [State.LIVE])
+
+
+def test_watches_share_their_marks_on_etcd(keep, connect):
+    proxy, probes = keep(meddler_for(keep(Etcd()))), []
+    client = connect(proxy)
+    watchers = [client.watch_prefix(f"k{n}/") for n in range(10)]
+    for watcher in watchers:
+        watcher.wait_ready()
+    proxy.before_range = probes.append
+    throughout(2 * TTL, lambda: all(watcher.status.state is State.LIVE for watcher in watchers))
+    assert len(probes) < 40  # each on its own would make 80 or more
 
 
 def test_one_dropped_event_is_repaired_within_the_audit_interval(real, keep, connect, name):

@@ -23,7 +23,7 @@ from . import limits
 from .agent import Agent
 from .api import CONSISTENT, Api
 from .members import Census
-from .queries import BlockingQueries, query_for
+from .queries import BlockingQueries, Queries
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
 MAX_WAIT = 30.0
@@ -38,18 +38,19 @@ class ConsulConnection(AgentConnection):
         # A blocked query that is closed, as for an audit, holds one of the agent's connection
         # slots until its wait ends.
         self._wait = min(MAX_WAIT, settings.audit_interval / 2)
+        self._queries = Queries(api)
         self._agent = Agent(api, settings.ttl)
         self._sessions = api.client("session:write").session
         self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
 
     def read(self, target: Target) -> Batch:
-        return query_for(self._api, target).read()
+        return self._queries[target].read()
 
     def follow(self, target: Target, revision: int) -> Stream:
-        return BlockingQueries(query_for(self._api, target), revision, self._wait)
+        return BlockingQueries(self._queries[target], revision, self._wait)
 
     def probe(self, target: Target) -> int:
-        return query_for(self._api, target).probe()
+        return self._queries[target].probe()
 
     def members(self, timeout: float) -> Roster:
         return self._census.take(self._api.hurried(timeout))

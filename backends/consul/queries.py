@@ -1,11 +1,12 @@
 """Reading a service or a prefix, at once or by blocking queries."""
 
 import abc
+import weakref
 from collections.abc import Iterator
 
 import msgspec
 
-from discovery.backend import Batch, Entry, Prefix, Stream, Target
+from discovery.backend import Batch, Entry, Prefix, Stream, Target, paced
 
 from . import rights
 from .api import CONSISTENT, Api, Params
@@ -43,28 +44,31 @@ class Query(abc.ABC):
 
 
 class ServiceQuery(Query):
-    probe_params = (("filter", 'Service.ID == ""'),)
+    # A server drops what lacks the tag before it looks up nodes and checks; a filter, only after.
+    probe_params = (("tag", "discovery-probe"), ("filter", 'Service.ID == ""'))
 
     def __init__(self, api: Api, name: str) -> None:
         super().__init__(api)
         self.path = f"/v1/health/service/{name}"
         self.right = f"service:read on {name!r}, and node:read"
         self._name = name
-        self._known: dict[bytes, Reading] = {}
+        self._known: dict[int, Reading] = {}  # by the hash of its JSON, which is far larger
 
     def entries(self, reply: Reply) -> list[Entry]:
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
         elements = self.api.decode(reply, list[msgspec.Raw])
         if not elements:
             rights.require_service(self.api, self._name)
-        known, self._known = self._known, {}
+        before, known = self._known, {}
         best: dict[str, Reading] = {}
-        for raw in map(bytes, elements):
-            reading = self._known[raw] = known.get(raw) or read_health(raw)
+        for raw in paced(elements):
+            digest = hash(bytes(raw))
+            reading = known[digest] = before.get(digest) or read_health(raw)
             if reading.entry is not None:
                 rival = best.setdefault(reading.entry.key, reading)
                 if rival is not reading and rival.rank < reading.rank:
                     best[reading.entry.key] = reading
+        self._known = known
         return [reading.entry for reading in best.values() if reading.entry]
 
 
@@ -90,10 +94,23 @@ class PrefixQuery(Query):
         return [Entry(pair.key, pair.value or b"") for pair in pairs]
 
 
-def query_for(api: Api, target: Target) -> Query:
-    if isinstance(target, Prefix):
-        return PrefixQuery(api, target.prefix)
-    return ServiceQuery(api, target.name)
+class Queries:
+    """One query for each target that is followed, so that its reads share what is decoded."""
+
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._live: weakref.WeakValueDictionary[Target, Query] = weakref.WeakValueDictionary()
+        self._newest: Query | None = None  # kept from its first read until it is followed
+
+    def __getitem__(self, target: Target) -> Query:
+        query = self._live.get(target)
+        if query is None:
+            query = self._live[target] = self._newest = (
+                PrefixQuery(self._api, target.prefix)
+                if isinstance(target, Prefix)
+                else ServiceQuery(self._api, target.name)
+            )
+        return query
 
 
 class BlockingQueries(Stream):

@@ -1,14 +1,13 @@
 """Instances as Consul's services, in both directions."""
 
+import sys
 from collections.abc import Iterable
-from typing import Any
 from urllib.parse import quote, unquote
 
-import attrs
 import msgspec
 
 from discovery import Instance
-from discovery.backend import ConfigError, Entry, Key, Malformed, Record
+from discovery.backend import ConfigError, Entry, Key, Malformed, Record, assemble
 
 FORMAT_VERSION = "1"
 META_PREFIX = "discovery_"
@@ -26,7 +25,7 @@ class AgentService(msgspec.Struct, rename="pascal"):
     service: str = ""
     address: str = ""
     port: int = 0
-    tags: list[str] | None = None
+    tags: tuple[str, ...] | None = None
     meta: dict[str, str] | None = None
     weights: Weights | None = None
     modify_index: int = 0
@@ -75,25 +74,26 @@ def own_meta(record: Record) -> dict[str, str]:
 
 def own_record(service: AgentService) -> Record | None:
     """The record, if this library wrote it in a format that this release may rewrite."""
+    found = _ours(service, (service.weights or Weights()).passing, draining=False)
+    return Record(*found, (service.meta or {}).get(META_PREFIX + "owner")) if found else None
+
+
+def _ours(service: AgentService, weight: int, *, draining: bool) -> tuple[Instance, int] | None:
+    """The instance and its incarnation."""
     meta = service.meta or {}
     if meta.get(META_PREFIX + "v") != FORMAT_VERSION:
         return None
+    name, id = sys.intern(service.service), unquote(service.id.partition(":")[2])
+    if service_id((name, id)) != service.id:
+        return None
+    labels = {key: value for key, value in meta.items() if not key.startswith(META_PREFIX)}
+    draining |= META_PREFIX + "draining" in meta
     try:
-        instance = Instance(
-            service.service,
-            service.address,
-            service.port,
-            id=unquote(service.id.partition(":")[2]),
-            tags=service.tags or (),
-            meta={key: value for key, value in meta.items() if not key.startswith(META_PREFIX)},
-            weight=service.weights.passing if service.weights else 1,
-            draining=META_PREFIX + "draining" in meta,
-        )
-        incarnation = int(meta[META_PREFIX + "incarnation"])
+        host, port, tags = service.address, service.port, service.tags or ()
+        instance = assemble(name, host, port, id, tags, labels, weight, draining)
+        return instance, int(meta[META_PREFIX + "incarnation"])
     except (KeyError, ValueError):
         return None
-    record = Record(instance, incarnation, meta.get(META_PREFIX + "owner"))
-    return record if service_id(record.key) == service.id else None
 
 
 def is_critical(checks: Iterable[Check]) -> bool:
@@ -104,19 +104,23 @@ def is_critical(checks: Iterable[Check]) -> bool:
     )
 
 
-@attrs.frozen
-class Reading:
+class Reading(msgspec.Struct, gc=False):
     """One element of a health reply. Of several with one key, the highest rank counts."""
 
     entry: Entry | None
-    rank: tuple[int, int] = (0, 0)
+    incarnation: int = 0
+    index: int = 0
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        return self.incarnation, self.index
 
 
-def read_health(raw: bytes) -> Reading:
+def read_health(raw: msgspec.Raw) -> Reading:
     try:
         health = _decode_health(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
-        return Reading(Entry(f"unreadable-{hash(raw):x}", Malformed(str(error))))
+        return Reading(Entry(f"unreadable-{hash(bytes(raw)):x}", Malformed(str(error))))
     service, checks = health.service, health.checks or ()
     if is_critical(checks):
         return Reading(None)
@@ -124,24 +128,18 @@ def read_health(raw: bytes) -> Reading:
     warning = any(check.status == "warning" for check in checks)
     weight = weights.warning if warning else weights.passing
     draining = weight == 0 or any(check.check_id.startswith(MAINTENANCE) for check in checks)
-    condition: dict[str, Any] = {"weight": weight or 1, "draining": draining}
     # Consul knows an instance by node and id. Ours keep their key when they change agents.
-    key, rank = f"{health.node.node}/{service.id}", (0, 0)
+    if found := _ours(service, weight or 1, draining=draining):
+        instance, incarnation = found
+        return Reading(Entry(instance.id, instance), incarnation, service.modify_index)
+    key, name = f"{health.node.node}/{service.id}", sys.intern(service.service)
+    host, tags, meta = (
+        service.address or health.node.address,
+        service.tags or (),
+        service.meta or {},
+    )
     try:
-        if record := own_record(service):
-            key, rank = record.instance.id, (record.incarnation, service.modify_index)
-            condition["draining"] |= record.instance.draining
-            instance = attrs.evolve(record.instance, **condition)
-        else:
-            instance = Instance(
-                service.service,
-                service.address or health.node.address,
-                service.port,
-                id=service.id,
-                tags=service.tags or (),
-                meta=service.meta or {},
-                **condition,
-            )
+        instance = assemble(name, host, service.port, service.id, tags, meta, weight or 1, draining)
     except ConfigError as error:
-        return Reading(Entry(key, Malformed(str(error))), rank)
-    return Reading(Entry(key, instance), rank)
+        return Reading(Entry(key, Malformed(str(error))))
+    return Reading(Entry(key, instance))

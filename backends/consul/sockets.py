@@ -86,18 +86,18 @@ class Line:
         self._hold(None)
 
     def _body(self, response: http.client.HTTPResponse) -> bytes:
-        parts, size = [], 0
-        while (response.length or 0) + size <= self._max_bytes and (part := response.read(2**20)):
-            parts.append(part)
-            size += len(part)
-        if (response.length or 0) + size > self._max_bytes:
+        body = io.BytesIO()  # it grows in place and is not copied at the end, as a join would be
+        while (response.length or 0) + body.tell() <= self._max_bytes:
+            if not body.write(response.read(2**16)):
+                break
+        if (response.length or 0) + body.tell() > self._max_bytes:
             raise Refused(
                 f"the reply of Consul at {self._endpoint} is endless, or over"
                 f" max_bytes={self._max_bytes}: check any proxy in between, or raise that"
             )
         if response.length:
             raise http.client.IncompleteRead(b"")
-        return b"".join(parts)
+        return body.getvalue()
 
     def _hold(self, sock: socket.socket | None) -> None:
         with self._lock:

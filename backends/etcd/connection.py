@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from etcd3 import etcdrpc
@@ -20,6 +20,7 @@ from discovery.backend import (
     Settings,
     Stream,
     Target,
+    paced,
 )
 
 from .channel import Channel
@@ -28,12 +29,17 @@ from .members import Census
 from .records import Records
 from .stream import EtcdStream
 
+# Parsing a page holds the GIL, and its buffers stay resident, so pages should be small. But for
+# each page the server counts all the keys that are left, so there should be few.
 FIRST_PAGE = 100
-PAGE_BYTES = 4 * 2**20
-MAX_PAGE = 20_000
+MIN_PAGE = 2_000
+PAGES = 10
+MAX_PAGE_BYTES = 4 * 2**20
 
 
 class EtcdConnection(Connection):
+    has_one_revision = True
+
     def __init__(
         self, channel: Channel, layout: Layout, settings: Settings, census: Census
     ) -> None:
@@ -47,11 +53,13 @@ class EtcdConnection(Connection):
         return self.audit(target, 0, values=True)
 
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
-        decode = self._layout.decoder(target)
-        revision, rows = self._list(self._layout.prefix(target), revision, values=values)
-        entries = [
-            decode(to_text(kv.key), kv.value if values else None, kv.mod_revision) for kv in rows
-        ]
+        decode, entries = self._layout.decoder(target), []
+        for page in self._pages(self._layout.prefix(target), revision, values=values):
+            revision = revision or page.header.revision
+            entries += [
+                decode(to_text(kv.key), kv.value if values else None, kv.mod_revision)
+                for kv in paced(page.kvs)
+            ]
         return Batch(revision, entries, complete=True)
 
     def follow(self, target: Target, revision: int) -> Stream:
@@ -119,7 +127,8 @@ class EtcdConnection(Connection):
         return self._records.listings(keys)
 
     def all_listings(self) -> dict[Key, Listing]:
-        return self._records.decode(self._list(self._layout.root, 0, values=True)[1])
+        pages = self._pages(self._layout.root, 0, values=True)
+        return self._records.decode([kv for page in pages for kv in page.kvs])
 
     def attached(self, session: str) -> Collection[Key]:
         return self._records.attached(int(session, 16))
@@ -137,11 +146,10 @@ class EtcdConnection(Connection):
         self._channel.close()
         self._census.close()
 
-    def _list(self, prefix: str, revision: int, *, values: bool) -> tuple[int, list[Any]]:
+    def _pages(self, prefix: str, revision: int, *, values: bool) -> Iterator[Any]:
         """Read in pages, all at `revision`, or at the first page's if that is 0."""
         start, end = key_range(prefix)
-        rows: list[Any] = []
-        limit, size = FIRST_PAGE, 0
+        limit, size, total = FIRST_PAGE, 0, 0
         while True:
             page = self._range(
                 prefix,
@@ -154,11 +162,13 @@ class EtcdConnection(Connection):
             revision = revision or page.header.revision
             size += (page_size := page.ByteSize())
             self._settings.check_size(f"the prefix {prefix!r}", entries=page.count, size=size)
-            rows += page.kvs
+            yield page
             if not page.more or not page.kvs:
-                return revision, rows
+                return
             start = page.kvs[-1].key + b"\0"
-            limit = max(1, min(MAX_PAGE, PAGE_BYTES * len(page.kvs) // page_size))
+            total = total or page.count
+            fitting = MAX_PAGE_BYTES * len(page.kvs) // page_size
+            limit = max(1, min(fitting, max(MIN_PAGE, total // PAGES)))
 
     def _range(self, prefix: str, **fields: object) -> Any:
         right = f"read permission on the prefix {prefix!r}"

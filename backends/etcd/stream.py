@@ -6,7 +6,7 @@ from typing import Any
 
 from etcd3 import etcdrpc
 
-from discovery.backend import Batch, Entry, HistoryGone, Stream
+from discovery.backend import Batch, Entry, HistoryGone, Stream, paced
 
 from .channel import Channel, Evicted
 from .errors import from_text
@@ -58,7 +58,7 @@ class EtcdStream(Stream):
     def _batches(self, events: Any) -> Iterator[Batch]:
         """Without `fragment`, a reply holds whole revisions: a transaction is never split."""
         entries: list[Entry] = []
-        for event in events:
+        for event in paced(events):
             kv = event.kv
             revision = kv.mod_revision
             if revision > self._revision:

@@ -21,6 +21,7 @@ from discovery.backend import (
     Unavailable,
     decode_record,
     encode_record,
+    paced,
 )
 
 from .store import Row, Store
@@ -54,6 +55,8 @@ class MemoryBackend(Backend):
 
 
 class MemoryConnection(Connection):
+    has_one_revision = True
+
     def __init__(self, backend: MemoryBackend) -> None:
         self.closed = False
         self.store = backend.store
@@ -151,7 +154,7 @@ class MemoryConnection(Connection):
         prefix, decode = self.layout.prefix(target), self.layout.decoder(target)
         entries = [
             decode(path, row.value, row.version)
-            for path, row in rows.items()
+            for path, row in paced(rows.items())
             if path.startswith(prefix)
         ]
         return Batch(revision, entries, complete=True)

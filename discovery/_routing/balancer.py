@@ -1,11 +1,12 @@
 """The public face of routing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from math import inf
 from typing import Literal
 
 from .._errors import ConfigError, NoInstances
 from .._instance import Instance, check_meta, check_tags
-from .._process import PerProcess
+from .._process import KNOWN_PID, PerProcess, current_pid
 from .._settings import count, seconds
 from .._subscription import check_callable
 from .._watcher import Watcher
@@ -43,7 +44,7 @@ class Balancer:
     """Shares requests out among a service's instances. Safe from any thread.
 
     tags, meta, where: use only instances that have all these tags, these meta entries, and for
-        which the predicate is true. It is asked once per snapshot, not once per request.
+        which the predicate is true. It is asked when an instance changes, not per request.
     zone: prefer instances whose `meta["zone"]` is this, while any of them works.
     strategy: "round_robin", or "least_requests" in flight. Both respect weights.
     slow_start: seconds over which a newcomer's weight grows from a tenth to the whole.
@@ -71,23 +72,42 @@ class Balancer:
         if where is not None:
             check_callable(where, "where")
         self._watcher = watcher
-        self._pick = Traffic.in_turn if strategy == "round_robin" else Traffic.least_busy
         ramp = seconds("slow_start", slow_start)
-        policy = Policy(frozenset(check_tags(tags)), check_meta(meta or {}), where, zone, ramp)
+        policy = Policy(
+            frozenset(check_tags(tags)),
+            check_meta(meta or {}),
+            where,
+            zone,
+            ramp,
+            strategy == "least_requests",
+        )
         after, duration = count("eject_after", eject_after), seconds("eject_for", eject_for)
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda inherited: Traffic(policy, Outliers(after, duration))
         )
+        # This process's parts, so that a `select` with nothing new to plan need not look them up.
+        self._found = -1, watcher._watch.get().replica, self._traffic.get()
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
         """The next instance, or the one that `key` hashes to. Raises `NoInstances`."""
-        traffic = self._traffic.get()
-        plan = traffic.plan(self._watcher.snapshot(max_age))
+        pid, replica, traffic = self._found
+        plan = traffic.latest
+        if not (
+            pid == KNOWN_PID[0]
+            and plan is not None
+            and plan.snapshot is replica.snapshot
+            and plan.expires_at == inf
+            and not replica.closed
+            and max_age is None
+        ):
+            traffic = self._traffic.get()
+            plan = traffic.plan(self._watcher.snapshot(max_age))
+            self._found = current_pid(), self._watcher._watch.get().replica, traffic
         if not plan.best:
             raise self._nobody(plan)
         if key is None:
-            return plan.best[self._pick(traffic, plan)]
-        return traffic.by_key(plan, _checked(key))
+            return plan.best[plan.pick()]
+        return traffic.by_key(plan, key if type(key) is str else _checked(key))
 
     def candidates(
         self, key: str | bytes | None = None, *, max_age: float | None = None
@@ -103,7 +123,7 @@ class Balancer:
         if not plan.best:
             raise self._nobody(plan)
         if key is None:
-            return _in_order(plan, self._pick(traffic, plan))
+            return _in_order(plan, plan.pick())
         return traffic.fallbacks(plan, _checked(key))
 
     def attempt(self, instance: Instance) -> Attempt:

@@ -6,8 +6,19 @@ from collections.abc import Callable, Iterable, Mapping
 import attrs
 
 from .._instance import Instance
+from .._snapshot import Snapshot, difference
 
 RAMP_STEPS = 10
+
+
+@attrs.frozen
+class Eligible:
+    """The instances of a snapshot that may be used."""
+
+    snapshot: Snapshot[Instance]
+    by_address: dict[str, Instance]
+    has_twins: bool
+    """Whether an address is listed twice. It gets one share, the larger."""
 
 
 @attrs.frozen
@@ -17,18 +28,19 @@ class Policy:
     where: Callable[[Instance], object] | None
     zone: str | None
     slow_start: float
+    least_requests: bool = False
 
-    def eligible(self, instances: Iterable[Instance]) -> dict[str, Instance]:
-        """By address. One that is listed twice gets one share, the larger."""
-        usable = [instance for instance in instances if not instance.draining]
-        if self.tags or self.meta or self.where:
-            usable = [instance for instance in usable if self._matches(instance)]
+    def eligible(self, snapshot: Snapshot[Instance], before: Eligible | None = None) -> Eligible:
+        """`before`, for another snapshot, saves going through all that they have in common."""
+        if before and not before.has_twins and (patched := self._patch(before, snapshot)):
+            return patched
+        usable = self._usable(snapshot.values())
         by_address: dict[str, Instance] = {}
         for instance in usable:
             rival = by_address.setdefault(instance.address, instance)
             if rival is not instance and (instance.weight, rival.id) > (rival.weight, instance.id):
                 by_address[instance.address] = instance
-        return by_address
+        return Eligible(snapshot, by_address, has_twins=len(by_address) < len(usable))
 
     def tiers(
         self, eligible: dict[str, Instance], ejected: Mapping[str, float]
@@ -49,6 +61,26 @@ class Policy:
             return RAMP_STEPS, math.inf
         taken = int((now - arrived_at) / step) + 1
         return taken, arrived_at + taken * step
+
+    def _patch(self, before: Eligible, snapshot: Snapshot[Instance]) -> Eligible | None:
+        """None if an address would be listed twice."""
+        by_address = before.by_address.copy()
+        if change := difference(before.snapshot, snapshot):
+            for key in (*change.removed, *change.updated):
+                gone = before.snapshot[key]
+                if by_address.get(gone.address) == gone:
+                    del by_address[gone.address]
+            for instance in self._usable([*change.added.values(), *change.updated.values()]):
+                if instance.address in by_address:
+                    return None
+                by_address[instance.address] = instance
+        return Eligible(snapshot, by_address, has_twins=False)
+
+    def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
+        usable = [instance for instance in instances if not instance.draining]
+        if self.tags or self.meta or self.where:
+            return [instance for instance in usable if self._matches(instance)]
+        return usable
 
     def _matches(self, instance: Instance) -> bool:
         return (

@@ -10,7 +10,7 @@ import hashlib
 import heapq
 import math
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 RINGS = 512
 
@@ -20,8 +20,13 @@ _CIRCLE = 1 << 64
 _POSITION = _CIRCLE - 1 - _SLOT
 
 
+_BLAKE2B = hashlib.blake2b(digest_size=8)  # a copy is made faster than a new one
+
+
 def _hash(data: bytes) -> int:
-    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "big")
+    state = _BLAKE2B.copy()
+    state.update(data)
+    return int.from_bytes(state.digest(), "big")
 
 
 _MULTIPLIERS = [_hash(b"ring %d" % ring) | 1 for ring in range(RINGS)]
@@ -49,7 +54,8 @@ class _Peers:
             self._owners = list(addresses)
             self._slots = {a: (slot, _hash(a.encode())) for slot, a in enumerate(self._owners)}
 
-    def first(self, ring: int, position: int) -> str:
+    def first(self, key: str | bytes) -> str:
+        ring, position = locate(key)
         points = self._rings[ring] or self._build(ring)
         return self._owners[points[bisect.bisect_left(points, position) % len(points)] & _SLOT]
 
@@ -105,10 +111,12 @@ class Ring:
         self._groups: dict[int, _Peers] = {
             weight: _Peers(addresses, before.get(weight)) for weight, addresses in groups.items()
         }
-        self._only = next(iter(self._groups.values())) if len(groups) == 1 else None
+        # With one weight, the nearest point wins, and no score is needed.
+        only = next(iter(self._groups.values())) if len(groups) == 1 else None
+        self.first: Callable[[str | bytes], str] = only.first if only else self._best
 
-    def first(self, key: str | bytes) -> str:
-        return self._only.first(*locate(key)) if self._only else next(self.walk(key))
+    def _best(self, key: str | bytes) -> str:
+        return next(self.walk(key))
 
     def walk(self, key: str | bytes) -> Iterator[str]:
         """Every address, in the order in which they would get the key."""

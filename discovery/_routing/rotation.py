@@ -3,26 +3,27 @@
 import bisect
 import itertools
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
-class Rotation:
-    """Maps turn numbers to indices. Any run of sum(weights) turns gives each its exact share.
+def rotation(weights: list[int], turns: Iterator[int]) -> Iterator[int]:
+    """An index for each turn number. Any run of sum(weights) turns gives each its exact share.
 
     It steps through the total weight in strides of about 62% of it, which spreads a heavy
-    instance's turns out and needs no table, however large the weights are.
+    instance's turns out and needs no table, however large the weights are. It is made of
+    built-in iterators, so it is fast, and threads can share it.
     """
-
-    def __init__(self, weights: Sequence[int]) -> None:
-        unit = math.gcd(*weights) or 1
-        self._bounds = list(itertools.accumulate(weight // unit for weight in weights))
-        self.period = self._bounds[-1] if weights else 0
-        self.is_even = self.period == len(weights)
-        self._stride = 1 if self.is_even else round(self.period * _GOLDEN)
-        while math.gcd(self._stride, self.period) != 1:
-            self._stride += 1
-
-    def index(self, turn: int) -> int:
-        return bisect.bisect_right(self._bounds, turn * self._stride % self.period)
+    if not weights or weights.count(weights[0]) == len(weights):
+        return map(operator.mod, turns, itertools.repeat(len(weights)))
+    unit = math.gcd(*weights)
+    bounds = list(itertools.accumulate(map(operator.floordiv, weights, itertools.repeat(unit))))
+    period = bounds[-1]
+    stride = round(period * _GOLDEN)
+    while math.gcd(stride, period) != 1:
+        stride += 1
+    steps = map(operator.mul, turns, itertools.repeat(stride))
+    points = map(operator.mod, steps, itertools.repeat(period))
+    return map(bisect.bisect_right, itertools.repeat(bounds), points)
