@@ -1,5 +1,6 @@
 """The command behind `make bench`."""
 
+import logging
 import signal
 from pathlib import Path
 
@@ -47,6 +48,7 @@ SECTIONS = {
 def main(quick: bool, url: list[str], backend: list[str], only: list[str], out: Path) -> None:
     """Measure this library beside the bare clients."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up after either
+    logging.getLogger("discovery").addHandler(logging.NullHandler())  # faults are on purpose
     out.mkdir(parents=True, exist_ok=True)
     try:
         urls = {parse_url(each).backend: each for each in url}

@@ -56,8 +56,9 @@ def _swallow(registry: Registry, cable: Cable) -> Callable[[], object]:
 
 
 def _lose_quorum(registry: Registry, cable: Cable) -> Callable[[], object]:
-    for server in registry.cluster.servers[1:]:
-        server.kill()
+    for server in registry.cluster.servers:
+        if server is not _behind(cable, registry):
+            server.kill()
     return lambda: registry.cluster.start()
 
 
@@ -115,20 +116,20 @@ def _trial(
             cluster, place = registry.cluster, registry.new_service(SIZE)
             if fault.strike is _restore:
                 cluster.back_up()
-            # Only in a failover do contenders know of more servers than the one that they are on.
-            failover = fault.name.startswith("failover")
-            first, *rest = [*cluster.followers(), cluster.leader()] if failover else cluster.servers
+            # In a failover, contenders start on a follower and know of the other members.
+            # Otherwise they know only the leader.
+            failover, leader = fault.name.startswith("failover"), cluster.leader()
+            first, *rest = [*cluster.followers(), leader] if failover else [leader]
+            registry.write_through(cluster.servers.index(leader))
             cable = stack.enter_context(Cable(kind, first))
-            url = ",".join([cable.url, *(server.address for server in rest if failover)])
+            url = ",".join([cable.url, *(server.address for server in rest)])
             place = attrs.evolve(place, url=url)
             hired = [stack.enter_context(hire(each, place)) for each in contenders(registry)]
             for each in hired:
                 each.call(worker.sync)
-            for _ in range(20):
-                written = eventually(lambda: _try_change(registry, place))
+            for _ in range(20):  # more than a restored backup will have made up for
+                written = registry.change(place, SIZE)
             assert all(each.call(worker.delay, written) for each in hired)
-            if failover:
-                registry.write_through(cluster.servers.index(rest[-1]))
         ready.wait()
         struck_at = time.monotonic()
         if end := fault.strike(registry, cable):

@@ -49,8 +49,9 @@ def _replace_all_along(bench: Bench, registry: Registry, place: Place) -> None:
                 for send in registry.prepare(place, new | gone):
                     send()
                 hired.call(_route_by, place.service, 0)
-            series = Series("resident MiB after so many events", "etcd", hired.name, events)
-            bench.results.add(series, hired.call(_resident), 2**-20)
+            if tenth in (1, 5, 10):
+                series = Series("resident MiB after so many events", "etcd", hired.name, events)
+                bench.results.add(series, hired.call(_resident), 2**-20)
 
 
 def _route_by(team: worker.Team, service: str, after: int) -> int:

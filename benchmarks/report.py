@@ -13,7 +13,7 @@ def report(results: Results) -> str:
     if targets := _targets(results):
         parts += ["### Targets", _table(["What", "At most", "Measured", ""], targets)]
     for measure in dict.fromkeys(series.measure for series in results.samples):
-        parts += [f"### {measure[0].upper()}{measure[1:]}", _measure(results, measure)]
+        parts += [f"### {measure}", _measure(results, measure)]
     return "\n\n".join(parts) + "\n"
 
 
