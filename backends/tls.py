@@ -65,7 +65,10 @@ class Tls:
     def pems(self) -> list[bytes | None]:
         """The authority, the key and the certificate, in the order that gRPC takes them."""
         self.context()  # gRPC would only log what is wrong with them
-        paths = (self.ca_file, self.key_file, self.cert_file)
+        # Left to itself, gRPC trusts the authorities that it ships with, and not the system's.
+        own = os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
+        authority = self.ca_file or own or ssl.get_default_verify_paths().cafile
+        paths = (authority, self.key_file, self.cert_file)
         try:
             return [Path(path).read_bytes() if path else None for path in paths]
         except OSError as error:

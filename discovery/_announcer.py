@@ -52,14 +52,21 @@ class Announcer(Generic[S]):
     """
 
     def __init__(
-        self, subject: str, status: Callable[[], S], ttl: float, timer: Timer, pool: CallbackPool
+        self,
+        subject: str,
+        status: Callable[[], S],
+        ttl: float,
+        timer: Timer,
+        pool: CallbackPool,
+        lock: threading.Condition,
     ) -> None:
+        """`lock` is the one that `status` takes, if any, so that there is no order to get wrong."""
         self._subject = subject
         self._status: Callable[[], S] = status
         self._ttl = ttl
         self._timer = timer
         self._pool = pool
-        self._lock = threading.RLock()
+        self._lock = lock
         self._state = State.STARTING
         self.listeners: dict[object, StateListener[S]] = {}
 

@@ -7,9 +7,8 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from ._address import split_address
+from ._arguments import check_callable, count, seconds
 from ._errors import ConfigError
-from ._settings import count, seconds
-from ._subscription import check_callable
 
 
 class Check:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from ._arguments import seconds
 from ._check import Check
 from ._desk import Desk
 from ._errors import Closed, ConfigError, Unavailable
@@ -18,10 +19,9 @@ from ._registration import Registration
 from ._runtime import Runtime
 from ._service import ServiceWatcher
 from ._session import Session
-from ._settings import seconds
 from ._target import Members
 from ._watcher import Watcher
-from .backend import Connection, Prefix, Service, Target
+from .backend import Connection, Prefix, Record, Service, Target
 
 W = TypeVar("W", bound=Watcher[Any])
 
@@ -156,6 +156,10 @@ class Client:
             self._closes_at_exit = True
             atexit.register(self._at_exit)
         return self._runtime.get().desk
+
+    def _check(self, instance: Instance) -> None:
+        """Raise the `ConfigError` that `register` would, without starting anything."""
+        self._backend.check(Record(instance, 0))
 
     def _all_watchers(self) -> list[Watcher[Any]]:
         return list(self._watchers.values())

@@ -1,7 +1,6 @@
 """Where the application's wishes about registration are checked and entered."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Collection
 
@@ -14,6 +13,7 @@ from ._gate import Gate
 from ._heartbeat import Heartbeat
 from ._instance import Instance
 from ._keeper import Keeper
+from ._process import current_pid
 from ._records import Record
 from ._timer import Timer
 from .backend import Backend
@@ -36,13 +36,13 @@ class Desk:
         self._heartbeat = heartbeat
         self._timer = timer
         self._pool = pool
-        self._pid = os.getpid()
+        self._pid = current_pid()
         self._closed = False
 
     @property
     def inherited(self) -> bool:
         """Whether this is a forked child's copy, which must leave the parent's records alone."""
-        return os.getpid() != self._pid
+        return current_pid() != self._pid
 
     def declare(
         self, instance: Instance, check: Check | Callable[[], object] | None, estate: Estate | None

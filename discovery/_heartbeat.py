@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import threading
 from collections.abc import Callable
 
 from ._announcer import Announcer
@@ -53,7 +54,9 @@ class Heartbeat:
         self._refusal: DiscoveryError | None = None
         self._ask_again_at = -math.inf
         self.thread = StepThread("session", self._step, self._end_session)
-        self.announcer = Announcer("the session", self.status, settings.ttl, timer, pool)
+        self.announcer = Announcer(
+            "the session", self.status, settings.ttl, timer, pool, threading.Condition()
+        )
 
     def status(self) -> SessionStatus:
         # Consul lets a session linger for up to twice its TTL, so the deadline is our own.

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import attrs
 
 from ._address import check_host, check_port, is_host_name, join_address
+from ._arguments import count
 from ._errors import ConfigError
 
 MAX_WEIGHT = 65535  # Consul's, and that of a DNS SRV record
@@ -57,11 +58,7 @@ def check_meta(meta: Mapping[str, str]) -> Mapping[str, str]:
 
 
 def _weight(weight: int | str) -> int:
-    if isinstance(weight, str) and weight.strip().isdecimal() and len(weight) < 10:
-        weight = int(weight)
-    if type(weight) is not int or not 1 <= weight <= MAX_WEIGHT:
-        raise ConfigError(f"weight must be a whole number from 1 to {MAX_WEIGHT}, not {weight!r}")
-    return weight
+    return count("weight", weight, MAX_WEIGHT)
 
 
 def _draining(draining: bool) -> bool:

@@ -54,7 +54,7 @@ class Keeper:
         claims = self.ledger.take(everything=everything)
         estates = [estate for estate in list(self.estates.values()) if estate.survey_at <= started]
         try:
-            if claims or estates or everything:
+            if claims or estates or (everything and session):
                 with self.endpoints.use() as link:
                     for estate in estates:
                         self._survey(link, estate)

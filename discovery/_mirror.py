@@ -7,9 +7,11 @@ from ._announcer import Announcer
 from ._callbacks import CallbackPool
 from ._errors import DiscoveryError
 from ._listeners import Listeners
+from ._process import current_pid
 from ._replica import Replica
 from ._snapshot import Snapshot, V, difference
 from ._target import Batch
+from ._thread import park_if_inherited
 from ._timer import Timer
 
 
@@ -17,7 +19,10 @@ class Mirror(Generic[V]):
     def __init__(self, subject: str, ttl: float, timer: Timer, pool: CallbackPool) -> None:
         self.replica: Replica[V] = Replica(subject, ttl)
         self.listeners: Listeners[V] = Listeners(pool)
-        self.announcer = Announcer(subject, self.replica.status, ttl, timer, pool)
+        self.announcer = Announcer(
+            subject, self.replica.status, ttl, timer, pool, self.replica.changed
+        )
+        self._pid = current_pid()
         self._committing = threading.Lock()  # only ever contended by a restore from the cache
 
     def commit(self, batch: Batch, read_at: float | None = None) -> None:
@@ -25,6 +30,7 @@ class Mirror(Generic[V]):
         with self._committing:
             proven_at = self.replica.proven_at
             change = self.replica.apply(batch, read_at)
+            park_if_inherited(self._pid)  # a large batch gives way, and so to a fork
             if batch.complete or self.replica.proven_at < proven_at:
                 self.announcer.look()
             if change:

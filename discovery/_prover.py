@@ -155,9 +155,11 @@ class Prover:
                 feed.mirror.replica.prove(mark.taken_at)
                 self._proven(feed)
             return self._pace - (now() - mark.taken_at)
+        asked = now()
         if verdict is not Verdict.MOVING and self._confirm(feed):
-            # etcd reads every key for that, so a large target is confirmed half as often.
-            return self._pace * (1.5 if self._position(feed).size >= LARGE else 0.5)
+            # etcd reads every key for that, so a large target rests longer, if there is time.
+            spare = self._pace - 2 * (now() - asked) if self._position(feed).size >= LARGE else 0.0
+            return self._pace / 2 + max(0.0, spare)
         if verdict is Verdict.STUCK:
             raise Diverged(
                 f"the stream from {feed.link.endpoint} is open, but does not deliver the changes"

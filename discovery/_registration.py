@@ -1,16 +1,15 @@
 """The handle on a registered instance."""
 
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
+from ._arguments import deadline_after
 from ._claim import Claim
 from ._clock import now
 from ._desk import Desk
 from ._errors import AccessDenied, Closed, NotReady, explain
-from ._settings import seconds
 from ._status import RegistrationState, RegistrationStatus
 
 _LISTED = (RegistrationState.VISIBLE, RegistrationState.SUPERSEDED)
@@ -38,7 +37,7 @@ class Registration:
 
         Raise `NotReady` with the cause, or `AccessDenied` at once.
         """
-        deadline = now() + (math.inf if timeout is None else seconds("timeout", timeout))
+        deadline = deadline_after(timeout)
         changed = self._own_desk().ledger.changed
         with changed:
             while (status := self.status).state not in _LISTED:

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 
+from ._arguments import check_callable
 from ._heartbeat import Heartbeat
 from ._status import SessionStatus
-from ._subscription import Subscription, check_callable
+from ._subscription import Subscription
 
 
 class Session:

@@ -2,38 +2,16 @@
 
 import difflib
 import functools
-import math
 import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import attrs
 
+from ._arguments import check_callable, count, seconds
 from ._errors import ConfigError, Refused
 from ._instance import Instance
-from ._subscription import check_callable
 from ._url import Url
-
-
-def seconds(name: str, value: object, minimum: float = 0.0) -> float:
-    """A duration given as a number or, as settings files do, as a string."""
-    try:
-        number = float(value)  # type: ignore[arg-type]
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if isinstance(value, bool) or not minimum <= number <= 86400 * 365:
-        raise ConfigError(
-            f"{name} must be a number of seconds, at least {minimum:g}, not {value!r}"
-        )
-    return number
-
-
-def count(name: str, value: object) -> int:
-    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
-        value = int(value)
-    if type(value) is not int or value < 1:
-        raise ConfigError(f"{name} must be a whole number, at least 1, not {value!r}")
-    return value
 
 
 def _folder(name: str, value: object) -> str | None:

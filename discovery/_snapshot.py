@@ -18,12 +18,14 @@ class Snapshot(Mapping[str, V]):
     """
 
     # A large shared base and a small private overlay, in which None marks a removal. A change
-    # copies only the overlay, and folds it into a new base once it is about sqrt(n) long.
-    __slots__ = ("_base", "_keys", "_length", "_overlay", "_revision")
+    # copies only the overlay, and folds it into a new base once those copies together have
+    # cost as much as that does. So a change costs about sqrt(n).
+    __slots__ = ("_base", "_copied", "_keys", "_length", "_overlay", "_revision")
 
     def __init__(self, entries: dict[str, V], revision: int) -> None:
         self._base = entries
         self._overlay: dict[str, V | None] = {}
+        self._copied = 0
         self._length = len(entries)
         self._revision = revision
         self._keys: list[str] | None = None
@@ -79,8 +81,9 @@ def edit(old: Snapshot[V], edits: Mapping[str, V | None], revision: int) -> Chan
     new = Snapshot(old._base, revision)
     new._overlay = {**old._overlay, **added, **updated, **dict.fromkeys(removed)}
     new._length = old._length + len(added) - len(removed)
-    if len(new._overlay) ** 2 > new._length:
-        new._base, new._overlay = new._merged(), {}
+    new._copied = old._copied + len(new._overlay)
+    if new._copied > new._length:
+        new._base, new._overlay, new._copied = new._merged(), {}, 0
     return _change(added, updated, removed, new)
 
 

@@ -1,14 +1,6 @@
 """The handle on a listener."""
 
-import inspect
 from collections.abc import Callable
-
-from ._errors import ConfigError
-
-
-def check_callable(function: object, what: str) -> None:
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise ConfigError(f"{what} must be a plain function, not {function!r}")
 
 
 class Subscription:

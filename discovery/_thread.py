@@ -33,14 +33,13 @@ class StepThread:
         self._step = step
         self._finish = finish
         self._pid = current_pid()
-        self._woken = threading.Event()
-        self._stopped = threading.Event()
-        self._starting = threading.RLock()
+        self._woken = self._stopped = False
+        self._changed = threading.Condition()  # unlike an Event, safe to re-enter from a signal
         self._thread = threading.Thread(target=self._run, name=f"discovery-{name}", daemon=True)
 
     @property
     def stopped(self) -> bool:
-        return self._stopped.is_set() or current_pid() != self._pid
+        return self._stopped or current_pid() != self._pid
 
     @property
     def started(self) -> bool:
@@ -48,38 +47,40 @@ class StepThread:
 
     def start(self) -> None:
         """Start the thread, unless it runs already or was stopped."""
-        with self._starting:
+        with self._changed:
             if not self.started and not self.stopped:
                 self._thread.start()
 
     def wake(self) -> None:
         """Cut the current sleep short, or else the next one."""
-        self._woken.set()
+        with self._changed:
+            self._woken = True
+            self._changed.notify()
 
     def pause(self, seconds: float) -> None:
         """Sleep inside a step. Only `stop` cuts this short."""
-        self._stopped.wait(seconds)
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped, seconds)
 
     def stop(self) -> None:
-        with self._starting:
-            self._stopped.set()
-        self._woken.set()
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
 
     def join(self, deadline: float) -> None:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(max(0.0, deadline - now()))
 
     def _run(self) -> None:
-        while True:
-            self._woken.clear()
-            if self.stopped:
-                break
+        while not self.stopped:
+            self._woken = False
             try:
                 delay = self._step()
             except Exception:
                 log.exception("%s failed, and will carry on", self._thread.name)
                 self.pause(1.0)
             else:
-                self._woken.wait(delay)
+                with self._changed:
+                    self._changed.wait_for(lambda: self._woken or self._stopped, delay)
         park_if_inherited(self._pid)
         self._finish()

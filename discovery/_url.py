@@ -58,7 +58,7 @@ def parse_url(text: str) -> Url:
     return Url(
         backend=scheme[1].lower(),
         transport=scheme[2] and scheme[2].lower(),
-        hosts=hosts,
+        hosts=hosts if hosts.strip(" ,/") else "",
         username=unquote(username) if at else None,
         password=unquote(password) if colon else None,
         query={unquote(name).strip().lower(): unquote(value) for name, _, value in pairs},
@@ -89,6 +89,7 @@ def parse_endpoints(
                 raise ConfigError(f"{name}:// cannot be an endpoint of {backend}://")
             if transport and own != transport:
                 raise ConfigError(f"the endpoint {own}://{item} contradicts {backend}+{transport}")
+        own = own or default_transport
         if own == "unix":
             endpoints.append(Endpoint(unquote(item), 0, own))
             continue
@@ -104,5 +105,5 @@ def parse_endpoints(
                 f" {address.partition(':')[0]!r}, is not host:port with a port from 1 to 65535."
                 " Separate endpoints with commas, and write IPv6 as [::1]:2379."
             ) from None
-        endpoints.append(Endpoint(host.lower(), port, own or default_transport))
+        endpoints.append(Endpoint(host.lower(), port, own))
     return tuple(dict.fromkeys(endpoints))

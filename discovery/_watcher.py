@@ -1,17 +1,16 @@
 """What an application holds to read a service, a prefix or the members."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+from ._arguments import check_callable, deadline_after, seconds
 from ._clock import now
 from ._errors import AccessDenied, Closed, NotReady, StaleSnapshot, explain
 from ._process import PerProcess
 from ._runtime import JOIN, Runtime
-from ._settings import seconds
 from ._snapshot import Change, Snapshot, V, difference
 from ._status import Status
-from ._subscription import Subscription, check_callable
+from ._subscription import Subscription
 from ._target import Members, Target
 from ._watch import Watch
 
@@ -46,8 +45,8 @@ class Watcher(Generic[V]):
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
         """Wait for the first sync. Raise `NotReady` with its cause, or `AccessDenied` at once."""
-        limit = math.inf if timeout is None else seconds("timeout", timeout)
-        self._await_snapshot(self._started(), now() + limit)
+        deadline = deadline_after(timeout)
+        self._await_snapshot(self._started(), deadline)
 
     def snapshot(self, max_age: float | None = None) -> Snapshot[V]:
         """The last known state. Raise `StaleSnapshot` if it is older than `max_age` seconds.

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
-from ._address import join_address
 from ._errors import (
     AccessDenied,
     ConfigError,
@@ -20,10 +19,8 @@ from ._errors import (
     SessionExpired,
     Unavailable,
 )
-from ._instance import assemble
 from ._layout import Layout
 from ._member import Roster
-from ._pacing import paced
 from ._records import Key, Malformed, Record, decode_record, encode_record
 from ._settings import Settings
 from ._target import Batch, Entry, Prefix, Service, Target
@@ -55,12 +52,8 @@ __all__ = [
     "Stream",
     "Target",
     "Unavailable",
-    "assemble",
     "decode_record",
     "encode_record",
-    "join_address",
-    "paced",
-    "parse_endpoints",
 ]
 
 
@@ -233,7 +226,7 @@ class Backend(abc.ABC):
         if url.username is not None and not self.takes_login:
             raise ConfigError(f"{url.backend}:// takes no user or password in its URL")
         self.endpoints = parse_endpoints(
-            url.hosts if url.hosts.strip(" ,/") else "127.0.0.1",
+            url.hosts or "127.0.0.1",
             url.backend,
             url.transport,
             self.default_port,

@@ -1,6 +1,5 @@
 """What only Consul does: health, and answers that must not be believed."""
 
-import itertools
 import json
 import time
 
@@ -104,18 +103,6 @@ def test_a_server_that_never_blocks_is_not_spun_on(consul, keep, connect, name):
     watcher = connect(proxy).watch_prefix(name)
     watcher.wait_ready()
     throughout(1, lambda: sum("index=" in line for line in proxy.requests) < 50)
-
-
-def test_only_the_instances_that_changed_are_decoded_again(consul, connect, name):
-    consul.add_instance(name, "a", node=name)
-    watcher = connect(consul).watch_service(name)
-    watcher.wait_ready()
-    seen = []
-    for id, count in zip("bc", itertools.count(2), strict=False):
-        consul.add_instance(name, id, node=name)
-        eventually(lambda count=count: len(watcher.snapshot()) == count)
-        seen.append(watcher.snapshot()[f"{name}/a"])
-    assert seen[0] is seen[1]
 
 
 def test_a_short_ttl_gets_the_shortest_session_which_close_destroys(consul, connect, name):

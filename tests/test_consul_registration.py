@@ -97,7 +97,8 @@ def test_an_agent_without_servers_does_not_count_as_visible(keep, connect):
 
 
 @pytest.mark.parametrize("fault", ["cut off", "killed"])
-def test_moving_to_another_agent_leaves_no_duplicate(keep, connect, fault):
+def test_moving_to_another_agent_leaves_no_duplicate(keep, connect, fault, monkeypatch):
+    monkeypatch.setenv("CONSUL_HTTP_TOKEN", "py-consul-must-not-put-this-into-a-body")
     cluster = keep(Consul(3))
     first, second = cluster.followers()
     cable = keep(Cable("consul", first))

@@ -3,12 +3,13 @@
 import itertools
 import math
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from discovery import Snapshot, State, _pacing
+from discovery import Snapshot, State, _pacing, _prover
 from discovery._backoff import Backoff
 from discovery._pacing import STRIDE, paced
 from discovery._prover import Mark, Verdict
@@ -130,3 +131,30 @@ def test_a_long_loop_gives_way_but_not_without_end(size, monkeypatch):
     monkeypatch.setattr(_pacing, "time", clock)
     assert list(paced(range(size))) == list(range(size))
     assert len(pauses) == {STRIDE + 1: 1, 10 * STRIDE: 3}.get(size, 0)
+
+
+@pytest.mark.parametrize("duration", [0.0, 1.0, 3.3])
+@pytest.mark.parametrize("size", [1, _prover.LARGE])
+def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duration, monkeypatch):
+    time, ages = [0.0], []
+    monkeypatch.setattr(_prover, "now", lambda: time[0])
+    monkeypatch.setattr(_prover, "jitter", lambda seconds: seconds)
+    replica = Replica("test", ttl=10, clock=lambda: time[0])
+    replica.apply(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), read_at=0)
+
+    def confirm(target, position):
+        time[0] += duration
+        ages.append(replica.status().age)
+        return position.revision + 1
+
+    connection = mock.Mock(confirm=confirm, probe=lambda target: replica.position.revision + 1)
+    mirror = mock.Mock(replica=replica, listeners=mock.Mock(busy_since=None))
+    feed = _prover.Feed("target", mirror, mock.Mock(connection=connection), None, math.inf)
+    prover = _prover.Prover(period=2.5, endpoints=1)
+    prover._feeds.add(feed)
+    while time[0] < 100:
+        delay = prover._step()
+        time[0] += delay
+    assert max(ages) < 10
+    if not duration:
+        assert len(ages) == (40 if size == 1 else 20)

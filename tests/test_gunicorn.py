@@ -79,6 +79,29 @@ def test_it_waits_for_a_worker_that_has_booted(etcd, keep, connect, configure, n
     reaches(watcher, {"a"})
 
 
+SLOW_ASGI = """
+import asyncio, os
+async def app(scope, receive, send):
+    await receive()
+    print("starting up", flush=True)
+    while not os.path.exists(os.environ["GO"]):
+        await asyncio.sleep(0.1)
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+"""
+
+
+def test_it_waits_for_an_asgi_apps_start_up(etcd, keep, connect, configure, name, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_ASGI)
+    command = gunicorn("slow:app", configure(), "--worker-class=asgi", f"--pythonpath={tmp_path}")
+    server = WebServer(keep, command, etcd.url, GO=str(tmp_path / "go"))
+    prints(server.process, "starting up")
+    watcher = connect(etcd).watch_service(name)
+    throughout(3, lambda: not watcher.snapshot())
+    (tmp_path / "go").touch()
+    reaches(watcher, {"a"})
+
+
 def test_a_check_gates_it_too(etcd, keep, connect, configure, name):
     config = configure(options='check="http://" + bind + "/no-such-page"')
     server = WebServer(keep, gunicorn("flask", config), etcd.url)

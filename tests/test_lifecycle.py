@@ -169,3 +169,35 @@ with watcher._watch.get().replica.changed:  # as inside .status
 print(watcher.status.state)
 """
     assert subprocess.check_output([sys.executable, "-c", code], timeout=10) == b"State.CLOSED\n"
+
+
+SIGNAL_INSIDE = """
+import signal, sys, time, traceback, discovery
+url, name, call, function = sys.argv[1:]
+client = discovery.Client(url, ttl=1)
+watcher, registration = client.watch_prefix(name), client.register(discovery.Instance(name, "a", 1))
+watcher.wait_ready(30), registration.wait_ready(30)
+signal.signal(signal.SIGUSR1, lambda *_: (time.sleep(1.1), client.close(), sys.exit(7)))
+def interrupt(frame, event, argument):
+    callers = [each.f_code.co_name for each, _ in traceback.walk_stack(frame)]
+    if event == "call" and set(function.split()) <= set(callers):
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGUSR1)
+sockets = client._runtime.get().endpoints._current.connection._api.sockets
+call = compile(call, "call", "eval")
+sys.setprofile(interrupt)
+eval(call)
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "function"),
+    [
+        ("watcher.status", "state_of"),
+        ("registration.update(weight=2)", "wake notify"),
+        ("sockets.take(new=True)", "__init__"),
+    ],
+)
+def test_close_works_from_a_signal_handler_that_interrupts_a_lock(consul, name, call, function):
+    command = [sys.executable, "-c", SIGNAL_INSIDE, consul.url, name, call, function]
+    assert subprocess.run(command, timeout=20).returncode == 7

@@ -78,6 +78,17 @@ def test_tls_is_verified_and_a_rotated_certificate_is_picked_up(mutual, pki, con
     reaches(watcher, {"k/a": b"1"}, within=TTL)
 
 
+def test_without_a_ca_file_the_systems_authorities_are_trusted(mutual, pki, connect, monkeypatch):
+    files = pki("app")
+    monkeypatch.setenv("SSL_CERT_FILE", files.pop("ca_file"))
+    monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
+    assert (
+        not connect(mutual.tls_url, server_name="registry.test", **files)
+        .watch_prefix("k/")
+        .snapshot()
+    )
+
+
 def test_tls_and_the_address_come_from_the_tools_variables(mutual, pki, connect, monkeypatch):
     names = {
         "etcd": "ETCDCTL_CACERT ETCDCTL_CERT ETCDCTL_KEY ETCDCTL_ENDPOINTS",

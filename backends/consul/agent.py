@@ -1,11 +1,13 @@
 """Registration with one agent, and what the catalog has made of it."""
 
 import collections
+import contextlib
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 
+from discovery import DiscoveryError
 from discovery.backend import Key, Listing, Record, SessionExpired, Unavailable
 
 from . import rights
@@ -105,16 +107,27 @@ class Agent:
             raise SessionExpired(f"{self._api.name} has lost the check {check_id(key)!r}")
 
     def withdraw(self, key: Key, record: Record | None) -> None:
-        if self._holds(key, record):
-            self._client(key).agent.service.deregister(service_id(key))
+        if not self._holds(key, record):
+            return
+        catalog, node = self._client(key).catalog, self._node_name()
+        self._client(key).agent.service.deregister(service_id(key))
+        # A current agent passes this on with its own token, and says nothing if that is
+        # denied. The entry would then stay in the catalog, passing, for ever.
+        with contextlib.suppress(DiscoveryError):
+            if record and self._copies(key, ("stale", "")).get(node or "") == record:
+                catalog.deregister(node, service_id=service_id(key))
 
     def evict(self, record: Record) -> None:
-        id, node = service_id(record.key), self._node_name()
-        params = [("filter", f'Service.ID == "{id}"'), CONSISTENT]  # the id has no quotes
-        path = f"/v1/health/service/{record.instance.name}"
-        for copy in self._api.get(path, list[Health], params, right=_READ):
-            if copy.node.node != node and record.covers(own_record(copy.service)):
-                self._client(record.key).catalog.deregister(copy.node.node, service_id=id)
+        here = self._node_name()
+        for node, copy in self._copies(record.key, CONSISTENT).items():
+            if node != here and record.covers(copy):
+                self._client(record.key).catalog.deregister(node, service_id=service_id(record.key))
+
+    def _copies(self, key: Key, mode: tuple[str, str]) -> dict[str, Record | None]:
+        """What the catalog has under a key, by node."""
+        params = [("filter", f'Service.ID == "{service_id(key)}"'), mode]  # the id has no quotes
+        found = self._api.get(f"/v1/health/service/{key[0]}", list[Health], params, right=_READ)
+        return {copy.node.node: own_record(copy.service) for copy in found}
 
     def _holds(self, key: Key, record: Record | None) -> bool:
         """An agent has no compare-and-swap. Looking again keeps the race as short as it can be."""

@@ -3,7 +3,7 @@
 import copy
 import http.client
 import ssl
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -55,8 +55,9 @@ class Api:
         right: str,
         line: Line | None = None,
         wait: float = 0.0,
+        expected: Container[int] = (200, 404),
     ) -> Reply:
-        """Return a 200 or a 404, and raise for anything else."""
+        """Raise for any status that is not expected."""
         params = [*params, *self._tenancy]
         url = quote(path, safe="/:") + (f"?{urlencode(params)}" if params else "")
         headers = self._credentials.headers()
@@ -68,7 +69,7 @@ class Api:
         finally:
             if line is None:
                 self.sockets.give_back(used)
-        if reply.code not in (200, 404):
+        if reply.code not in expected:
             raise self._refusal(reply, right)
         return reply
 
@@ -130,12 +131,12 @@ class Api:
             return AccessDenied(f"{said} The token is unknown, expired or revoked.")
         if reply.code in (401, 403) or "Permission denied" in text:
             return AccessDenied(f"{said} The token needs {right}.")
-        if reply.code in (429, 503):
+        if reply.code == 429 or "rate limit" in text:  # a 503 is also how a lost server shows
             return Overloaded(
                 f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
                 " servers' limits.request_limits."
             )
-        if reply.code in (400, 413):
+        if reply.code in (400, 413) or "invalid key name" in text:  # 1.21.5 says so with a 500
             return Refused(said)
         return Unavailable(f"{said} Check that the cluster has a leader.")
 
@@ -180,6 +181,7 @@ class _Client(consul.base.Consul):  # type: ignore[misc]
     def __init__(self, transport: _Transport) -> None:
         self._transport = transport
         super().__init__(host="unused", port=1)
+        self.token = None  # or $CONSUL_HTTP_TOKEN would go into some bodies, which Consul refuses
 
     def http_connect(self, *unused: object) -> _Transport:
         return self._transport

@@ -34,7 +34,7 @@ class ConsulBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         url, given = settings.url, settings.options
-        hosts = url.hosts if url.hosts.strip(" ,/") else os.environ.get("CONSUL_HTTP_ADDR", "")
+        hosts = url.hosts or os.environ.get("CONSUL_HTTP_ADDR", "")
         secure = tls.flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
         secure |= any(name in given for name in (*tls.OPTIONS, "ca_path"))
         options = tls.with_environment(given, _VARIABLES)

@@ -26,7 +26,7 @@ from .members import Census
 from .queries import BlockingQueries, Queries
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
-MAX_WAIT = 30.0
+MAX_WAIT = 25.0  # with Consul's jitter, under the 30 s after which some 1.22 agents hang up
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 

@@ -3,7 +3,8 @@
 import msgspec
 
 from discovery import Member
-from discovery.backend import Roster, Unavailable, join_address
+from discovery._address import join_address
+from discovery.backend import Roster, Unavailable
 
 from .api import CONSISTENT, Api
 from .services import Health

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from discovery.backend import Batch, Entry, Prefix, Stream, Target, paced
+from discovery._pacing import paced
+from discovery.backend import Batch, Entry, Prefix, Stream, Target
 
 from . import rights
 from .api import CONSISTENT, Api, Params

@@ -1,10 +1,8 @@
 """Telling denied from empty. To a token that may not look, Consul says that there is nothing."""
 
-import contextlib
-
 import msgspec
 
-from discovery.backend import AccessDenied, Overloaded, Refused
+from discovery.backend import AccessDenied, Refused
 
 from .api import CONSISTENT, Api
 
@@ -12,9 +10,8 @@ from .api import CONSISTENT, Api
 def require_service(api: Api, name: str) -> None:
     if _has_acls(api):
         # This one says 403. Its 429 and 503 are about the health of the agent's own instances.
-        with contextlib.suppress(Overloaded):
-            path = f"/v1/agent/health/service/name/{name}"
-            api.request("GET", path, right=f"service:read on {name!r}")
+        path = f"/v1/agent/health/service/name/{name}"
+        api.request("GET", path, right=f"service:read on {name!r}", expected=(200, 404, 429, 503))
         require_nodes(api)
 
 

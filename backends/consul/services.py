@@ -7,7 +7,8 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from discovery import Instance
-from discovery.backend import ConfigError, Entry, Key, Malformed, Record, assemble
+from discovery._instance import assemble
+from discovery.backend import ConfigError, Entry, Key, Malformed, Record
 
 FORMAT_VERSION = "1"
 META_PREFIX = "discovery_"
@@ -20,11 +21,18 @@ class Weights(msgspec.Struct, rename="pascal"):
     warning: int = 1
 
 
+class Port(msgspec.Struct, rename="pascal"):
+    port: int = 0
+    default: bool = False
+
+
 class AgentService(msgspec.Struct, rename="pascal"):
     id: str = msgspec.field(name="ID")
     service: str = ""
     address: str = ""
     port: int = 0
+    ports: list[Port] | None = None
+    """Since 1.22, instead of `port`."""
     tags: tuple[str, ...] | None = None
     meta: dict[str, str] | None = None
     weights: Weights | None = None
@@ -138,8 +146,9 @@ def read_health(raw: msgspec.Raw) -> Reading:
         service.tags or (),
         service.meta or {},
     )
+    port = service.port or next((each.port for each in service.ports or () if each.default), 0)
     try:
-        instance = assemble(name, host, service.port, service.id, tags, meta, weight or 1, draining)
+        instance = assemble(name, host, port, service.id, tags, meta, weight or 1, draining)
     except ConfigError as error:
         return Reading(Entry(key, Malformed(str(error))))
     return Reading(Entry(key, instance))

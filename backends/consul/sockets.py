@@ -37,7 +37,7 @@ class Line:
         self._tls = agent.tls
         self._server_name = agent.server_name or agent.endpoint.host
         self._max_bytes = agent.max_bytes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self._interrupted = False
         self._pid = os.getpid()
@@ -198,7 +198,7 @@ class Sockets:
         self.tls = tls
         self.server_name = server_name
         self.max_bytes = max_bytes
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._idle: list[Line] = []
         self._busy: set[Line] = set()
         self._closed = False

@@ -34,7 +34,7 @@ class EtcdBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         url, options = settings.url, tls.with_environment(settings.options, _VARIABLES)
-        hosts = url.hosts if url.hosts.strip(" ,/") else os.environ.get("ETCDCTL_ENDPOINTS", "")
+        hosts = url.hosts or os.environ.get("ETCDCTL_ENDPOINTS", "")
         super().__init__(
             attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
             default_transport="https" if options.keys() & tls.OPTIONS else "http",

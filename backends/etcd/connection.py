@@ -1,12 +1,12 @@
 """The backend interface in etcd's requests."""
 
 import math
-import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from etcd3 import etcdrpc
 
+from discovery._pacing import paced
 from discovery.backend import (
     Batch,
     Connection,
@@ -20,7 +20,6 @@ from discovery.backend import (
     Settings,
     Stream,
     Target,
-    paced,
 )
 
 from .channel import Channel
@@ -28,6 +27,7 @@ from .keys import key_range, to_bytes, to_text
 from .members import Census
 from .records import Records
 from .stream import EtcdStream
+from .versions import caveats
 
 # Parsing a page holds the GIL, and its buffers stay resident, so pages should be small. But for
 # each page the server counts all the keys that are left, so there should be few.
@@ -94,13 +94,7 @@ class EtcdConnection(Connection):
     def version(self) -> tuple[str, str | None]:
         request, right = etcdrpc.StatusRequest(), "the right to read the status (root)"
         number = str(self._channel.call("Maintenance/Status", request, right).version)
-        parts = tuple(map(int, re.findall(r"\d+", number)[:3]))
-        if parts < (3, 4, 36) or (3, 5) <= parts < (3, 5, 18):
-            return number, (
-                "A watch that resumes at a compaction can lose a delete. This client avoids that,"
-                " but others may not: upgrade to 3.4.36, 3.5.18 or later."
-            )
-        return number, None
+        return number, caveats(number)
 
     def put(self, key: str, value: bytes) -> None:
         self._write("KV/Put", etcdrpc.PutRequest(key=to_bytes(key), value=value), key)

@@ -20,6 +20,8 @@ class NoLeader(Unavailable):
 
 # A refused watch has only a text, and etcd's status codes vary by version, so match the text.
 _BAD_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
+# It ends a stream whose sending side is closed. Keeping that open would cost a thread for each.
+_PROXY = "If this is `etcd grpc-proxy`, which cannot be used, connect to the members themselves."
 _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("has been compacted", HistoryGone, "Reading it again."),
     ("is a future revision", HistoryGone, "The cluster was wiped or restored. Reading it again."),
@@ -30,10 +32,17 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("database space exceeded", Refused, "Compact, defragment and disarm the NOSPACE alarm."),
     ("request is too large", Refused, "Store less, or raise --max-request-bytes."),
     ("received message larger than max", Refused, "Store less, or raise --max-request-bytes."),
+    ("too many operations", Refused, "Raise --max-txn-ops."),
     ("too many requests", Overloaded, "Backing off."),
     ("Hostname Verification", Unavailable, "Check server_name, or the certificate's ca_file."),
     ("andshake", Unavailable, "Check ca_file, server_name, and that this port speaks TLS."),
     ("no leader", NoLeader, "The member has lost its quorum."),
+    ("leader changed", Unavailable, "An election is under way."),
+    ("request timed out", Unavailable, "The member is overloaded, or losing its quorum."),
+    ("not supported for learner", Unavailable, "Take the learner out of the URL."),
+    ("corrupt cluster", Unavailable, "See `etcdctl alarm list`."),
+    ("context canceled", Unavailable, _PROXY),
+    *((phrase, Unavailable, "Logging in again.") for phrase in _BAD_TOKEN),
 )
 
 

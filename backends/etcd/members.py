@@ -1,5 +1,6 @@
 """etcd's members. MemberList keeps dead ones and names no leader, so each is asked in turn."""
 
+import collections
 import contextlib
 import enum
 import threading
@@ -9,14 +10,8 @@ import grpc
 from etcd3 import etcdrpc
 
 from discovery import Member
-from discovery.backend import (
-    AccessDenied,
-    ConfigError,
-    Endpoint,
-    Roster,
-    Unavailable,
-    parse_endpoints,
-)
+from discovery._url import parse_endpoints
+from discovery.backend import AccessDenied, ConfigError, Endpoint, Roster, Unavailable
 
 from .channel import Channel
 from .errors import NoLeader, from_rpc, is_bad_token
@@ -103,9 +98,13 @@ class Census:
                 for id, address in addresses.items()
                 if address
             }
-            return {id: self._answer(id, call) for id, call in calls.items()}
+            users = collections.Counter(addresses.values())
+            return {
+                id: self._answer(id, call, shared=users[addresses[id]] > 1)
+                for id, call in calls.items()
+            }
 
-    def _answer(self, id: int, call: Any) -> Answer:
+    def _answer(self, id: int, call: Any, *, shared: bool) -> Answer:
         try:
             # Some other member answers if the URL is "localhost", or a load balancer's.
             return Answer.WELL if next(call).header.member_id == id else Answer.UNKNOWN
@@ -113,8 +112,10 @@ class Census:
             error = from_rpc(failure, self._channel.endpoint, "")
             if isinstance(error, NoLeader):
                 return Answer.LEADERLESS
-            refused = not isinstance(error, Unavailable) or is_bad_token(str(error))
-            return Answer.WELL if refused else Answer.SILENT
+            if isinstance(error, Unavailable) and not is_bad_token(str(error)):
+                return Answer.SILENT
+            # Since 3.5.28 it takes a login. A refusal is a sign of life, but does not say whose.
+            return Answer.UNKNOWN if shared else Answer.WELL
 
     def _healthy(self, id: int, answer: Answer) -> bool | None:
         if answer is Answer.UNKNOWN:

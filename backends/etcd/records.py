@@ -14,7 +14,9 @@ OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
 
 
 class Records:
-    """Out of space, etcd refuses every transaction, but still serves plain reads and deletes."""
+    """Plain reads and deletes stand in for a transaction that etcd refuses: for its length, or,
+    in older releases, for being out of space.
+    """
 
     def __init__(self, channel: Channel, layout: Layout) -> None:
         self._channel = channel

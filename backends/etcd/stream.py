@@ -6,7 +6,8 @@ from typing import Any
 
 from etcd3 import etcdrpc
 
-from discovery.backend import Batch, Entry, HistoryGone, Stream, paced
+from discovery._pacing import paced
+from discovery.backend import Batch, Entry, HistoryGone, Stream
 
 from .channel import Channel, Evicted
 from .errors import from_text

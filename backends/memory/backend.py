@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator
 
 from discovery import Member
+from discovery._pacing import paced
 from discovery.backend import (
     Backend,
     Batch,
@@ -21,7 +22,6 @@ from discovery.backend import (
     Unavailable,
     decode_record,
     encode_record,
-    paced,
 )
 
 from .store import Row, Store
@@ -45,7 +45,7 @@ class MemoryBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
-        name = self.endpoints[0].host if settings.url.hosts.strip(" ,/") else "default"
+        name = self.endpoints[0].host if settings.url.hosts else "default"
         self.endpoints = (Endpoint(name, 0),)
         self.store = _stores.setdefault(name, Store())
         self.layout = Layout(settings)

@@ -41,7 +41,7 @@ def doctor(
             findings.append(("connection", "failed", str(error)))
         for check, result, detail in findings:
             fields = {"endpoint": str(endpoint), "check": check, "result": result, "detail": detail}
-            output.line(f"{endpoint}  {result:7}  {check}: {detail}", {**fields}, _COLOURS[result])
+            output.line(f"{endpoint}  {result:7}  {check}: {detail}", fields, _COLOURS[result])
             failed |= result == "failed"
     sys.exit(failed)
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from .._arguments import seconds
 from .._errors import ConfigError, DiscoveryError
-from .._settings import seconds
 from .output import printable
 
 

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
@@ -61,7 +62,7 @@ class Output:
         self._json = as_json
         self._lock = threading.Lock()
 
-    def line(self, text: str, fields: dict[str, object], colour: str | None = None) -> None:
+    def line(self, text: str, fields: Mapping[str, object], colour: str | None = None) -> None:
         if self._json:
             text = json.dumps(fields)
         elif colour and not os.environ.get("NO_COLOR"):

@@ -10,7 +10,6 @@ from .._check import Check
 from .._client import Client
 from .._errors import ConfigError
 from .._instance import Instance
-from .._records import Record
 from .options import Seconds, log_to_stderr, ttl_option, url_option
 from .supervise import Supervisor
 
@@ -68,7 +67,7 @@ def register(
     )
     gate = _check(check or f"tcp://{instance.address}")
     with Client(url, ttl=ttl) as client:
-        client._backend.check(Record(instance, 0))  # bad input must not start the command
+        client._check(instance)  # bad input must not start the command
         supervisor = Supervisor(command)  # forks, so it comes before the first thread
         registration = client.register(instance, gate)
         default = DRAIN if command else 0.0

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
 from typing import Literal
 
+from .._arguments import check_callable, count, seconds
 from .._errors import ConfigError, NoInstances
 from .._instance import Instance, check_meta, check_tags
 from .._process import KNOWN_PID, PerProcess, current_pid
-from .._settings import count, seconds
-from .._subscription import check_callable
 from .._watcher import Watcher
 from .outliers import Outliers
 from .policy import Policy
@@ -100,9 +99,11 @@ class Balancer:
             and not replica.closed
             and max_age is None
         ):
+            # The pid is read first: under gevent, this call may end in a forked child.
+            pid, replica = current_pid(), self._watcher._started().replica
             traffic = self._traffic.get()
             plan = traffic.plan(self._watcher.snapshot(max_age))
-            self._found = current_pid(), self._watcher._watch.get().replica, traffic
+            self._found = pid, replica, traffic
         if not plan.best:
             raise self._nobody(plan)
         if key is None:

@@ -4,11 +4,11 @@ import enum
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+from .._arguments import count
 from .._client import Client
 from .._errors import ConfigError, Refused
 from .._instance import Instance
 from .._routing.balancer import Balancer
-from .._settings import count
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
 FAILING = frozenset({502, 503, 504})  # other errors are about the request, not the instance

@@ -18,7 +18,6 @@ from .._client import Client
 from .._clock import now
 from .._errors import ConfigError, DiscoveryError
 from .._instance import Instance
-from .._records import Record
 from .._registration import Registration
 
 log = logging.getLogger("discovery")
@@ -35,7 +34,7 @@ class Post:
         self.registration: Registration | None = None
         self._instance = Instance(**order["instance"])
         self._check = Check.http(order["check"]) if order["check"] else None
-        self.client._backend.check(Record(self._instance, 0))
+        self.client._check(self._instance)
 
     def advertise(self, ready: bool) -> None:
         if ready and self.registration is None:

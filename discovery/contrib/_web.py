@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._arguments import seconds
 from .._client import Client
 from .._errors import ConfigError
-from .._settings import seconds
 from .._status import State
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import attrs
 
+from .._arguments import seconds
 from .._check import Check
 from .._client import all_clients
 from .._errors import ConfigError
 from .._instance import Instance
-from .._settings import seconds
 from ._master import Master, Order, validate
 
 __all__ = ["install"]
@@ -87,4 +87,11 @@ def _start_watches(worker: Any) -> None:
 
 
 def _report_booted(worker: Any) -> None:
-    worker.discovery_booted[0] = 1
+    """At its first sign of life. An ASGI worker has yet to run the app's start-up, and may fail."""
+    notify = worker.notify
+
+    def report_and_notify() -> None:
+        worker.discovery_booted[0] = 1
+        notify()
+
+    worker.notify = report_and_notify

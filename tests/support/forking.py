@@ -47,7 +47,7 @@ def locks_held():
         runtime.desk.ledger.changed,
         runtime.timer._lock,
     ]
-    locks += [watch.replica.changed, watch.announcer._lock, watch.listeners._turn]
+    locks += [watch.replica.changed, watch.listeners._turn]
     locks += [service.balancer._traffic.get()._lock]
     held, done = threading.Event(), threading.Event()
 
