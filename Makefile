@@ -3,15 +3,17 @@ VENV ?= .venv
 BACKEND ?= memory
 JOBS ?= 4
 
+EXAMPLE := docs/examples/sqlite_backend
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 WITH_SERVERS := $(BIN)/python scripts/with_servers.py
 
-.PHONY: help demo test chaos bench lint clean
+.PHONY: help demo test test-oldest chaos bench lint clean
 
 help:
 	@echo "make demo [BACKEND=etcd|consul]   see a watcher live through a crash and an outage"
 	@echo "make test [ARGS='-k etcd']        run the tests on real etcd and Consul servers"
+	@echo "make test-oldest                  the same, with the oldest dependencies that are allowed"
 	@echo "make chaos [ARGS='--seed 7']      run random faults on three-node clusters"
 	@echo "make bench [ARGS=--quick]         measure the backends beside the bare clients"
 	@echo "make lint                         run ruff and mypy"
@@ -28,8 +30,8 @@ $(VENV)/for-etcd $(VENV)/for-consul: $(VENV)/for-%: setup.cfg | $(BIN)/python
 	$(INSTALL) --editable '.[$*]' py-rattler
 	@touch $@
 
-$(VENV)/for-dev: setup.cfg | $(BIN)/python
-	$(INSTALL) --editable '.[etcd,consul,dev]'
+$(VENV)/for-dev: setup.cfg $(EXAMPLE)/pyproject.toml | $(BIN)/python
+	$(INSTALL) --editable '.[etcd,consul,dev]' --editable $(EXAMPLE)
 	@touch $@
 
 $(VENV)/for-%:
@@ -41,6 +43,12 @@ demo: $(VENV)/for-$(BACKEND)
 test: $(VENV)/for-dev
 	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
+# Each `name>=version` of setup.cfg is pinned to that version.
+test-oldest:
+	mkdir -p .venv-oldest
+	sed -n 's/^ *\([a-z0-9-]*\)>=/\1==/p' setup.cfg > .venv-oldest/pins.txt
+	$(MAKE) test VENV=.venv-oldest PINS='--constraint .venv-oldest/pins.txt'
+
 chaos: $(VENV)/for-dev
 	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m tests.chaos $(ARGS)
 
@@ -50,7 +58,7 @@ bench: $(VENV)/for-dev
 lint: $(VENV)/for-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict discovery backends benchmarks scripts
+	$(BIN)/mypy --strict discovery backends benchmarks scripts $(EXAMPLE)/discovery_sqlite
 
 clean:
-	rm -rf $(VENV) .servers build dist *.egg-info
+	rm -rf $(VENV) .venv-oldest .servers build dist *.egg-info $(EXAMPLE)/*.egg-info

@@ -24,6 +24,14 @@ for variable in list(os.environ):  # no test may reach a registry that it did no
         del os.environ[variable]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--registry",
+        metavar="MODULE:CLASS",
+        help="Run tests/test_contract.py on this registry alone. See docs/backends.md.",
+    )
+
+
 def open_sockets():
     return {(c.fd, c.laddr, c.raddr) for c in psutil.Process().net_connections("inet")}
 

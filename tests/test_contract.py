@@ -1,5 +1,6 @@
 """What every backend does alike, seen through the public API."""
 
+import pkgutil
 import time
 
 import pytest
@@ -8,7 +9,25 @@ import discovery
 from discovery import Instance, NoInstances, RegistrationState, State
 
 from .support.background import repeating
+from .support.registries import KINDS
 from .support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
+
+EXAMPLE = "discovery_sqlite.testing:Registry"
+
+
+def pytest_generate_tests(metafunc):
+    given = metafunc.config.getoption("registry")
+    metafunc.parametrize("kind", [given] if given else [*KINDS, EXAMPLE])
+
+
+@pytest.fixture
+def own_registry(kind, keep):
+    return keep((KINDS.get(kind) or pkgutil.resolve_name(kind))())
+
+
+@pytest.fixture
+def registry(kind, request):
+    return request.getfixturevalue(kind if kind in KINDS else "own_registry")
 
 
 def test_a_prefix_has_full_keys_and_bytes_and_nothing_from_outside(registry, connect, name):
@@ -146,7 +165,7 @@ def test_a_healthy_registry_never_reads_stale(registry, connect, name, writes):
 
 
 def test_an_outage_is_reported_and_survived(own_registry, connect):
-    own_registry.put("k/a", b"1")
+    own_registry.transact({"k/a": b"1"})
     client = connect(own_registry)
     watcher, heard = client.watch_prefix("k/"), []
     recorder = Recorder(watcher)
@@ -162,7 +181,7 @@ def test_an_outage_is_reported_and_survived(own_registry, connect):
         client.put("k/b", b"lost")
 
     own_registry.start()
-    own_registry.put("k/b", b"2")
+    own_registry.transact({"k/b": b"2"})
     reaches(watcher, {"k/a": b"1", "k/b": b"2"}, within=TTL)
     recorder.heard([({"k/b": b"2"}, {}, {})])
     eventually(lambda: recorder.states == heard == [State.LIVE, State.STALE, State.LIVE])
@@ -170,11 +189,11 @@ def test_an_outage_is_reported_and_survived(own_registry, connect):
 
 def test_a_wiped_registry_is_noticed(own_registry, connect):
     for n in range(20):
-        own_registry.put(f"k/{n % 2}", b"old")
+        own_registry.transact({f"k/{n % 2}": b"old"})
     watcher = connect(own_registry).watch_prefix("k/")
     watcher.wait_ready()
     own_registry.wipe()
-    own_registry.put("k/new", b"1")
+    own_registry.transact({"k/new": b"1"})
     reaches(watcher, {"k/new": b"1"}, within=TTL)
     assert watcher.status.resyncs == 1
 
