@@ -1,18 +1,31 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, its links lead somewhere, and its API page is the API."""
 
+import collections.abc
+import contextlib
+import importlib
+import json
+import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import discovery
+from discovery._local.http import request
+
+from .support.commands import running
+from .support.upstreams import reserve_port
+from .support.waiting import eventually
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
-    """Blocks with more than `python` after the fence belong to a project of the reader's."""
+    """Blocks with more than `python` after the fence are files, which need a real registry."""
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
@@ -31,3 +44,57 @@ def test_links_lead_to_files():
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     ]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, tmp_path):
+    ports = {port: str(reserve_port(keep)) for port in ("8000", "9001", "9002")}
+    text = (ROOT / "README.md").read_text() + (ROOT / "docs" / "quickstart.md").read_text()
+    text = re.sub("|".join(ports), lambda port: ports[port[0]], text)
+    for file, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', text, re.S | re.M):
+        (tmp_path / file).write_text(code)
+    env = os.environ | {"DISCOVERY_URL": single.url, "GUNICORN_CMD_ARGS": "--no-control-socket"}
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
+
+    def start(command):
+        process = keep(running(shlex.split(command), cwd=tmp_path, env=env))
+        keep(stopping(process))
+        return process
+
+    def served_by():
+        replies = [request(int(ports["8000"]), "/", timeout=20) for _ in range(4)]
+        return {status == 200 and json.loads(body)["user"]["served_by"] for status, body in replies}
+
+    first, *_ = map(start, re.findall(r"^\$ (.*) &$", text, re.M))
+    eventually(lambda: served_by() == {ports["9001"], ports["9002"]})
+    output = subprocess.check_output([sys.executable, "app.py"], cwd=tmp_path, env=env, timeout=30)
+    assert b"'id': 42" in output
+    first.terminate()
+    while first.poll() is None:
+        assert False not in served_by()
+    assert served_by() == {ports["9002"]}
+
+
+@contextlib.contextmanager
+def stopping(process):
+    """Gently, so that gunicorn takes its workers along."""
+    yield
+    process.terminate()
+    process.wait(30)
+
+
+def test_the_api_page_names_exactly_what_is_public():
+    page = (ROOT / "docs" / "api.md").read_text()
+    rows = dict(re.findall(r"^\| \[?`([A-Z]\w+|discovery[.\w]+).*? \| (.*) \|$", page, re.M))
+    rows["Client"] = " ".join(re.findall(r"^\| (`.*?) \|", page.split("\n## ")[1], re.M))
+    listed = {name: set(re.findall(r"`(\w+)[(`]", row)) - {"Mapping"} for name, row in rows.items()}
+    listed["ServiceWatcher"] |= listed["Watcher"]
+    assert {name for name in listed if "." not in name} == set(discovery.__all__)
+    with discovery.Client("memory://") as client:  # some members are made by a constructor
+        made = {"ServiceWatcher": client.watch_service("a"), "Check": discovery.Check(bool)}
+        for name, members in listed.items():
+            if "." in name:
+                assert members == set(importlib.import_module(name).__all__)
+            elif not issubclass(kind := getattr(discovery, name), Exception):
+                inherited = dir(collections.abc.Mapping)
+                found = set(dir(made.get(name, kind))).difference(inherited)
+                assert members == {each for each in found if each[0] != "_"}, name
