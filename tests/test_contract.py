@@ -17,6 +17,8 @@ EXAMPLE = "discovery_sqlite.testing:Registry"
 
 def pytest_generate_tests(metafunc):
     given = metafunc.config.getoption("registry")
+    if given and ":" not in given:
+        pytest.fail(f"--registry takes MODULE:CLASS, such as {EXAMPLE}", pytrace=False)
     metafunc.parametrize("kind", [given] if given else [*KINDS, EXAMPLE])
 
 

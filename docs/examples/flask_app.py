@@ -12,8 +12,8 @@ app.config["DISCOVERY_OPTIONS"] = {"cache_dir": os.environ.get("CACHE_DIR")}
 app.config["DISCOVERY_SERVICES"] = ["api"]
 app.config["DISCOVERY_HEALTH_PATH"] = "/health"
 
-discovery = Discovery(app)  # the registry is $DISCOVERY_URL
-http = requests.session(discovery.client)
+registry = Discovery(app)  # at $DISCOVERY_URL
+http = requests.session(registry.client)
 
 
 @app.get("/")

@@ -33,7 +33,7 @@ def create(path: str) -> None:
 def transaction(path: str, timeout: float) -> Iterator[sqlite3.Connection]:
     """There is no server, so whoever comes first lets the overdue sessions expire."""
     try:
-        db = sqlite3.connect(f"file:{quote(path)}?mode=rw", timeout, uri=True)
+        db = sqlite3.connect(f"file:{quote(path)}?mode=rw", timeout=timeout, uri=True)
         with contextlib.closing(db), db:
             db.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = OFF; BEGIN IMMEDIATE")
             db.execute("DELETE FROM sessions WHERE expires_at < ?", [time.time()])
