@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import uhashring
 
-import discovery
+from discovery import ServiceWatcher
 from discovery.testing import MemoryRegistry
 
 from .bench import Bench
@@ -36,7 +36,7 @@ def run(bench: Bench) -> None:
     bench.say("select()")
     for size in bench.scale.sizes:
         with MemoryRegistry() as registry:
-            even, weighted = _service(registry, "even", size, 1), _service(registry, "odd", size, 3)
+            even, weighted = _services(registry, size, even=1, weighted=3)
             pickers = {
                 "discovery": even,
                 "discovery, unequal weights": weighted,
@@ -51,14 +51,15 @@ def run(bench: Bench) -> None:
         _hashing(bench)
 
 
-def _service(
-    registry: MemoryRegistry, name: str, size: int, weights: int
-) -> discovery.ServiceWatcher:
-    for number in range(size):
-        registry.add(name, f"{host_of(number)}:80", weight=1 + number % weights)
-    watcher = registry.client().watch_service(name)
-    watcher.wait_ready(60)
-    return watcher
+def _services(registry: MemoryRegistry, size: int, **weights: int) -> list[ServiceWatcher]:
+    """All are filled before any is watched, since each `add` waits for the running watchers."""
+    for name, heaviest in weights.items():
+        for number in range(size):
+            registry.add(name, f"{host_of(number)}:80", weight=1 + number % heaviest)
+    watchers = list(map(registry.client().watch_service, weights))
+    for watcher in watchers:
+        watcher.wait_ready(60)
+    return watchers
 
 
 def _hashing(bench: Bench) -> None:
@@ -66,7 +67,7 @@ def _hashing(bench: Bench) -> None:
         bench.results.add(Series(measure, "any", contender, RING_SIZE), value)
 
     with MemoryRegistry() as registry:
-        watcher = _service(registry, "api", RING_SIZE, 1)
+        (watcher,) = _services(registry, RING_SIZE, api=1)
         ring = uhashring.HashRing([instance.address for instance in watcher.snapshot().values()])
         lookups: dict[str, Callable[[], object]] = {
             "discovery": lambda: [watcher.select(key=key) for key in KEYS],

@@ -119,8 +119,8 @@ class Api:
             )
         if isinstance(error, ConnectionResetError | BrokenPipeError):
             return Unavailable(
-                f"{self.name} dropped the connection. It may have stopped or restarted, or else this"
-                " address may be at the agent's limits.http_max_conns_per_client."
+                f"{self.name} dropped the connection. It may have stopped or restarted, or else"
+                " this address may be at the agent's limits.http_max_conns_per_client."
             )
         return Unavailable(f"{self.name}: {_said(error)}. Check that it is up and can be reached.")
 
