@@ -72,7 +72,10 @@ def _watch_all(team: worker.Team, services: list[str]) -> None:
 
 
 def proofs(bench: Bench) -> None:
-    """Watchers of a quiet service while other keys are written: the worst case for the proofs."""
+    """Watchers of a quiet service while other keys are written: the worst case for the proofs.
+
+    On Consul the figure includes blocking queries that run out, and send everything again.
+    """
     seconds = bench.scale.load_seconds
     for registry in bench.registries("etcd", "consul", own=True):
         with _writing_elsewhere(registry):
@@ -87,7 +90,7 @@ def proofs(bench: Bench) -> None:
                     loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
                 alone = _server_load(registry, seconds / 2)
                 for load in loads:
-                    measure = "server CPU for one watcher's proofs, % of a core"
+                    measure = "server CPU for one quiet watcher, % of a core"
                     series = Series(measure, registry.kind, hired.name, size)
                     bench.results.add(series, (load - alone) / watchers, 100)
 

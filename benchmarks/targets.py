@@ -62,7 +62,7 @@ TARGETS = [
             Series("select(), ns", "any", "discovery, unequal weights", n),
             Series("select(), ns", "any", "a tuple under a lock", n),
         )
-        for n in (SIZES[0], SIZES[-1])
+        for n in SIZES
     ),
     _beside("uhashring", "select(key=), 1,000", 1.0, _ours("select(key=), µs", "any", 1_000)),
     _beside("uhashring", "ring update", 0.1, _ours("ring update, ms", "any", 1_000)),

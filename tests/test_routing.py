@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot
@@ -42,6 +42,7 @@ def fail(balancer, host, times=3):
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(0, 10**6))
+@example([65535, 2, 3], 7)
 def test_any_full_period_gives_each_its_exact_weight(weights, start):
     turns = collections.Counter(rotation(weights, iter(range(start, start + sum(weights)))))
     assert [turns[index] for index in range(len(weights))] == weights

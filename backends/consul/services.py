@@ -1,5 +1,6 @@
 """Instances as Consul's services, in both directions."""
 
+import re
 import sys
 from collections.abc import Iterable
 from urllib.parse import quote, unquote
@@ -16,17 +17,17 @@ OWN_META_PAIRS = 4
 MAINTENANCE = ("_service_maintenance", "_node_maintenance")
 
 
-class Weights(msgspec.Struct, rename="pascal"):
+class Weights(msgspec.Struct, rename="pascal", gc=False):
     passing: int = 1
     warning: int = 1
 
 
-class Port(msgspec.Struct, rename="pascal"):
+class Port(msgspec.Struct, rename="pascal", gc=False):
     port: int = 0
     default: bool = False
 
 
-class AgentService(msgspec.Struct, rename="pascal"):
+class AgentService(msgspec.Struct, rename="pascal", gc=False):
     id: str = msgspec.field(name="ID")
     service: str = ""
     address: str = ""
@@ -39,26 +40,27 @@ class AgentService(msgspec.Struct, rename="pascal"):
     modify_index: int = 0
 
 
-class Check(msgspec.Struct, rename="pascal"):
+class Check(msgspec.Struct, rename="pascal", gc=False):
     check_id: str = msgspec.field(name="CheckID")
     status: str
     node: str = ""
     service_id: str = msgspec.field(name="ServiceID", default="")
 
 
-class Node(msgspec.Struct, rename="pascal"):
+class Node(msgspec.Struct, rename="pascal", gc=False):
     node: str
     address: str = ""
     id: str = msgspec.field(name="ID", default="")
 
 
-class Health(msgspec.Struct, rename="pascal"):
+class Health(msgspec.Struct, rename="pascal", gc=False):
     node: Node
     service: AgentService
     checks: list[Check] | None = None
 
 
 _decode_health = msgspec.json.Decoder(Health).decode
+_needs_no_quoting = re.compile(r"[A-Za-z0-9_.:-]+").fullmatch
 
 
 def service_id(key: Key) -> str:
@@ -91,9 +93,11 @@ def _ours(service: AgentService, weight: int, *, draining: bool) -> tuple[Instan
     meta = service.meta or {}
     if meta.get(META_PREFIX + "v") != FORMAT_VERSION:
         return None
-    name, id = sys.intern(service.service), unquote(service.id.partition(":")[2])
-    if service_id((name, id)) != service.id:
-        return None
+    name, (start, _, id) = sys.intern(service.service), service.id.partition(":")
+    if start != name or not _needs_no_quoting(service.id):
+        id = unquote(id)
+        if service_id((name, id)) != service.id:
+            return None
     labels = {key: value for key, value in meta.items() if not key.startswith(META_PREFIX)}
     draining |= META_PREFIX + "draining" in meta
     try:
@@ -129,13 +133,17 @@ def read_health(raw: msgspec.Raw) -> Reading:
         health = _decode_health(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
         return Reading(Entry(f"unreadable-{hash(bytes(raw)):x}", Malformed(str(error))))
-    service, checks = health.service, health.checks or ()
-    if is_critical(checks):
-        return Reading(None)
+    service = health.service
+    troubled = [check for check in health.checks or () if check.status != "passing"]
     weights = service.weights or Weights()
-    warning = any(check.status == "warning" for check in checks)
-    weight = weights.warning if warning else weights.passing
-    draining = weight == 0 or any(check.check_id.startswith(MAINTENANCE) for check in checks)
+    weight, draining = weights.passing, False
+    if troubled:
+        if is_critical(troubled):
+            return Reading(None)
+        if any(check.status == "warning" for check in troubled):
+            weight = weights.warning
+        draining = any(check.check_id.startswith(MAINTENANCE) for check in troubled)
+    draining |= weight == 0
     # Consul knows an instance by node and id. Ours keep their key when they change agents.
     if found := _ours(service, weight or 1, draining=draining):
         instance, incarnation = found

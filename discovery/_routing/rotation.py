@@ -7,23 +7,27 @@ import operator
 from collections.abc import Iterator
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
+MAX_TABLE = 2**16  # looking a turn up is quicker than searching for it
 
 
 def rotation(weights: list[int], turns: Iterator[int]) -> Iterator[int]:
     """An index for each turn number. Any run of sum(weights) turns gives each its exact share.
 
     It steps through the total weight in strides of about 62% of it, which spreads a heavy
-    instance's turns out and needs no table, however large the weights are. It is made of
-    built-in iterators, so it is fast, and threads can share it.
+    instance's turns out. It is made of built-in iterators, so it is fast, and threads can
+    share it.
     """
     if not weights or weights.count(weights[0]) == len(weights):
         return map(operator.mod, turns, itertools.repeat(len(weights)))
     unit = math.gcd(*weights)
-    bounds = list(itertools.accumulate(map(operator.floordiv, weights, itertools.repeat(unit))))
-    period = bounds[-1]
+    shares = [weight // unit for weight in weights]
+    period = sum(shares)
     stride = round(period * _GOLDEN)
     while math.gcd(stride, period) != 1:
         stride += 1
     steps = map(operator.mul, turns, itertools.repeat(stride))
     points = map(operator.mod, steps, itertools.repeat(period))
-    return map(bisect.bisect_right, itertools.repeat(bounds), points)
+    if period <= MAX_TABLE:
+        owners = itertools.chain.from_iterable(map(itertools.repeat, itertools.count(), shares))
+        return map(list(owners).__getitem__, points)
+    return map(bisect.bisect_right, itertools.repeat(list(itertools.accumulate(shares))), points)
