@@ -73,8 +73,9 @@ def _delays(bench: Bench, lanes: list[Lane]) -> None:
             continue
         lane.note("delay p50, ms", percentile(lane.delays, 0.5), 1e3)
         lane.note("delay p99, ms", percentile(lane.delays, 0.99), 1e3)
-        used = lane.worker.call(worker.cpu) - start
-        lane.note("client CPU per single change, ms", used / lane.writes, 1e3)
+        if isinstance(lane.worker, worker.RemoteWorker):  # the others share a process
+            used = lane.worker.call(worker.cpu) - start
+            lane.note("client CPU per single change, ms", used / lane.writes, 1e3)
 
 
 def _burst(lane: Lane) -> None:
