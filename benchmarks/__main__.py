@@ -34,7 +34,7 @@ SECTIONS = {
     "--url",
     multiple=True,
     help="Use your own registry, under a scratch name that is removed afterwards. It gets up to"
-    " 40,000 instances and 200 watchers, but no fault. Give one for etcd, for Consul, or for each.",
+    " 45,000 instances and 200 watchers, but no fault. Give one for etcd, for Consul, or for each.",
 )
 @click.option("--backend", multiple=True, type=click.Choice(list(KINDS)), help="Default: all.")
 @click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), help="Default: all.")

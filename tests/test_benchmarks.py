@@ -10,6 +10,12 @@ from etcd3 import etcdrpc
 from benchmarks.report import report
 from benchmarks.results import Results, Series
 
+from .support.commands import running
+from .support.registries import Etcd
+from .support.waiting import eventually
+
+ROOT = Path(__file__).parent.parent
+
 
 def contents(registry):
     if registry.kind == "consul":
@@ -24,8 +30,8 @@ def test_a_run_on_the_users_registry_writes_its_results_and_cleans_up(single, tm
     single.add_instance("web", "a")
     before = contents(single)
     options = ["--quick", "--only=watchers", f"--url={single.url}", f"--out={tmp_path}"]
-    command, root = [sys.executable, "-m", "benchmarks", *options], Path(__file__).parent.parent
-    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=100)
+    command = [sys.executable, "-m", "benchmarks", *options]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
     assert contents(single) == before
     rows = json.loads((tmp_path / "results.json").read_text())["results"]
@@ -33,6 +39,15 @@ def test_a_run_on_the_users_registry_writes_its_results_and_cleans_up(single, tm
     assert all(sample > 0 for row in rows for sample in row["samples"])
     assert (tmp_path / "watchers.png").read_bytes().startswith(b"\x89PNG")
     assert (tmp_path / "results.md").read_text() in result.stdout
+
+
+def test_an_interrupted_run_cleans_up_too(keep, tmp_path):
+    etcd = keep(Etcd())
+    options = ["--only=idle", f"--url={etcd.url}", f"--out={tmp_path}"]
+    process = keep(running([sys.executable, "-m", "benchmarks", *options], cwd=ROOT))
+    eventually(lambda: contents(etcd))
+    process.terminate()
+    assert (process.wait(30), contents(etcd)) == (1, [])
 
 
 def test_a_target_is_judged_by_the_median_of_each_rounds_ratio():

@@ -257,3 +257,11 @@ def test_a_closed_watcher_selects_nothing_although_its_plan_is_at_hand(service):
     watcher.close()
     with pytest.raises(Closed):
         watcher.select()
+
+
+def test_an_update_does_not_change_whose_turn_it_is(service, discovery_registry):
+    watcher, chosen = service(a={}, b={}, c={}), []
+    for turn in range(9):
+        chosen.append(watcher.select().host)
+        discovery_registry.add("api", f"{chosen[-1]}:80", meta={"load": str(turn)})
+    assert sorted(chosen[:3]) == ["a", "b", "c"] and chosen == chosen[:3] * 3

@@ -66,14 +66,15 @@ class Policy:
         """None if an address would be listed twice."""
         by_address = before.by_address.copy()
         if change := difference(before.snapshot, snapshot):
-            for key in (*change.removed, *change.updated):
-                gone = before.snapshot[key]
-                if by_address.get(gone.address) == gone:
-                    del by_address[gone.address]
+            olds = [before.snapshot[key] for key in (*change.removed, *change.updated)]
+            vacated = {old.address for old in olds if by_address.get(old.address) == old}
             for instance in self._usable([*change.added.values(), *change.updated.values()]):
-                if instance.address in by_address:
+                if instance.address in by_address and instance.address not in vacated:
                     return None
-                by_address[instance.address] = instance
+                by_address[instance.address] = instance  # in its old place, to keep its turn
+                vacated.discard(instance.address)
+            for address in vacated:
+                del by_address[address]
         return Eligible(snapshot, by_address, has_twins=False)
 
     def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
