@@ -190,8 +190,8 @@ def test_an_outage_is_reported_and_survived(own_registry, connect):
 
 
 def test_a_wiped_registry_is_noticed(own_registry, connect):
-    for n in range(20):
-        own_registry.transact({f"k/{n % 2}": b"old"})
+    for n in range(20):  # all different, or Consul's index would stay within the new one's reach
+        own_registry.transact({f"k/{n % 2}": b"old %d" % n})
     watcher = connect(own_registry).watch_prefix("k/")
     watcher.wait_ready()
     own_registry.wipe()
