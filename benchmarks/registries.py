@@ -220,4 +220,8 @@ def open_registry(kind: str, url: str | None = None, nodes: int = 1) -> Iterator
         stack.callback(lambda: registry.connection.close())
         if cluster is None:
             stack.callback(registry.clean)
-        yield registry
+        try:
+            yield registry
+        except BaseException:
+            time.sleep(1)  # a write that was cut short must not land after the clean-up
+            raise
