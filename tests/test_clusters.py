@@ -91,8 +91,10 @@ def outrun_etcd(cluster, away):
 
 
 def outrun_consul(cluster, away):
+    """A frozen follower's socket can hold a whole pipeline of appends, which would catch it up."""
     leader = cluster.leader()
-    with repeating(lambda n: cluster.put("filler", b"%d" % n), pause=0.005):
+    with repeating(lambda n: cluster.put("filler", b"%d" % n), pause=0.005) as writes:
+        eventually(lambda: len(writes) > 200)
         snapshots = leader.log.read_text().count("snapshot complete")
         eventually(lambda: leader.log.read_text().count("snapshot complete") >= snapshots + 4)
 
