@@ -13,13 +13,14 @@ from .support.registries import KINDS
 from .support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 EXAMPLE = "discovery_sqlite.testing:Registry"
+RELEASED = "tests.released.backend:Registry"
 
 
 def pytest_generate_tests(metafunc):
     given = metafunc.config.getoption("registry")
     if given and ":" not in given:
         pytest.fail(f"--registry takes MODULE:CLASS, such as {EXAMPLE}", pytrace=False)
-    metafunc.parametrize("kind", [given] if given else [*KINDS, EXAMPLE])
+    metafunc.parametrize("kind", [given] if given else [*KINDS, EXAMPLE, RELEASED])
 
 
 @pytest.fixture

@@ -1,0 +1,69 @@
+"""Records, cache files and pickles, as the release wrote them."""
+
+import json
+import pickle
+import pickletools
+
+import pytest
+
+from discovery import NoInstances, State
+from discovery.testing import MemoryRegistry
+from tests.support.waiting import reaches
+
+from .samples import DATA, FULL, INSTANCES, KEYS, OWNER, PICKLED
+
+
+def store_the_records(registry):
+    records = json.loads((DATA / f"{registry.kind}-records.json").read_bytes())
+    if registry.kind == "etcd":
+        registry.transact({key: value.encode() for key, value in records.items()})
+        return
+    for record in records:
+        service = {**record["Service"], "Name": record["Service"]["Service"]}
+        del service["Service"]
+        check = next(each for each in record["Checks"] if each["CheckID"].startswith("service:"))
+        service["Check"] = {"CheckID": check["CheckID"], "TTL": "10m", "Status": check["Status"]}
+        registry.http("PUT", "/v1/agent/service/register", service)
+
+
+def test_records_are_read_whole_and_are_still_their_owners(real, connect):
+    store_the_records(real)
+    watcher = connect(real).watch_service("released")
+    reaches(watcher, INSTANCES)
+    connect(real).registrar(OWNER, probation=0)  # it sweeps only what it can read as its own
+    reaches(watcher, {})
+
+
+def test_cache_files_are_found_and_read_whole(connect, tmp_path):
+    for file in (DATA / "cache").iterdir():
+        (tmp_path / file.name).write_bytes(file.read_bytes())
+        (tmp_path / file.name).chmod(0o600)
+    with MemoryRegistry("memory://released") as registry, registry.outage():
+        written_at = json.loads(file.read_bytes().splitlines()[0])["proven_at"]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("time.time", lambda: written_at + 60)
+            client = connect(registry, cache_dir=tmp_path)
+            service, prefix = client.watch_service("released"), client.watch_prefix("released/")
+            assert (dict(service.snapshot()), dict(prefix.snapshot())) == (INSTANCES, KEYS)
+        assert service.status.state is prefix.status.state is State.STALE
+        assert service.snapshot().revision == 5
+        client.close()
+
+
+@pytest.mark.parametrize("name", PICKLED)
+def test_pickles_open(name):
+    value = pickle.loads((DATA / f"{name}.pickle").read_bytes())
+    assert (type(value), value) == (type(PICKLED[name]), PICKLED[name])
+
+
+def test_a_pickled_error_opens():
+    error = pickle.loads((DATA / "error.pickle").read_bytes())
+    assert (type(error), error.args) == (NoInstances, ("none",))
+
+
+def test_the_release_can_open_an_instance_that_is_pickled_now():
+    """Hosts that share a cache are upgraded one at a time."""
+    operations = pickletools.genops(pickle.dumps(FULL, protocol=2))
+    names = {argument for code, argument, _ in operations if code.name == "GLOBAL"}
+    known = {"discovery Instance", "discovery._instance Instance", "discovery._instance _Meta"}
+    assert names and names <= known
