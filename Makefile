@@ -58,7 +58,7 @@ bench: $(VENV)/for-dev
 lint: $(VENV)/for-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict discovery backends benchmarks scripts $(EXAMPLE)/discovery_sqlite
+	$(BIN)/mypy --strict discovery backends benchmarks scripts testbed $(EXAMPLE)/discovery_sqlite
 
 clean:
 	rm -rf $(VENV) .venv-oldest .servers build dist *.egg-info $(EXAMPLE)/*.egg-info

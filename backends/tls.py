@@ -19,7 +19,7 @@ def with_environment(options: Mapping[str, str], variables: Mapping[str, str]) -
 
 
 def flag(name: str, text: str) -> bool:
-    """As Go reads it, and so as the registries' own tools do."""
+    """Read a boolean as Go does, and so as the registries' own tools do."""
     word = text.strip().lower()
     if word not in ("1", "t", "true", "0", "f", "false"):
         raise ConfigError(f"{name} must be true or false, not {text!r}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from discovery import DiscoveryError
-from discovery._url import parse_url
+from discovery._model.url import parse_url
 
 from . import faults, load, memory, recovery, routing, speed, stalls
 from .bench import FULL, QUICK, Bench

@@ -13,9 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 import attrs
 
 import discovery
-from discovery._local import Server
-from tests.support.proxies import Cable
-from tests.support.waiting import crash, eventually
+from discovery._cli.local import Server
+from discovery.testing._waiting import eventually
+from discovery.toolkit import Harness
+from testbed.cable import Cable
 
 from . import worker
 from .bench import Bench, contenders, hire
@@ -158,7 +159,7 @@ def _crash(bench: Bench, kind: str) -> None:
         watcher, owner = client.watch_service("crashing"), discovery.Client(registry.url)
         owner.register(discovery.Instance("crashing", "127.0.0.1", 80)).wait_ready(30)
         eventually(watcher.snapshot)
-        crash(owner)
+        Harness(owner).crash()
         crashed_at = time.monotonic()
         eventually(lambda: not watcher.snapshot())
         series = Series("crashed instance dropped after, s", kind, "discovery", "ttl=10")

@@ -22,7 +22,7 @@ import consul.std
 import etcd3.watch
 import etcd3gw
 
-from discovery._local.cluster import find_program
+from discovery._cli.local.cluster import find_program
 
 from .contender import Contender, Discovery
 from .registries import Place

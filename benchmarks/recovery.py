@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from tests.support.proxies import Cable
+from testbed.cable import Cable
 
 from . import worker
 from .bench import Bench, contenders, hire

@@ -14,11 +14,12 @@ import psutil
 from etcd3 import etcdrpc
 
 from discovery import Instance
-from discovery._loader import load_backend
+from discovery._connection import load_backend
 from discovery.backend import Record, encode_record
 from discovery_backends.consul.services import check_id, own_meta, service_id
 from discovery_backends.etcd.keys import key_range
-from tests.support.registries import Consul, Etcd
+from testbed.consul import Consul
+from testbed.etcd import Etcd
 
 Ports = Mapping[int, int | None]  # by an instance's number; None removes it
 

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from discovery.backend import HistoryGone
 
@@ -46,9 +47,10 @@ def _during_a_resync(team: worker.Team) -> list[float]:
 
     def resync() -> None:
         watch, started = watcher._watch.get(), time.monotonic()
-        feed = watch.loop._feed  # type: ignore[attr-defined]
-        feed.interrupt(HistoryGone("as if compacted"))
-        while watch.loop._feed is feed and time.monotonic() < started + 30:  # type: ignore[attr-defined]
+        loop: Any = watch.loop
+        stream = loop._stream
+        stream.interrupt(HistoryGone("as if compacted"))
+        while loop._stream is stream and time.monotonic() < started + 30:
             time.sleep(0.005)
         assert watcher.status.resyncs == 1
 

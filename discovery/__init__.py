@@ -1,29 +1,32 @@
 """A service-discovery client for etcd and Consul that is never silently stale."""
 
-from ._check import Check
 from ._client import Client
-from ._errors import (
+from ._connection import Session
+from ._model import (
     AccessDenied,
+    Change,
     Closed,
     ConfigError,
     DiscoveryError,
+    Instance,
+    Member,
     NoInstances,
     NotReady,
     Refused,
+    RegistrationState,
+    RegistrationStatus,
+    SessionStatus,
+    Snapshot,
     StaleSnapshot,
+    State,
+    Status,
     Unavailable,
 )
-from ._instance import Instance
-from ._member import Member
-from ._registrar import Registrar
-from ._registration import Registration
-from ._routing.balancer import Attempt, Balancer
-from ._service import ServiceWatcher
-from ._session import Session
-from ._snapshot import Change, Snapshot
-from ._status import RegistrationState, RegistrationStatus, SessionStatus, State, Status
-from ._subscription import Subscription
-from ._watcher import Watcher
+from ._model import export as _export
+from ._registration import Check, Registrar, Registration
+from ._routing import Attempt, Balancer, ServiceWatcher
+from ._threads import Subscription
+from ._watch import Watcher
 
 __all__ = [
     "AccessDenied",
@@ -55,3 +58,4 @@ __all__ = [
     "Unavailable",
     "Watcher",
 ]
+_export(__name__)

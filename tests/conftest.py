@@ -1,5 +1,6 @@
 import contextlib
 import os
+import signal
 import threading
 import uuid
 
@@ -9,15 +10,20 @@ import pytest
 
 import discovery
 
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("testbed", "tests.support")
 
-from .support.registries import KINDS, Consul, Etcd  # noqa: E402
-from .support.waiting import TTL, eventually  # noqa: E402
+from testbed.consul import Consul  # noqa: E402
+from testbed.etcd import Etcd  # noqa: E402
+from tests.support.registries import KINDS  # noqa: E402
+from tests.support.waiting import TTL, eventually  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 REAL = ["etcd", "consul"]
+
+# A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for variable in list(os.environ):  # no test may reach a registry that it did not start
     if variable.startswith(("DISCOVERY_", "CONSUL_", "ETCDCTL_")) and variable != "CONSUL_BIN":

@@ -9,10 +9,9 @@ from etcd3 import etcdrpc
 
 from benchmarks.report import report
 from benchmarks.results import Results, Series
-
-from .support.commands import running
-from .support.registries import Etcd
-from .support.waiting import eventually
+from testbed.etcd import Etcd
+from tests.support.commands import running
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parent.parent
 

@@ -14,11 +14,10 @@ from pathlib import Path
 import pytest
 
 import discovery
-from discovery._local.http import request
-
-from .support.commands import running
-from .support.upstreams import reserve_port
-from .support.waiting import eventually
+from discovery._cli.local.http import request
+from tests.support.commands import running
+from tests.support.upstreams import reserve_port
+from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -72,6 +71,15 @@ def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, tmp_
     while first.poll() is None:
         assert False not in served_by()
     assert served_by() == {ports["9002"]}
+
+
+def test_the_contract_runs_outside_the_checkout_as_written(tmp_path):
+    page = (ROOT / "docs" / "backends.md").read_text()
+    code = re.search(r'^```python title="test_contract.py"\n(.*?)^```', page, re.S | re.M)[1]
+    (tmp_path / "test_contract.py").write_text(code)
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "members or full_keys"]
+    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
+    assert "1 passed, 1 skipped" in output
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from discovery import DiscoveryError
 from discovery.backend import Key, Listing, Record, SessionExpired, Unavailable
 
 from . import rights
-from .api import CONSISTENT, Api
+from .api import CONSISTENT, STALE, Api
 from .services import (
     MAINTENANCE,
     AgentService,
@@ -89,7 +89,7 @@ class Agent:
                 "DeregisterCriticalServiceAfter": REAP_AFTER,
             },
         )
-        self._api.written(registered)
+        self._api.require_written(registered)
         if instance.draining:  # so that DNS and other clients avoid it too
             services.maintenance(id, "true", reason="draining")
         self.heartbeat(record.key)  # a new check starts critical, and an old one keeps its status
@@ -109,13 +109,13 @@ class Agent:
     def withdraw(self, key: Key, record: Record | None) -> None:
         if not self._holds(key, record):
             return
-        catalog, node = self._client(key).catalog, self._node_name()
-        self._client(key).agent.service.deregister(service_id(key))
+        client, node = self._client(key), self._node_name()
+        client.agent.service.deregister(service_id(key))
         # A current agent passes this on with its own token, and says nothing if that is
         # denied. The entry would then stay in the catalog, passing, for ever.
         with contextlib.suppress(DiscoveryError):
-            if record and self._copies(key, ("stale", "")).get(node or "") == record:
-                catalog.deregister(node, service_id=service_id(key))
+            if record and self._copies(key, STALE).get(node or "") == record:
+                client.catalog.deregister(node, service_id=service_id(key))
 
     def evict(self, record: Record) -> None:
         here = self._node_name()
@@ -144,7 +144,7 @@ class Agent:
         return checks
 
     def _node_name(self) -> str | None:
-        """From a check, because /v1/agent/self needs a right that registering does not."""
+        """It is taken from a check, because /v1/agent/self needs a right that we may lack."""
         if self._node is None:
             self._local_checks()
         return self._node

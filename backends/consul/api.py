@@ -1,6 +1,5 @@
 """py-consul over our own transport, and what an agent's replies mean to the core."""
 
-import copy
 import http.client
 import ssl
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -13,33 +12,40 @@ import msgspec
 from discovery.backend import AccessDenied, Overloaded, Refused, Settings, Unavailable
 
 from .credentials import Credentials
-from .sockets import Line, Reply, Sockets
+from .transport import ConnectionPool, HttpConnection, Reply
 
 T = TypeVar("T")
 Params = Sequence[tuple[str, object]]
 
 CONSISTENT = ("consistent", "")
+STALE = ("stale", "")
 
 
 class Api:
-    def __init__(self, sockets: Sockets, settings: Settings, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        pool: ConnectionPool,
+        settings: Settings,
+        credentials: Credentials,
+        timeout: float | None = None,
+    ) -> None:
         def params(**names: str) -> Params:
             options = settings.options
             return [(name, options[option]) for name, option in names.items() if option in options]
 
-        self.sockets = sockets
-        self.name = f"Consul at {sockets.endpoint}"
+        self.pool = pool
+        self.name = f"Consul at {pool.endpoint}"
         self.datacenter = params(dc="datacenter")
         """For watches and keys. Sessions and registrations belong to the agent's own."""
-        self.has_acls: bool | None = None
+        self._has_acls: bool | None = None
         self._tenancy = params(ns="namespace", partition="partition")
-        self._timeout = settings.timeout
+        self._settings = settings
+        self._timeout = timeout or settings.timeout
         self._credentials = credentials
 
-    def hurried(self, timeout: float) -> "Api":
-        hurried = copy.copy(self)
-        hurried._timeout = timeout
-        return hurried
+    def with_timeout(self, timeout: float) -> "Api":
+        """The same connections, with another deadline for each request."""
+        return Api(self.pool, self._settings, self._credentials, timeout)
 
     def client(self, right: str) -> Any:
         """py-consul, for requests that need the ACL right `right`."""
@@ -53,7 +59,7 @@ class Api:
         body: bytes | None = None,
         *,
         right: str,
-        line: Line | None = None,
+        connection: HttpConnection | None = None,
         wait: float = 0.0,
         expected: Container[int] = (200, 404),
     ) -> Reply:
@@ -61,14 +67,14 @@ class Api:
         params = [*params, *self._tenancy]
         url = quote(path, safe="/:") + (f"?{urlencode(params)}" if params else "")
         headers = self._credentials.headers()
-        used = line or self.sockets.take()
+        used = connection or self.pool.take()
         try:
             reply = used.request(method, url, headers, body, self._timeout, wait)
         except (OSError, http.client.HTTPException) as error:
             raise self._outage(error) from None
         finally:
-            if line is None:
-                self.sockets.give_back(used)
+            if connection is None:
+                self.pool.give_back(used)
         if reply.code not in expected:
             raise self._refusal(reply, right)
         return reply
@@ -80,21 +86,30 @@ class Api:
         try:
             return msgspec.json.decode(reply.body, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise self.nonsense(reply, str(error)) from None
+            raise self.bad_reply(reply, str(error)) from None
 
     def index(self, reply: Reply) -> int:
-        """A reply without one, be it a proxy's 404, must not pass for an empty result."""
+        """The reply's index. One without it, such as a proxy's 404, must not pass as empty."""
         index = reply.headers.get("X-Consul-Index", "")
         if not (index.isascii() and index.isdecimal() and len(index) <= 20):
-            raise self.nonsense(reply, "it has no X-Consul-Index")
+            raise self.bad_reply(reply, "it has no X-Consul-Index")
         return max(1, int(index))  # a query at index 0 would not block
 
-    def written(self, result: object) -> None:
+    def has_acls(self) -> bool:
+        if self._has_acls is None:
+            try:
+                self.request("GET", "/v1/acl/token/self", right="no right")
+                self._has_acls = True
+            except (AccessDenied, Refused) as error:
+                self._has_acls = "ACL support disabled" not in str(error)
+        return self._has_acls
+
+    def require_written(self, result: object) -> None:
         """py-consul turns a 404, which here can only be a proxy's, into a false result."""
         if not result:
             raise Unavailable(f"{self.name} did not confirm a write. Check any proxy in between.")
 
-    def nonsense(self, reply: Reply, reason: str) -> Unavailable:
+    def bad_reply(self, reply: Reply, reason: str) -> Unavailable:
         return Unavailable(
             f"{self.name} sent a reply that is not Consul's ({reason}; status {reply.code},"
             f" {self._excerpt(reply)!r}). Check the port, and any proxy in between."
@@ -122,7 +137,9 @@ class Api:
                 f"{self.name} dropped the connection. It may have stopped or restarted, or else"
                 " this address may be at the agent's limits.http_max_conns_per_client."
             )
-        return Unavailable(f"{self.name}: {_said(error)}. Check that it is up and can be reached.")
+        return Unavailable(
+            f"{self.name}: {_describe(error)}. Check that it is up and can be reached."
+        )
 
     def _refusal(self, reply: Reply, right: str) -> Exception:
         text = self._excerpt(reply)
@@ -141,8 +158,8 @@ class Api:
         return Unavailable(f"{said} Check that the cluster has a leader.")
 
 
-def _said(error: Exception) -> str:
-    """What is not HTTP is not quoted: an echo of our request would have the token in it."""
+def _describe(error: Exception) -> str:
+    """A reply that is not HTTP is not quoted, because it may echo our request's token."""
     return repr(error) if isinstance(error, OSError) else "the reply is not HTTP"
 
 
@@ -172,11 +189,11 @@ class _Transport:
         except consul.NotFound:
             raise
         except (consul.ConsulException, ValueError):
-            raise self._api.nonsense(reply, "it is not the JSON that was expected") from None
+            raise self._api.bad_reply(reply, "it is not the JSON that was expected") from None
 
 
 class _Client(consul.base.Consul):  # type: ignore[misc]
-    """Whatever py-consul reads from the environment goes unused: the transport decides."""
+    """py-consul, with its address, token and TLS settings replaced by the transport's."""
 
     def __init__(self, transport: _Transport) -> None:
         self._transport = transport

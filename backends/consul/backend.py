@@ -4,15 +4,24 @@ import os
 
 import attrs
 
-from discovery.backend import Backend, Connection, Endpoint, Prefix, Record, Settings, Target
+from discovery.backend import (
+    Backend,
+    Capability,
+    Connection,
+    Endpoint,
+    Prefix,
+    Record,
+    Settings,
+    Target,
+)
 
 from .. import tls
 from . import limits
 from .api import Api
 from .connection import ConsulConnection
 from .credentials import Credentials
-from .members import Census
-from .sockets import Sockets
+from .members import MemberPoller
+from .transport import ConnectionPool
 
 _VARIABLES = {
     "ca_file": "CONSUL_CACERT",
@@ -31,6 +40,7 @@ class ConsulBackend(Backend):
     transports = ("http", "https", "unix")
     scope_options = ("datacenter", "namespace", "partition")
     options = ("token", "token_file", "ca_path", "verify", *tls.OPTIONS, *scope_options)
+    capabilities = frozenset(Capability)
 
     def __init__(self, settings: Settings) -> None:
         url, given = settings.url, settings.options
@@ -44,13 +54,13 @@ class ConsulBackend(Backend):
         )
         self._tls = tls.Tls.of(options)
         self._credentials = Credentials(given)
-        self._census = Census()
+        self._members = MemberPoller()
 
     def connect(self, endpoint: Endpoint) -> Connection:
         context = self._tls.context() if endpoint.transport == "https" else None
-        sockets = Sockets(endpoint, context, self._tls.server_name, self.settings.max_bytes)
-        api = Api(sockets, self.settings, self._credentials)
-        return ConsulConnection(api, self.settings, self._census)
+        pool = ConnectionPool(endpoint, context, self._tls.server_name, self.settings.max_bytes)
+        api = Api(pool, self.settings, self._credentials)
+        return ConsulConnection(api, self.settings, self._members)
 
     def check(self, subject: Target | Record) -> None:
         super().check(subject)

@@ -22,7 +22,7 @@ from discovery.backend import (
 from . import limits
 from .agent import Agent
 from .api import CONSISTENT, Api
-from .members import Census
+from .members import MemberPoller
 from .queries import BlockingQueries, Queries
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
@@ -31,8 +31,8 @@ NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
 class ConsulConnection(AgentConnection):
-    def __init__(self, api: Api, settings: Settings, census: Census) -> None:
-        self._census = census
+    def __init__(self, api: Api, settings: Settings, members: MemberPoller) -> None:
+        self._members = members
         self._api = api
         self._datacenter = settings.options.get("datacenter")
         # A blocked query that is closed, as for an audit, holds one of the agent's connection
@@ -53,7 +53,7 @@ class ConsulConnection(AgentConnection):
         return self._queries[target].probe()
 
     def members(self, timeout: float) -> Roster:
-        return self._census.take(self._api.hurried(timeout))
+        return self._members.poll(self._api.with_timeout(timeout))
 
     def version(self) -> tuple[str, str | None]:
         found = self._api.get("/v1/agent/self", dict[str, Any], right="agent:read")
@@ -61,19 +61,19 @@ class ConsulConnection(AgentConnection):
 
     def put(self, key: str, value: bytes) -> None:
         limits.check_path(key, "key")
-        self._api.written(
+        self._api.require_written(
             self._api.client(f"key:write on {key!r}").kv.put(key, value, dc=self._datacenter)
         )
 
     def delete(self, key: str) -> None:
         limits.check_path(key, "key")
-        self._api.written(
+        self._api.require_written(
             self._api.client(f"key:write on {key!r}").kv.delete(key, dc=self._datacenter)
         )
 
     def open_session(self) -> str:
         session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)
-        self._api.written(session)
+        self._api.require_written(session)
         return str(session)
 
     def renew_session(self, session: str) -> None:
@@ -111,7 +111,7 @@ class ConsulConnection(AgentConnection):
         self._agent.evict(record)
 
     def close(self) -> None:
-        self._api.sockets.close()
+        self._api.pool.close()
 
 
 def _only(keys: Collection[Key], listings: dict[Key, Listing]) -> dict[Key, Listing]:

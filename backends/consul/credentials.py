@@ -1,4 +1,4 @@
-"""What says who we are to Consul."""
+"""The token and the basic login that go with each request."""
 
 import base64
 import os
@@ -32,7 +32,7 @@ class Credentials:
         return headers
 
     def _read(self, path: str) -> None:
-        """Done for each request, so a rotation needs no restart. During one, the last holds."""
+        """Read for each request, so a rotation needs no restart. On failure the last is kept."""
         try:
             token = Path(path).read_text("utf-8-sig", "replace").strip()
             problem = "" if token and _fits_a_header(token) else "it does not hold just a token"

@@ -3,10 +3,10 @@
 import msgspec
 
 from discovery import Member
-from discovery._address import join_address
 from discovery.backend import Roster, Unavailable
+from discovery.toolkit import join_address
 
-from .api import CONSISTENT, Api
+from .api import CONSISTENT, STALE, Api
 from .services import Health
 
 _RIGHT = "service:read on 'consul', and node:read"
@@ -20,11 +20,11 @@ class _Gossip(msgspec.Struct, rename="pascal"):
     tags: dict[str, str]
 
 
-class Census:
+class MemberPoller:
     def __init__(self) -> None:
         self._unlisted: set[str] | None = None
 
-    def take(self, api: Api) -> Roster:
+    def poll(self, api: Api) -> Roster:
         if not _leader(api):
             return Roster(_by_gossip(api), None)
         reply = api.request("GET", "/v1/health/service/consul", [CONSISTENT], right=_RIGHT)
@@ -49,7 +49,7 @@ class Census:
 
 def _leader(api: Api) -> str:
     # With `stale`, a server says what it knows instead of waiting for a leader to ask.
-    return api.get("/v1/status/leader", str, [("stale", "")], right=_RIGHT)
+    return api.get("/v1/status/leader", str, [STALE], right=_RIGHT)
 
 
 def _by_gossip(api: Api) -> list[Member]:
@@ -67,7 +67,7 @@ def _by_gossip(api: Api) -> list[Member]:
     ]
     if members:
         return members
-    peers = api.get("/v1/status/peers", list[str], [("stale", "")], right=_RIGHT)
+    peers = api.get("/v1/status/peers", list[str], [STALE], right=_RIGHT)
     return [_member(address, address, address, "", None) for address in peers]
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 
 import msgspec
 
-from discovery._pacing import paced
-from discovery.backend import Batch, Entry, Prefix, Stream, Target
+from discovery.backend import Batch, Entry, Prefix, Stream, Target, paced
 
 from . import rights
 from .api import CONSISTENT, Api, Params
-from .services import Reading, read_health
-from .sockets import Line, Reply
+from .services import HealthEntry, read_health
+from .transport import HttpConnection, Reply
 
 
 class Query(abc.ABC):
@@ -20,7 +19,7 @@ class Query(abc.ABC):
     right: str
     params: Params = ()
     probe_params: Params
-    """Keep the index, but make the reply as small as can be."""
+    """Parameters that leave the reply's index as it is, but make its body as small as can be."""
 
     def __init__(self, api: Api) -> None:
         self.api = api
@@ -33,9 +32,13 @@ class Query(abc.ABC):
         # local stream, whatever consistency is asked for.
         return self.api.index(self.send([*self.probe_params, CONSISTENT]))
 
-    def send(self, params: Params, line: Line | None = None, wait: float = 0.0) -> Reply:
+    def send(
+        self, params: Params, connection: HttpConnection | None = None, wait: float = 0.0
+    ) -> Reply:
         params = [*params, *self.api.datacenter]
-        return self.api.request("GET", self.path, params, right=self.right, line=line, wait=wait)
+        return self.api.request(
+            "GET", self.path, params, right=self.right, connection=connection, wait=wait
+        )
 
     def batch(self, reply: Reply) -> Batch:
         return Batch(self.api.index(reply), self.entries(reply), complete=True)
@@ -45,7 +48,7 @@ class Query(abc.ABC):
 
 
 class ServiceQuery(Query):
-    # A server drops what lacks the tag before it looks up nodes and checks; a filter, only after.
+    # The filter empties the reply. The tag saves the server from looking up nodes and checks.
     probe_params = (("tag", "discovery-probe"), ("filter", 'Service.ID == ""'))
 
     def __init__(self, api: Api, name: str) -> None:
@@ -53,7 +56,7 @@ class ServiceQuery(Query):
         self.path = f"/v1/health/service/{name}"
         self.right = f"service:read on {name!r}, and node:read"
         self._name = name
-        self._known: dict[int, Reading] = {}  # by the hash of its JSON, which is far larger
+        self._known: dict[int, HealthEntry] = {}  # by the hash of the JSON, to save memory
 
     def entries(self, reply: Reply) -> list[Entry]:
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
@@ -61,16 +64,16 @@ class ServiceQuery(Query):
         if not elements:
             rights.require_service(self.api, self._name)
         before, known = self._known, {}
-        best: dict[str, Reading] = {}
+        best: dict[str, HealthEntry] = {}
         for raw in paced(elements):
             digest = hash(bytes(raw))
-            reading = known[digest] = before.get(digest) or read_health(raw)
-            if reading.entry is not None:
-                rival = best.setdefault(reading.entry.key, reading)
-                if rival is not reading and rival.rank < reading.rank:
-                    best[reading.entry.key] = reading
+            health = known[digest] = before.get(digest) or read_health(raw)
+            if health.entry is not None:
+                rival = best.setdefault(health.entry.key, health)
+                if rival is not health and rival.rank < health.rank:
+                    best[health.entry.key] = health
         self._known = known
-        return [reading.entry for reading in best.values() if reading.entry]
+        return [health.entry for health in best.values() if health.entry]
 
 
 class _Pair(msgspec.Struct, rename="pascal"):
@@ -119,22 +122,22 @@ class BlockingQueries(Stream):
         self._wait = wait
         self._query = query
         self._index = index
-        self._line: Line | None = None
+        self._connection: HttpConnection | None = None
         self._closed = False
 
     def __iter__(self) -> Iterator[Batch]:
-        query, sockets = self._query, self._query.api.sockets
-        line = self._line = sockets.take(new=True)
+        query, pool = self._query, self._query.api.pool
+        connection = self._connection = pool.take(new=True)
         try:
             while not self._closed:
                 params = [*query.params, ("index", self._index), ("wait", f"{self._wait:.3f}s")]
-                batch = query.batch(query.send(params, line, wait=self._wait * 17 / 16))
+                batch = query.batch(query.send(params, connection, wait=self._wait * 17 / 16))
                 self._index = batch.revision
                 yield batch
         finally:
-            sockets.give_back(line, reusable=False)
+            pool.give_back(connection, reusable=False)
 
     def close(self) -> None:
         self._closed = True
-        if self._line is not None:
-            self._line.interrupt()
+        if self._connection is not None:
+            self._connection.interrupt()

@@ -2,38 +2,28 @@
 
 import msgspec
 
-from discovery.backend import AccessDenied, Refused
+from discovery.backend import AccessDenied
 
 from .api import CONSISTENT, Api
 
 
 def require_service(api: Api, name: str) -> None:
-    if _has_acls(api):
-        # This one says 403. Its 429 and 503 are about the health of the agent's own instances.
+    if api.has_acls():
+        # This endpoint answers a denial with 403. Its 429 and 503 only report instances' health.
         path = f"/v1/agent/health/service/name/{name}"
         api.request("GET", path, right=f"service:read on {name!r}", expected=(200, 404, 429, 503))
         require_nodes(api)
 
 
 def require_nodes(api: Api) -> None:
-    if _has_acls(api):
+    # Without ACLs, an empty list of nodes only means that the cluster has just started.
+    if api.has_acls():
         params = [CONSISTENT, *api.datacenter]
         if not api.get("/v1/catalog/nodes", list[msgspec.Raw], params, right="node:read"):
             raise AccessDenied(f"{api.name} shows this token no node. The token needs node:read.")
 
 
 def require_prefix(api: Api, prefix: str) -> None:
-    if _has_acls(api):  # unlike a listing, a read of one key says 403
+    if api.has_acls():  # unlike a listing, a read of one key says 403
         right = f"key:read on the prefix {prefix!r}"
         api.request("GET", f"/v1/kv/{prefix}discovery-ping", api.datacenter, right=right)
-
-
-def _has_acls(api: Api) -> bool:
-    """Without ACLs an empty list of nodes is no denial: the cluster has only just started."""
-    if api.has_acls is None:
-        try:
-            api.request("GET", "/v1/acl/token/self", right="no right")
-            api.has_acls = True
-        except (AccessDenied, Refused) as error:
-            api.has_acls = "ACL support disabled" not in str(error)
-    return api.has_acls

@@ -8,8 +8,7 @@ from urllib.parse import quote, unquote
 import msgspec
 
 from discovery import Instance
-from discovery._instance import assemble
-from discovery.backend import ConfigError, Entry, Key, Malformed, Record
+from discovery.backend import ConfigError, Entry, Key, Malformed, Record, decoded_instance
 
 FORMAT_VERSION = "1"
 META_PREFIX = "discovery_"
@@ -64,7 +63,7 @@ _needs_no_quoting = re.compile(r"[A-Za-z0-9_.:-]+").fullmatch
 
 
 def service_id(key: Key) -> str:
-    """An agent's ids are shared by all its services, and end up in URL paths."""
+    """Consul's id for a record. It must be unique on the agent, and safe in a URL's path."""
     return f"{quote(key[0], safe='')}:{quote(key[1], safe=':[]')}"
 
 
@@ -84,12 +83,14 @@ def own_meta(record: Record) -> dict[str, str]:
 
 def own_record(service: AgentService) -> Record | None:
     """The record, if this library wrote it in a format that this release may rewrite."""
-    found = _ours(service, (service.weights or Weights()).passing, draining=False)
+    found = _own_instance(service, (service.weights or Weights()).passing, draining=False)
     return Record(*found, (service.meta or {}).get(META_PREFIX + "owner")) if found else None
 
 
-def _ours(service: AgentService, weight: int, *, draining: bool) -> tuple[Instance, int] | None:
-    """The instance and its incarnation."""
+def _own_instance(
+    service: AgentService, weight: int, *, draining: bool
+) -> tuple[Instance, int] | None:
+    """The instance and its incarnation, if this library registered the service."""
     meta = service.meta or {}
     if meta.get(META_PREFIX + "v") != FORMAT_VERSION:
         return None
@@ -102,7 +103,7 @@ def _ours(service: AgentService, weight: int, *, draining: bool) -> tuple[Instan
     draining |= META_PREFIX + "draining" in meta
     try:
         host, port, tags = service.address, service.port, service.tags or ()
-        instance = assemble(name, host, port, id, tags, labels, weight, draining)
+        instance = decoded_instance(name, host, port, id, tags, labels, weight, draining)
         return instance, int(meta[META_PREFIX + "incarnation"])
     except (KeyError, ValueError):
         return None
@@ -116,7 +117,7 @@ def is_critical(checks: Iterable[Check]) -> bool:
     )
 
 
-class Reading(msgspec.Struct, gc=False):
+class HealthEntry(msgspec.Struct, gc=False):
     """One element of a health reply. Of several with one key, the highest rank counts."""
 
     entry: Entry | None
@@ -128,26 +129,26 @@ class Reading(msgspec.Struct, gc=False):
         return self.incarnation, self.index
 
 
-def read_health(raw: msgspec.Raw) -> Reading:
+def read_health(raw: msgspec.Raw) -> HealthEntry:
     try:
         health = _decode_health(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
-        return Reading(Entry(f"unreadable-{hash(bytes(raw)):x}", Malformed(str(error))))
+        return HealthEntry(Entry(f"unreadable-{hash(bytes(raw)):x}", Malformed(str(error))))
     service = health.service
     troubled = [check for check in health.checks or () if check.status != "passing"]
     weights = service.weights or Weights()
     weight, draining = weights.passing, False
     if troubled:
         if is_critical(troubled):
-            return Reading(None)
+            return HealthEntry(None)
         if any(check.status == "warning" for check in troubled):
             weight = weights.warning
         draining = any(check.check_id.startswith(MAINTENANCE) for check in troubled)
     draining |= weight == 0
     # Consul knows an instance by node and id. Ours keep their key when they change agents.
-    if found := _ours(service, weight or 1, draining=draining):
+    if found := _own_instance(service, weight or 1, draining=draining):
         instance, incarnation = found
-        return Reading(Entry(instance.id, instance), incarnation, service.modify_index)
+        return HealthEntry(Entry(instance.id, instance), incarnation, service.modify_index)
     key, name = f"{health.node.node}/{service.id}", sys.intern(service.service)
     host, tags, meta = (
         service.address or health.node.address,
@@ -156,7 +157,7 @@ def read_health(raw: msgspec.Raw) -> Reading:
     )
     port = service.port or next((each.port for each in service.ports or () if each.default), 0)
     try:
-        instance = assemble(name, host, port, service.id, tags, meta, weight or 1, draining)
+        instance = decoded_instance(name, host, port, service.id, tags, meta, weight or 1, draining)
     except ConfigError as error:
-        return Reading(Entry(key, Malformed(str(error))))
-    return Reading(Entry(key, instance))
+        return HealthEntry(Entry(key, Malformed(str(error))))
+    return HealthEntry(Entry(key, instance))

@@ -6,6 +6,7 @@ import attrs
 
 from discovery.backend import (
     Backend,
+    Capability,
     ConfigError,
     Connection,
     Endpoint,
@@ -19,7 +20,7 @@ from .. import tls
 from .channel import Channel, Login
 from .connection import EtcdConnection
 from .keys import to_bytes
-from .members import Census
+from .members import MemberPoller
 
 _VARIABLES = {"ca_file": "ETCDCTL_CACERT", "cert_file": "ETCDCTL_CERT", "key_file": "ETCDCTL_KEY"}
 _SKIP_VERIFY = "ETCDCTL_INSECURE_SKIP_TLS_VERIFY"
@@ -31,6 +32,7 @@ class EtcdBackend(Backend):
     scope_options = ("root",)
     options = ("root", *tls.OPTIONS)
     takes_login = True
+    capabilities = frozenset(Capability)
 
     def __init__(self, settings: Settings) -> None:
         url, options = settings.url, tls.with_environment(settings.options, _VARIABLES)
@@ -49,7 +51,9 @@ class EtcdBackend(Backend):
 
     def connect(self, endpoint: Endpoint) -> Connection:
         channel = Channel(endpoint, self.settings.timeout, self._login, self._tls)
-        return EtcdConnection(channel, self._layout, self.settings, Census(channel, self._misses))
+        return EtcdConnection(
+            channel, self._layout, self.settings, MemberPoller(channel, self._misses)
+        )
 
     def check(self, subject: Target | Record) -> None:
         super().check(subject)

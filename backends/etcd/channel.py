@@ -5,7 +5,6 @@ resumes, and spins while the server is down.
 """
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,17 +13,18 @@ import grpc
 from etcd3 import etcdrpc
 
 from discovery.backend import AccessDenied, Endpoint, Unavailable
+from discovery.toolkit import Process
 
 from ..tls import Tls
 from .errors import from_rpc, is_bad_token
-from .forking import Visit, turnstile
-from .greenlets import room_to_block, suit_gevent
+from .forking import ActiveCall, fork_barrier
+from .greenlets import adapt_to_gevent, reserve_gevent_thread
 
 Metadata = tuple[tuple[str, str], ...]
 
 _OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # $http_proxy is not meant for the registry
-    ("grpc.use_local_subchannel_pool", 1),  # or a new channel inherits an old one's backoff
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel starts without the old one's backoff
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 200),  # backing off is the core's job
     ("grpc.max_reconnect_backoff_ms", 200),
@@ -51,8 +51,8 @@ _REPLIES = {
 _HAS_LEADER = ("hasleader", "true")
 
 
-class Evicted(Exception):
-    """The stream made way for a fork, and may be opened again."""
+class PausedForFork(Exception):
+    """The stream was cancelled so that the process could fork. It may be opened again."""
 
 
 @attrs.frozen
@@ -63,16 +63,16 @@ class Login:
 
 class Channel:
     def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None, tls: Tls) -> None:
-        suit_gevent()
+        adapt_to_gevent()
         self.endpoint = endpoint
         self._timeout = timeout
         self._login = login
         self._tls = tls
         self._token: str | None = None
         self._closed = False
-        self._pid = os.getpid()
-        target = f"dns:///{endpoint}"  # or a host that is called "unix" would be a scheme
-        with turnstile.inside(lambda: None):
+        self._process = Process()
+        target = f"dns:///{endpoint}"  # without "dns:", a host called "unix" would be a scheme
+        with fork_barrier.inside(lambda: None):
             if endpoint.transport == "https":
                 name = (
                     [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
@@ -115,22 +115,22 @@ class Channel:
             f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
         metadata = self._metadata(needs_leader=True)
-        with self._inside() as visit, room_to_block():
+        with self._inside() as active, reserve_gevent_thread():
             call: Any = start(request, timeout=timeout, metadata=metadata)
             if timeout is None:
-                visit.cancel = call.cancel
+                active.note_stream(call.cancel)
             try:
                 yield call
             except grpc.RpcError:
-                if not visit.evicted:
+                if not active.paused:
                     raise
-                raise Evicted from None
+                raise PausedForFork from None
             finally:
                 call.cancel()
                 # grpcio frees a single-threaded call, and the socket under it, only when all its
                 # events are read. It has no public way to read those after a cancellation.
-                while hasattr(call, "_consume_next_event") and call._state.due:
-                    call._consume_next_event()
+                while hasattr(call, "_consume_next_event") and call._state.due:  # noqa: SLF001
+                    call._consume_next_event()  # noqa: SLF001
 
     def ping(self, timeout: float | None = None) -> int:
         """The revision by a quorum, or 0 if the quorum answered but the user may not read."""
@@ -142,12 +142,15 @@ class Channel:
                 raise
             return 0
 
-    def sibling(self, endpoint: Endpoint) -> "Channel":
-        """A channel to another member. The cluster chose its address, so it gets no login."""
+    def to_member(self, endpoint: Endpoint) -> "Channel":
+        """A channel to another member. Its address is not from the URL, so it gets no password."""
         return Channel(endpoint, self._timeout, None, self._tls)
 
     def forget_bad_token(self, complaint: str) -> bool:
-        """Tokens expire, and die with their server or with any change of roles."""
+        """Drop the token if the server rejected it, and return whether a new login may help.
+
+        Tokens expire, and a server's restart or any change of roles invalidates them.
+        """
         bad = is_bad_token(complaint) or (self._token == "" and "user name is empty" in complaint)
         if bad:
             self._token = None
@@ -166,16 +169,16 @@ class Channel:
             raise Unavailable(f"the connection to etcd at {self.endpoint} is closed") from None
 
     def close(self) -> None:
-        if os.getpid() == self._pid:
-            with turnstile.inside(lambda: None):
+        if not self._process.inherited:
+            with fork_barrier.inside(lambda: None):
                 self._abort()
 
     @contextlib.contextmanager
-    def _inside(self) -> Iterator[Visit]:
-        with turnstile.inside(self._abort) as visit:
-            if os.getpid() != self._pid:  # under gevent, a thread lives on in a forked child
+    def _inside(self) -> Iterator[ActiveCall]:
+        with fork_barrier.inside(self._abort) as active:
+            if self._process.inherited:
                 raise Unavailable("the connection to etcd belongs to the parent process")
-            yield visit
+            yield active
 
     def _abort(self) -> None:
         self._closed = True

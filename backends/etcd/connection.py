@@ -1,12 +1,13 @@
 """The backend interface in etcd's requests."""
 
+import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from etcd3 import etcdrpc
 
-from discovery._pacing import paced
 from discovery.backend import (
     Batch,
     Connection,
@@ -20,11 +21,12 @@ from discovery.backend import (
     Settings,
     Stream,
     Target,
+    paced,
 )
 
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
-from .members import Census
+from .members import MemberPoller
 from .records import Records
 from .stream import EtcdStream
 from .versions import caveats
@@ -41,9 +43,9 @@ class EtcdConnection(Connection):
     has_one_revision = True
 
     def __init__(
-        self, channel: Channel, layout: Layout, settings: Settings, census: Census
+        self, channel: Channel, layout: Layout, settings: Settings, members: MemberPoller
     ) -> None:
-        self._census = census
+        self._members = members
         self._channel = channel
         self._layout = layout
         self._records = Records(channel, layout)
@@ -53,13 +55,12 @@ class EtcdConnection(Connection):
         return self.audit(target, 0, values=True)
 
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
-        decode, entries = self._layout.decoder(target), []
-        for page in self._pages(self._layout.prefix(target), revision, values=values):
-            revision = revision or page.header.revision
-            entries += [
-                decode(to_text(kv.key), kv.value if values else None, kv.mod_revision)
-                for kv in paced(page.kvs)
-            ]
+        decode = self._layout.decoder(target)
+        revision, rows = self._scan(self._layout.prefix(target), revision, values=values)
+        entries = [
+            decode(to_text(kv.key), kv.value if values else None, kv.mod_revision)
+            for kv in paced(rows)
+        ]
         return Batch(revision, entries, complete=True)
 
     def follow(self, target: Target, revision: int) -> Stream:
@@ -73,7 +74,8 @@ class EtcdConnection(Connection):
         return int(reply.header.revision)
 
     def confirm(self, target: Target, position: Position) -> int | None:
-        # A put would pass the filter, and a delete would lower the count, which ignores it.
+        # A put shows as a key that passes the filter. A delete shows in the count, which
+        # ignores the filter.
         prefix = self._layout.prefix(target)
         start, end = key_range(prefix)
         reply = self._range(
@@ -89,7 +91,7 @@ class EtcdConnection(Connection):
         return revision if same else None
 
     def members(self, timeout: float) -> Roster:
-        return self._census.take(timeout)
+        return self._members.poll(timeout)
 
     def version(self) -> tuple[str, str | None]:
         request, right = etcdrpc.StatusRequest(), "the right to read the status (root)"
@@ -121,8 +123,8 @@ class EtcdConnection(Connection):
         return self._records.listings(keys)
 
     def all_listings(self) -> dict[Key, Listing]:
-        pages = self._pages(self._layout.root, 0, values=True)
-        return self._records.decode([kv for page in pages for kv in page.kvs])
+        _, rows = self._scan(self._layout.root, 0, values=True)
+        return self._records.decode(list(rows))
 
     def attached(self, session: str) -> Collection[Key]:
         return self._records.attached(int(session, 16))
@@ -138,31 +140,29 @@ class EtcdConnection(Connection):
 
     def close(self) -> None:
         self._channel.close()
-        self._census.close()
+        self._members.close()
 
-    def _pages(self, prefix: str, revision: int, *, values: bool) -> Iterator[Any]:
-        """Read in pages, all at `revision`, or at the first page's if that is 0."""
+    def _scan(self, prefix: str, revision: int, *, values: bool) -> tuple[int, Iterator[Any]]:
+        """The rows under a prefix, and their revision: the given one, or for 0 the latest."""
         start, end = key_range(prefix)
-        limit, size, total = FIRST_PAGE, 0, 0
+        read = functools.partial(self._range, prefix, range_end=end, keys_only=not values)
+        first = read(key=start, revision=revision, limit=FIRST_PAGE)
+        revision = revision or first.header.revision
+        pages = self._pages(prefix, first, functools.partial(read, revision=revision))
+        return revision, itertools.chain.from_iterable(page.kvs for page in pages)
+
+    def _pages(self, prefix: str, page: Any, read: Callable[..., Any]) -> Iterator[Any]:
+        """The first page, and then each further one."""
+        size, total = 0, page.count
         while True:
-            page = self._range(
-                prefix,
-                key=start,
-                range_end=end,
-                revision=revision,
-                limit=limit,
-                keys_only=not values,
-            )
-            revision = revision or page.header.revision
             size += (page_size := page.ByteSize())
-            self._settings.check_size(f"the prefix {prefix!r}", entries=page.count, size=size)
+            self._settings.check_size(f"the prefix {prefix!r}", entries=total, size=size)
             yield page
             if not page.more or not page.kvs:
                 return
-            start = page.kvs[-1].key + b"\0"
-            total = total or page.count
             fitting = MAX_PAGE_BYTES * len(page.kvs) // page_size
             limit = max(1, min(fitting, max(MIN_PAGE, total // PAGES)))
+            page = read(key=page.kvs[-1].key + b"\0", limit=limit)
 
     def _range(self, prefix: str, **fields: object) -> Any:
         right = f"read permission on the prefix {prefix!r}"

@@ -15,12 +15,12 @@ from discovery.backend import (
 
 
 class NoLeader(Unavailable):
-    pass
+    """The member answers, but has lost its quorum."""
 
 
 # A refused watch has only a text, and etcd's status codes vary by version, so match the text.
 _BAD_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
-# It ends a stream whose sending side is closed. Keeping that open would cost a thread for each.
+# The proxy ends a stream whose sending side is closed. Keeping it open costs a thread per watch.
 _PROXY = "If this is `etcd grpc-proxy`, which cannot be used, connect to the members themselves."
 _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("has been compacted", HistoryGone, "Reading it again."),

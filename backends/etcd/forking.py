@@ -7,9 +7,10 @@ afterwards from where they were.
 
 import contextlib
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
+
+from discovery.toolkit import Process, at_fork
 
 log = logging.getLogger("discovery")
 
@@ -17,71 +18,81 @@ FINISH_WITHIN = 0.25  # for a healthy server's reply
 LEAVE_WITHIN = 0.5
 
 
-class Visit:
-    """One call's stay inside gRPC. `cancel` is set if it is a stream."""
+class ActiveCall:
+    """A call that is inside gRPC. `abort` closes its channel."""
 
     def __init__(self, abort: Callable[[], None]) -> None:
-        self.abort = abort
-        self.cancel: Callable[[], object] | None = None
-        self.evicted = False
+        self.paused = False
+        self._abort = abort
+        self._cancel: Callable[[], object] | None = None
+
+    def note_stream(self, cancel: Callable[[], object]) -> None:
+        self._cancel = cancel
+
+    def make_way(self, waited: float) -> None:
+        """A stream is cancelled at once. A request gets a moment to finish."""
+        if self._cancel:
+            self.paused = True
+            self._cancel()
+        elif waited > FINISH_WITHIN:
+            self._abort()
 
 
-class Turnstile:
-    """It has no lock, which a fork could catch, or which gevent might not have patched."""
+class ForkBarrier:
+    """Keeps calls out of gRPC during a fork.
+
+    It uses no lock, because a child could inherit one that is held, and because a lock that is
+    made at import may predate gevent's patches.
+    """
 
     def __init__(self) -> None:
-        self._visits: set[Visit] = set()
-        self._forks: list[None] = []
-        self._pid: int | None = None
+        self._calls: set[ActiveCall] = set()
+        self._forks: list[None] = []  # a counter whose append and pop are atomic
+        self._process: Process | None = None
 
     @contextlib.contextmanager
-    def inside(self, abort: Callable[[], None]) -> Iterator[Visit]:
-        if self._pid != os.getpid():
+    def inside(self, abort: Callable[[], None]) -> Iterator[ActiveCall]:
+        if self._process is None or self._process.inherited:
             self._enter_process()
-        visit = Visit(abort)
-        self._visits.add(visit)
+        call = ActiveCall(abort)
+        self._calls.add(call)
         while self._forks:
-            self._visits.discard(visit)
+            self._calls.discard(call)
             time.sleep(0.002)
-            self._visits.add(visit)
+            self._calls.add(call)
         try:
-            yield visit
+            yield call
         finally:
-            self._visits.discard(visit)
+            self._calls.discard(call)
 
     def before_fork(self) -> None:
         self._forks.append(None)
         started = time.monotonic()
-        while self._visits and (waited := time.monotonic() - started) < LEAVE_WITHIN:
-            for visit in list(self._visits):
-                if visit.cancel:
-                    visit.evicted = True
-                    visit.cancel()
-                elif waited > FINISH_WITHIN:
-                    visit.abort()
+        while self._calls and (waited := time.monotonic() - started) < LEAVE_WITHIN:
+            for call in list(self._calls):
+                call.make_way(waited)
             time.sleep(0.001)
 
     def after_fork_in_parent(self) -> None:
         self._forks.pop()
 
     def after_fork_in_child(self) -> None:
-        self._visits, self._forks, self._pid = set(), [], None
+        self._calls, self._forks, self._process = set(), [], None
 
     def _enter_process(self) -> None:
-        if self._pid is not None:
+        if self._process is not None and self._process.inherited:
             log.warning(
                 "this process was forked without Python's hooks from one that was using etcd, so"
                 " gRPC may hang or abort. Under uWSGI, use --lazy-apps, or read from no watcher"
                 " while the app is imported."
             )
             self.after_fork_in_child()
-        self._pid = os.getpid()
+        self._process = Process()
 
 
-turnstile = Turnstile()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=turnstile.before_fork,
-        after_in_parent=turnstile.after_fork_in_parent,
-        after_in_child=turnstile.after_fork_in_child,
-    )
+fork_barrier = ForkBarrier()
+at_fork(
+    before=fork_barrier.before_fork,
+    after_in_parent=fork_barrier.after_fork_in_parent,
+    after_in_child=fork_barrier.after_fork_in_child,
+)

@@ -11,15 +11,15 @@ SPARE_THREADS = 10  # gevent's default, left for the application and for name lo
 _calls: set[object] = set()
 
 
-def suit_gevent() -> None:
-    """gRPC blocks every greenlet unless it is told."""
+def adapt_to_gevent() -> None:
+    """Switch gRPC to its gevent mode. Without that, one call blocks every greenlet."""
     if _is_patched():
-        _tell_grpc()
+        _init_grpc()
 
 
 @contextlib.contextmanager
-def room_to_block() -> Iterator[None]:
-    """Each stream waits on a thread of gevent's pool, so ten watches would starve all else."""
+def reserve_gevent_thread() -> Iterator[None]:
+    """Grow gevent's thread pool for one more stream, since each waits on one of its threads."""
     token = object()
     if _is_patched():
         _calls.add(token)
@@ -37,5 +37,5 @@ def _is_patched() -> bool:
 
 
 @functools.cache
-def _tell_grpc() -> None:
+def _init_grpc() -> None:
     importlib.import_module("grpc.experimental.gevent").init_gevent()

@@ -10,35 +10,42 @@ import grpc
 from etcd3 import etcdrpc
 
 from discovery import Member
-from discovery._url import parse_endpoints
-from discovery.backend import AccessDenied, ConfigError, Endpoint, Roster, Unavailable
+from discovery.backend import (
+    AccessDenied,
+    ConfigError,
+    Endpoint,
+    Roster,
+    Unavailable,
+    parse_endpoints,
+)
 
 from .channel import Channel
 from .errors import NoLeader, from_rpc, is_bad_token
 
-MISSES_FOR_DEAD = 2  # one slow answer is not a death
+MISSES_FOR_DEAD = 2  # so that one slow answer does not mark a member as dead
 
 
 class Answer(enum.Enum):
-    WELL = enum.auto()
+    HEALTHY = enum.auto()
     LEADERLESS = enum.auto()
     SILENT = enum.auto()
     UNKNOWN = enum.auto()
 
 
-class Census:
+class MemberPoller:
     """`misses` counts each member's unanswered polls, and outlives a failover."""
 
     def __init__(self, channel: Channel, misses: dict[int, int]) -> None:
         self._channel = channel
         self._misses = misses
         self._lock = threading.Lock()
-        self._siblings: dict[Endpoint, Channel] = {}
+        self._channels: dict[Endpoint, Channel] = {}
         self._closed = False
 
-    def take(self, timeout: float) -> Roster:
+    def poll(self, timeout: float) -> Roster:
         answers = self._ask_all(self._list(timeout).members, timeout)
-        # What is most urgent is read last, so that waiting for a frozen member does not age it.
+        # The leader and the list are read last, so that a wait for a frozen member does not
+        # make them out of date.
         revision = self._quorum_revision(timeout)
         leader = 0 if revision is None else self._leader(timeout)
         listed = self._list(timeout)
@@ -46,9 +53,9 @@ class Census:
         for each in listed.members:
             answer = answers.get(each.ID, Answer.UNKNOWN if each.clientURLs else Answer.SILENT)
             if each.ID in (leader, listed.header.member_id):
-                answer = Answer.WELL
-            elif answer is Answer.LEADERLESS:  # which is a fault only if there is a leader
-                answer = Answer.WELL if revision is None else Answer.SILENT
+                answer = Answer.HEALTHY
+            elif answer is Answer.LEADERLESS:  # that is its fault only if the others have a leader
+                answer = Answer.HEALTHY if revision is None else Answer.SILENT
             members.append(
                 Member(
                     f"{each.ID:x}",
@@ -63,7 +70,7 @@ class Census:
 
     def close(self) -> None:
         self._closed = True
-        self._keep_siblings(set())
+        self._keep_channels(set())
 
     def _list(self, timeout: float) -> Any:
         request, right = etcdrpc.MemberListRequest(), "the right to list members (root)"
@@ -88,7 +95,7 @@ class Census:
     def _ask_all(self, members: Any, timeout: float) -> dict[int, Answer]:
         """All calls run at once, so frozen members together cost one timeout."""
         addresses = {each.ID: _endpoint(each.clientURLs) for each in members if each.clientURLs}
-        channels = self._keep_siblings({each for each in addresses.values() if each})
+        channels = self._keep_channels({each for each in addresses.values() if each})
         with self._channel.translating(""), contextlib.ExitStack() as stack:
             request = etcdrpc.StatusRequest()
             calls = {
@@ -107,32 +114,33 @@ class Census:
     def _answer(self, id: int, call: Any, *, shared: bool) -> Answer:
         try:
             # Some other member answers if the URL is "localhost", or a load balancer's.
-            return Answer.WELL if next(call).header.member_id == id else Answer.UNKNOWN
+            return Answer.HEALTHY if next(call).header.member_id == id else Answer.UNKNOWN
         except grpc.RpcError as failure:
             error = from_rpc(failure, self._channel.endpoint, "")
             if isinstance(error, NoLeader):
                 return Answer.LEADERLESS
             if isinstance(error, Unavailable) and not is_bad_token(str(error)):
                 return Answer.SILENT
-            # Since 3.5.28 it takes a login. A refusal is a sign of life, but does not say whose.
-            return Answer.UNKNOWN if shared else Answer.WELL
+            # Since 3.5.28 Status takes a login. A refusal shows that some member at this address
+            # is alive, but not which.
+            return Answer.UNKNOWN if shared else Answer.HEALTHY
 
     def _healthy(self, id: int, answer: Answer) -> bool | None:
         if answer is Answer.UNKNOWN:
             return None
-        misses = 0 if answer is Answer.WELL else self._misses.get(id, MISSES_FOR_DEAD) + 1
+        misses = 0 if answer is Answer.HEALTHY else self._misses.get(id, MISSES_FOR_DEAD) + 1
         self._misses[id] = misses
         return misses < MISSES_FOR_DEAD
 
-    def _keep_siblings(self, wanted: set[Endpoint]) -> dict[Endpoint, Channel]:
+    def _keep_channels(self, wanted: set[Endpoint]) -> dict[Endpoint, Channel]:
         with self._lock:
             if wanted and self._closed:
                 raise Unavailable(f"the connection to etcd at {self._channel.endpoint} is closed")
-            for endpoint in self._siblings.keys() - wanted:
-                self._siblings.pop(endpoint).close()
-            for endpoint in wanted - self._siblings.keys():
-                self._siblings[endpoint] = self._channel.sibling(endpoint)
-            return dict(self._siblings)
+            for endpoint in self._channels.keys() - wanted:
+                self._channels.pop(endpoint).close()
+            for endpoint in wanted - self._channels.keys():
+                self._channels[endpoint] = self._channel.to_member(endpoint)
+            return dict(self._channels)
 
 
 def _endpoint(urls: list[str]) -> Endpoint | None:

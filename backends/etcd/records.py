@@ -14,8 +14,9 @@ OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
 
 
 class Records:
-    """Plain reads and deletes stand in for a transaction that etcd refuses: for its length, or,
-    in older releases, for being out of space.
+    """Uses transactions, and plain reads and deletes where etcd refuses those.
+
+    It refuses one that is over --max-txn-ops and, in older releases, any while it is out of space.
     """
 
     def __init__(self, channel: Channel, layout: Layout) -> None:
@@ -58,7 +59,7 @@ class Records:
         delete = etcdrpc.DeleteRangeRequest(key=self._path(key))
         try:
             self._if_unchanged(key, version, {"request_delete_range": delete})
-        except Refused:  # then nobody can have replaced it, either
+        except Refused:  # etcd is out of space, so nobody can have replaced the record
             self._channel.call("KV/DeleteRange", delete, self._right([key]))
 
     def _if_unchanged(self, key: Key, version: int, operation: dict[str, Any]) -> bool:

@@ -6,10 +6,9 @@ from typing import Any
 
 from etcd3 import etcdrpc
 
-from discovery._pacing import paced
-from discovery.backend import Batch, Entry, HistoryGone, Stream
+from discovery.backend import Batch, Entry, HistoryGone, Stream, paced
 
-from .channel import Channel, Evicted
+from .channel import Channel, PausedForFork
 from .errors import from_text
 from .keys import key_range, to_text
 
@@ -34,13 +33,13 @@ class EtcdStream(Stream):
 
     def __iter__(self) -> Iterator[Batch]:
         while not self._closed:
-            with contextlib.suppress(Evicted):
+            with contextlib.suppress(PausedForFork):
                 yield from self._follow()
                 return
 
     def _follow(self) -> Iterator[Batch]:
-        # At the cursor, not after it: before 3.4.36 and 3.5.18, a watch that starts at the
-        # compaction revision loses a delete made in that revision, and reports nothing.
+        # Start at the last revision seen, not after it. Before 3.4.36 and 3.5.18, a watch that
+        # starts at the compaction revision silently loses a delete made in that revision.
         create = {"key": self._start, "range_end": self._end, "start_revision": self._revision}
         channel, request = self._channel, etcdrpc.WatchRequest(create_request=create)
         with channel.translating(self._right), channel.stream("Watch/Watch", request) as call:

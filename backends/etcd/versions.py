@@ -2,7 +2,7 @@
 
 import re
 
-# A fault, and the first patch release of each series that is free of it.
+# Each known bug, and the first patch release of each series that is free of it.
 _FAULTS = {
     "A quorum read can, rarely, be stale after a pause or a change of leader, and so can a"
     " freshness proof.": ((3, 4, 42), (3, 5, 28), (3, 6, 9)),

@@ -1,14 +1,13 @@
 """The backend interface over a `Store`."""
 
 import contextlib
-import os
 from collections.abc import Collection, Iterator
 
 from discovery import Member
-from discovery._pacing import paced
 from discovery.backend import (
     Backend,
     Batch,
+    Capability,
     Connection,
     Endpoint,
     Key,
@@ -22,6 +21,7 @@ from discovery.backend import (
     Unavailable,
     decode_record,
     encode_record,
+    paced,
 )
 
 from .store import Row, Store
@@ -29,19 +29,11 @@ from .store import Row, Store
 _stores: dict[str, Store] = {}
 
 
-def _renew_locks() -> None:
-    for store in _stores.values():
-        store.changed = type(store.changed)()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
-
-
 class MemoryBackend(Backend):
     """Clients in one process that give the same name share a registry."""
 
     options = scope_options = ("root",)
+    capabilities = frozenset(Capability)
 
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from discovery.backend import HistoryGone, SessionExpired
+from discovery.toolkit import PerProcess
 
 MAX_HISTORY = 10_000
 
@@ -25,11 +26,11 @@ class Edit(NamedTuple):
 class Store:
     """Every method takes `changed`, which is re-entrant and is notified of each commit.
 
-    There is no thread: whoever looks at the store first lets the overdue sessions expire.
+    There is no thread: each request first lets the overdue sessions expire.
     """
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self._changed: PerProcess[threading.Condition] = PerProcess(lambda _: threading.Condition())
         self.available = True
         self.outages = 0
         self.revision = 1
@@ -38,6 +39,10 @@ class Store:
         self.compacted = 1
         self._sessions: dict[str, tuple[float, float]] = {}  # id -> ttl, deadline
         self._session_ids = itertools.count(1)
+
+    @property
+    def changed(self) -> threading.Condition:
+        return self._changed.get()
 
     def commit(self, values: Mapping[str, bytes | None], session: str | None = None) -> None:
         """Write and delete (None) several keys in one revision."""
@@ -117,12 +122,16 @@ class Store:
             for session in list(self._sessions):
                 self.close_session(session)
 
+    def drop_streams(self) -> None:
+        with self.changed:
+            self.outages += 1
+            self.changed.notify_all()
+
     def stop(self) -> None:
         """Break every stream, and fail every request until `start`."""
         with self.changed:
             self.available = False
-            self.outages += 1
-            self.changed.notify_all()
+            self.drop_streams()
 
     def start(self) -> None:
         with self.changed:
@@ -136,8 +145,7 @@ class Store:
         with self.changed:
             self.rows, self._history, self._sessions = {}, {}, {}
             self.revision = self.compacted = 1
-            self.outages += 1
-            self.changed.notify_all()
+            self.drop_streams()
 
 
 def _set(rows: dict[str, Row], key: str, row: Row | None) -> None:

@@ -1,4 +1,4 @@
-"""The `discovery` command."""
+"""The `discovery` command, with a module for each subcommand. It uses only the public API."""
 
 import click
 
@@ -18,3 +18,5 @@ def main() -> None:
 
 for command in (watch, list_, members, register, doctor, demo):
     main.add_command(command)
+
+__all__ = ["main"]

@@ -9,15 +9,11 @@ from typing import Any
 
 import click
 
-from .._client import Client
-from .._clock import now
-from .._errors import NotReady, StaleSnapshot
-from .._loader import load_backend
-from .._local import ConsulCluster, EtcdCluster
-from .._local.http import request
-from .._service import ServiceWatcher
-from .._status import State
-from .demo_web import Web
+from discovery import Client, NotReady, ServiceWatcher, StaleSnapshot, State
+
+from .demo_web import WebServer
+from .local import ConsulCluster, EtcdCluster
+from .local.http import request
 from .options import json_option
 from .output import Output
 
@@ -44,8 +40,8 @@ def demo(backend: str | None, url: str | None, as_json: bool) -> None:
             service, (url, outage) = "web", stack.enter_context(_registry(backend or "memory"))
         client = stack.enter_context(Client(url, ttl=TTL))
 
-        def start(name: str) -> Web:
-            return stack.enter_context(contextlib.closing(Web(name, service, url, TTL)))
+        def start(name: str) -> WebServer:
+            return stack.enter_context(contextlib.closing(WebServer(name, service, url, TTL)))
 
         Story(client.watch_service(service), Output(as_json)).tell(start, outage)
 
@@ -53,7 +49,7 @@ def demo(backend: str | None, url: str | None, as_json: bool) -> None:
 @contextlib.contextmanager
 def _registry(kind: str) -> Iterator[tuple[str, Outage]]:
     if kind == "memory":
-        memory: Any = load_backend("memory://demo", {})
+        memory: Any = Client("memory://demo").backend
         yield "memory://demo", (memory.store.stop, memory.store.start)
     else:
         with EtcdCluster() if kind == "etcd" else ConsulCluster() as cluster:
@@ -65,7 +61,7 @@ class Story:
         self._web = web
         self._output = output
 
-    def tell(self, start: Callable[[str], Web], outage: Outage | None) -> None:
+    def tell(self, start: Callable[[str], WebServer], outage: Outage | None) -> None:
         web = self._web
         self._chapter(f"Three HTTP servers register, with a TTL of {TTL:g} s.")
         web.wait_ready()
@@ -100,10 +96,10 @@ class Story:
         self._output.event("chapter", f"== {text}", "cyan", title=text)
 
     def _route(self, once: Callable[[], bool]) -> None:
-        deadline, settled = now() + 20, 0
+        deadline, settled = time.monotonic() + 20, 0
         while settled < 6:  # it must hold for a moment, which also lets the listeners print
             settled = settled + 1 if once() else 0
-            if now() > deadline:
+            if time.monotonic() > deadline:
                 raise NotReady(f"the demo is stuck: {self._web.status.last_error}")
             time.sleep(0.05)
         answers: collections.Counter[str] = collections.Counter()

@@ -4,12 +4,13 @@ import http.server
 import threading
 from typing import Any
 
-from .._client import Client
-from .._instance import Instance
-from .._local.cluster import HOST
+from discovery import Client, Instance
+from discovery.toolkit import Harness
+
+from .local.cluster import HOST
 
 
-class Web:
+class WebServer:
     """A real HTTP server on loopback that answers with its name."""
 
     def __init__(self, name: str, service: str, url: str, ttl: float) -> None:
@@ -20,7 +21,7 @@ class Web:
                 self.wfile.write(name.encode())
 
             def log_message(self, format: str, *args: Any) -> None:
-                """Keep out of the story."""
+                """Log nothing, so that only the demo prints."""
 
         self._server = http.server.HTTPServer((HOST, 0), Handler)
         threading.Thread(target=self._server.serve_forever, args=[0.05], name=name).start()
@@ -28,8 +29,8 @@ class Web:
         self._client.register(Instance(service, HOST, self._server.server_port, id=name))
 
     def crash(self) -> None:
-        """Vanish without a word to the registry, as after kill -9."""
-        self._client._runtime.get().halt()
+        """Stop without telling the registry, as after kill -9."""
+        Harness(self._client).crash()
         self._stop_serving()
 
     def close(self) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 
 import click
 
-from .._client import Client
-from .._errors import AccessDenied, DiscoveryError, Refused
-from ..backend import Connection, Prefix, Service, Target
+from discovery import AccessDenied, Client, DiscoveryError, Refused
+from discovery.backend import Capability, Connection, Prefix, Service, Target
+
 from .options import json_option, url_option
 from .output import Output
 
@@ -25,18 +25,20 @@ def doctor(
     services: tuple[str, ...], prefixes: tuple[str, ...], url: str | None, as_json: bool
 ) -> None:
     """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
-    backend, output, failed = Client(url)._backend, Output(as_json), False
+    backend, output, failed = Client(url).backend, Output(as_json), False
     targets: list[Target] = [*map(Service, services), *map(Prefix, prefixes)]
     for target in targets:
         backend.check(target)
+    has_sessions = Capability.SESSIONS in backend.capabilities
     for endpoint in backend.endpoints:
         findings: list[Finding] = []
         try:
             with contextlib.closing(backend.connect(endpoint)) as connection:
                 connection.ping()
                 secure = "with TLS" if endpoint.transport == "https" else "without TLS"
-                findings.append(("connection", "ok", f"reached {secure}, and it has a quorum"))
-                findings += _examine(connection, targets)
+                detail = f"reached {secure}, and it has a quorum" if has_sessions else "it answers"
+                findings.append(("connection", "ok", detail))
+                findings += _examine(connection, targets, has_sessions)
         except DiscoveryError as error:
             findings.append(("connection", "failed", str(error)))
         for check, result, detail in findings:
@@ -46,7 +48,9 @@ def doctor(
     sys.exit(failed)
 
 
-def _examine(connection: Connection, targets: list[Target]) -> Iterator[Finding]:
+def _examine(
+    connection: Connection, targets: list[Target], has_sessions: bool
+) -> Iterator[Finding]:
     def session() -> tuple[str, str]:
         connection.close_session(connection.open_session())
         return "ok", "can be opened"
@@ -55,8 +59,10 @@ def _examine(connection: Connection, targets: list[Target]) -> Iterator[Finding]
         number, caveat = connection.version()
         return ("warning", f"{number}. {caveat}") if caveat else ("ok", number)
 
-    yield _try("session", session, if_refused="warning")  # watching works without one
-    yield _try("version", version, if_refused="warning")
+    if has_sessions:
+        yield _try("session", session, if_refused="warning")  # watching works without one
+    if type(connection).version is not Connection.version:
+        yield _try("version", version, if_refused="warning")
     for target in targets:
 
         def read(target: Target = target) -> tuple[str, str]:

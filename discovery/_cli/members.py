@@ -2,7 +2,8 @@
 
 import click
 
-from .._client import Client
+from discovery import Client
+
 from .options import json_option, timeout_option, ttl_option, url_option
 from .output import Output
 from .watch import fail_after_option, follow, show

@@ -7,8 +7,9 @@ from typing import Any
 
 import click
 
-from .._arguments import seconds
-from .._errors import ConfigError, DiscoveryError
+from discovery import ConfigError, DiscoveryError
+from discovery.toolkit import parse_seconds
+
 from .output import printable
 
 
@@ -16,7 +17,7 @@ class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     name = "seconds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: Any) -> float:
-        return seconds(param.opts[0] if param else "a duration", value)
+        return parse_seconds(param.opts[0] if param else "a duration", value)
 
 
 url_option = click.option(

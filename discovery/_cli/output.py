@@ -12,17 +12,14 @@ from typing import Any
 import attrs
 import click
 
-from .._instance import Instance
-from .._member import Member
-from .._snapshot import Change
-from .._status import State, Status
+from discovery import Change, Instance, Member, State, Status
 
 _MARKS = {"added": ("+", "green"), "updated": ("~", "yellow"), "removed": ("-", "red")}
 _STATE_COLOURS = {State.LIVE: "green", State.STALE: "red"}
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on. Anyone who can write to the registry chose it."""
+    """Escape what a terminal would act on. The text may come from any writer to the registry."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -5,11 +5,10 @@ import sys
 
 import click
 
-from .._address import split_address
-from .._check import Check
-from .._client import Client
-from .._errors import ConfigError
-from .._instance import Instance
+from discovery import Check, Client, ConfigError, Instance
+from discovery.backend import Record
+from discovery.toolkit import split_address
+
 from .options import Seconds, log_to_stderr, ttl_option, url_option
 from .supervise import Supervisor
 
@@ -65,11 +64,11 @@ def register(
         meta=dict(map(_pair, meta)),
         weight=weight,
     )
-    gate = _check(check or f"tcp://{instance.address}")
+    health_check = _check(check or f"tcp://{instance.address}")
     with Client(url, ttl=ttl) as client:
-        client._check(instance)  # bad input must not start the command
+        client.backend.check(Record(instance, 0))  # bad input must not start the command
         supervisor = Supervisor(command)  # forks, so it comes before the first thread
-        registration = client.register(instance, gate)
+        registration = client.register(instance, health_check)
         default = DRAIN if command else 0.0
         status = supervisor.run(registration.close, default if drain is None else drain)
     sys.exit(status)

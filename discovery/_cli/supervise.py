@@ -7,11 +7,11 @@ import queue
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 import click
 
-from .._clock import now
 from .output import printable
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
@@ -39,10 +39,10 @@ class Supervisor:
                     self._send(number)
                 elif stopping is None:
                     withdraw()
-                    stopping, stop_at = number, now() + drain
+                    stopping, stop_at = number, time.monotonic() + drain
                 else:  # asked twice: wait no longer
-                    stopping, stop_at = number, now()
-            if stopping is not None and now() >= stop_at:
+                    stopping, stop_at = number, time.monotonic()
+            if stopping is not None and time.monotonic() >= stop_at:
                 if self._child is None:
                     return 0
                 self._send(stopping)
@@ -66,6 +66,6 @@ def _start(command: Sequence[str]) -> "subprocess.Popen[bytes]":
 
 
 def _end_with_parent() -> None:
-    """Or a kill -9 of the wrapper would leave the command holding its port."""
+    """Without this, a kill -9 of the wrapper would leave the command holding its port."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

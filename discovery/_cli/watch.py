@@ -1,16 +1,14 @@
 """`discovery watch` and `discovery list`."""
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from .._client import Client
-from .._clock import now
-from .._errors import StaleSnapshot, explain
-from .._status import State
-from .._watcher import Watcher
+from discovery import Client, StaleSnapshot, State, Status, Watcher
+
 from .options import Seconds, json_option, timeout_option, ttl_option, url_option
 from .output import Output
 
@@ -67,6 +65,10 @@ def _target(service: str | None, prefix: str | None) -> Callable[[Client], Watch
     raise click.UsageError("Give either a SERVICE or --prefix.")
 
 
+def _reason(status: Status) -> object:
+    return status.last_error or "the registry has not answered yet"
+
+
 def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
     watcher.wait_ready(timeout)
     snapshot = watcher.snapshot()
@@ -77,7 +79,7 @@ def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
     elif not snapshot:
         click.echo("(empty)", err=True)
     if (status := watcher.status).state is not State.LIVE:
-        raise StaleSnapshot(f"this may be out of date: {explain(status.last_error)}")
+        raise StaleSnapshot(f"this may be out of date: {_reason(status)}")
 
 
 def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> None:
@@ -96,13 +98,13 @@ def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> N
         watcher.subscribe_state(printing(output.status)),
         watcher.subscribe(printing(output.change)),
     ):
-        live_at, explained = now(), False
+        live_at, explained = time.monotonic(), False
         while not hung_up.wait(POLL):
             status = watcher.status
             if status.state is State.LIVE:
-                live_at = now()
-            elif fail_after is not None and now() - live_at >= fail_after:
-                raise StaleSnapshot(f"not live for {fail_after:g} s: {explain(status.last_error)}")
+                live_at = time.monotonic()
+            elif fail_after is not None and time.monotonic() - live_at >= fail_after:
+                raise StaleSnapshot(f"not live for {fail_after:g} s: {_reason(status)}")
             elif status.state is State.STARTING and status.last_error and not explained:
                 output.status(status)
                 explained = True

@@ -1,42 +1,48 @@
-"""The public face of routing."""
+"""The public face of routing: `Balancer`, and the watcher that comes with a default one."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
-from .._arguments import check_callable, count, seconds
-from .._errors import ConfigError, NoInstances
-from .._instance import Instance, check_meta, check_tags
-from .._process import KNOWN_PID, PerProcess, current_pid
-from .._watcher import Watcher
+from .._model import (
+    ConfigError,
+    Instance,
+    NoInstances,
+    Service,
+    check_callable,
+    check_meta,
+    check_tags,
+    parse_count,
+    parse_seconds,
+)
+from .._threads import KNOWN_PID, PerProcess, Process
+from .._watch import Watch, Watcher, WatchManager
+from .attempt import Attempt
+from .outage import OutageMemory
 from .outliers import Outliers
 from .policy import Policy
 from .traffic import Plan, Traffic
 
+_Source = tuple[Callable[[], Watch[Instance]], OutageMemory]
 
-class Attempt:
-    """One request to an instance. Leaving the `with` block by an exception is a failure."""
 
-    def __init__(self, traffic: Traffic, address: str) -> None:
-        self._traffic: Traffic | None = traffic
-        self._address = address
-        traffic.begin(address)
+class ServiceWatcher(Watcher[Instance]):
+    """`balancer` is what `select` and the HTTP adapters use. Make a `Balancer` for other rules."""
 
-    def fail(self) -> None:
-        """End it as a failure although nothing was raised, as for a status of 503."""
-        self._end(failed=True)
+    def __init__(
+        self, target: Service, manager: Callable[[], WatchManager], on_close: Callable[[], object]
+    ) -> None:
+        outages = OutageMemory(manager().settings)
+        super().__init__(target, manager, on_close, [outages])
+        self._source: _Source = self._started, outages
+        self.balancer = Balancer(self)
 
-    def __enter__(self) -> "Attempt":
-        return self
+    def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
+        """An instance by weighted round robin, or by consistent hashing of `key`.
 
-    def __exit__(self, exc_type: object, error: object, traceback: object) -> None:
-        interrupted = error is not None and not isinstance(error, Exception)
-        self._end(failed=None if interrupted else error is not None)
-
-    def _end(self, *, failed: bool | None) -> None:
-        traffic, self._traffic = self._traffic, None
-        if traffic:
-            traffic.end(self._address, failed=failed)
+        Draining instances are skipped. Raises `NoInstances`.
+        """
+        return self.balancer.select(key, max_age=max_age)
 
 
 class Balancer:
@@ -64,14 +70,16 @@ class Balancer:
         eject_after: int = 3,
         eject_for: float = 5.0,
     ) -> None:
-        if not isinstance(watcher, Watcher) or not watcher._of_service:
+        if not isinstance(watcher, ServiceWatcher):
             raise ConfigError(f"a balancer needs client.watch_service(name), not {watcher!r}")
         if strategy not in ("round_robin", "least_requests"):
             raise ConfigError(f"strategy is 'round_robin' or 'least_requests', not {strategy!r}")
         if where is not None:
             check_callable(where, "where")
         self._watcher = watcher
-        ramp = seconds("slow_start", slow_start)
+        # Users make balancers from watchers, and must not see this part of one.
+        self._watch, self._outages = watcher._source  # noqa: SLF001
+        ramp = parse_seconds("slow_start", slow_start)
         policy = Policy(
             frozenset(check_tags(tags)),
             check_meta(meta or {}),
@@ -80,35 +88,38 @@ class Balancer:
             ramp,
             strategy == "least_requests",
         )
-        after, duration = count("eject_after", eject_after), seconds("eject_for", eject_for)
+        after, duration = (
+            parse_count("eject_after", eject_after),
+            parse_seconds("eject_for", eject_for),
+        )
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda inherited: Traffic(policy, Outliers(after, duration))
         )
-        # This process's parts, so that a `select` with nothing new to plan need not look them up.
-        self._found = -1, watcher._watch.get().replica, self._traffic.get()
+        # A pid, with that process's store and traffic, so that `select` need not look them up.
+        self._cached: tuple[int, Any, Any] = -1, None, None
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
         """The next instance, or the one that `key` hashes to. Raises `NoInstances`."""
-        pid, replica, traffic = self._found
-        plan = traffic.latest
+        pid, store, traffic = self._cached
+        plan: Plan
         if not (
             pid == KNOWN_PID[0]
-            and plan is not None
-            and plan.snapshot is replica.snapshot
+            and (plan := traffic.latest) is not None
+            and plan.snapshot is store.snapshot
             and plan.expires_at == inf
-            and not replica.closed
+            and not store.closed
             and max_age is None
         ):
             # The pid is read first: under gevent, this call may end in a forked child.
-            pid, replica = current_pid(), self._watcher._started().replica
+            pid, store = Process().pid, self._watch().store
             traffic = self._traffic.get()
             plan = traffic.plan(self._watcher.snapshot(max_age))
-            self._found = pid, replica, traffic
+            self._cached = pid, store, traffic
         if not plan.best:
-            raise self._nobody(plan)
+            raise self._no_instances(plan)
         if key is None:
             return plan.best[plan.pick()]
-        return traffic.by_key(plan, key if type(key) is str else _checked(key))
+        return traffic.by_key(plan, key if type(key) is str else _checked(key))  # type: ignore[no-any-return]
 
     def candidates(
         self, key: str | bytes | None = None, *, max_age: float | None = None
@@ -120,9 +131,11 @@ class Balancer:
         and a watch that has just started waits a few seconds for an instance.
         """
         traffic, snapshot = self._traffic.get(), self._watcher.snapshot(max_age)
-        plan = traffic.plan(snapshot or self._watcher._instead_of_empty())
+        if not snapshot:
+            snapshot = self._outages.bridge(self._watch()) or self._watcher.snapshot()
+        plan = traffic.plan(snapshot)
         if not plan.best:
-            raise self._nobody(plan)
+            raise self._no_instances(plan)
         if key is None:
             return _in_order(plan, plan.pick())
         return traffic.fallbacks(plan, _checked(key))
@@ -131,15 +144,19 @@ class Balancer:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
         return Attempt(self._traffic.get(), instance.address)
 
-    def _eligible(self) -> Mapping[str, Instance]:
-        """By address, as of the last selection. It is the same object until that changes."""
+    @property
+    def eligible(self) -> Mapping[str, Instance]:
+        """The instances that it may use, by address, as of the last selection.
+
+        It is the same object until they change, which makes it cheap to prune connections by.
+        """
         return self._traffic.get().eligible
 
-    def _nobody(self, plan: Plan) -> NoInstances:
+    def _no_instances(self, plan: Plan) -> NoInstances:
         listed, draining = len(plan.snapshot), sum(i.draining for i in plan.snapshot.values())
         reason = f"of {listed}, {draining} are draining and {listed - draining} are filtered out"
         return NoInstances(
-            f"{self._watcher._target} has no instance to select:"
+            f"{self._watch().target} has no instance to select:"
             f" {reason if listed else 'none is registered and healthy'}"
         )
 

@@ -1,4 +1,4 @@
-"""Keeping instances that fail out of the way."""
+"""Ejecting instances that keep failing."""
 
 import math
 from collections.abc import Container
@@ -9,46 +9,48 @@ MAX_GROWTH = 64
 
 
 @attrs.define
-class _Conduct:
+class _History:
     failures: int = 0
-    sentence: float = 0.0
+    ejected_for: float = 0.0
     until: float = -math.inf
 
 
 class Outliers:
     """`after` failures in a row eject an address for `duration` seconds.
 
-    One more failure on its return ejects it for twice as long. It is forgiven once it has been
-    back, and succeeding, for as long as it was last away.
+    One more failure on its return ejects it for twice as long. Its history is dropped at a success,
+    once it has been back for as long as it was last ejected.
     """
 
     def __init__(self, after: int, duration: float) -> None:
         self._after = after
         self._duration = duration
-        self._conduct: dict[str, _Conduct] = {}
+        self._histories: dict[str, _History] = {}
 
     def failed(self, address: str, now: float) -> float:
         """Return the seconds for which this ejects it, or 0."""
-        conduct = self._conduct.setdefault(address, _Conduct())
-        if now < conduct.until:  # a request that was already under way
+        history = self._histories.setdefault(address, _History())
+        if now < history.until:  # a request that was already under way
             return 0.0
-        conduct.failures += 1
-        if conduct.failures < self._after:
+        history.failures += 1
+        if history.failures < self._after:
             return 0.0
-        conduct.sentence = min(2 * conduct.sentence or self._duration, MAX_GROWTH * self._duration)
-        conduct.until = now + conduct.sentence
-        return conduct.sentence
+        history.ejected_for = min(
+            2 * history.ejected_for or self._duration, MAX_GROWTH * self._duration
+        )
+        history.until = now + history.ejected_for
+        return history.ejected_for
 
     def succeeded(self, address: str, now: float) -> None:
-        conduct = self._conduct.get(address)
-        if conduct and now >= conduct.until + conduct.sentence:
-            del self._conduct[address]
-        elif conduct and now >= conduct.until:
-            conduct.failures = 0
+        history = self._histories.get(address)
+        if history and now >= history.until + history.ejected_for:
+            del self._histories[address]
+        elif history and now >= history.until:
+            history.failures = 0
 
     def ejected(self, now: float) -> dict[str, float]:
         """The addresses that are out, and when each returns."""
-        return {address: c.until for address, c in self._conduct.items() if now < c.until}
+        return {address: c.until for address, c in self._histories.items() if now < c.until}
 
     def keep_only(self, addresses: Container[str]) -> None:
-        self._conduct = {a: conduct for a, conduct in self._conduct.items() if a in addresses}
+        self._histories = {a: history for a, history in self._histories.items() if a in addresses}

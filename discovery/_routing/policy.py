@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 import attrs
 
-from .._instance import Instance
-from .._snapshot import Snapshot, difference
+from .._model import Instance, Snapshot, difference
 
 RAMP_STEPS = 10
 
@@ -17,7 +16,7 @@ class Eligible:
 
     snapshot: Snapshot[Instance]
     by_address: dict[str, Instance]
-    has_twins: bool
+    has_duplicates: bool
     """Whether an address is listed twice. It gets one share, the larger."""
 
 
@@ -31,8 +30,8 @@ class Policy:
     least_requests: bool = False
 
     def eligible(self, snapshot: Snapshot[Instance], before: Eligible | None = None) -> Eligible:
-        """`before`, for another snapshot, saves going through all that they have in common."""
-        if before and not before.has_twins and (patched := self._patch(before, snapshot)):
+        """With `before`, the result for an earlier snapshot, only the difference is looked at."""
+        if before and not before.has_duplicates and (patched := self._patch(before, snapshot)):
             return patched
         usable = self._usable(snapshot.values())
         by_address: dict[str, Instance] = {}
@@ -40,7 +39,7 @@ class Policy:
             rival = by_address.setdefault(instance.address, instance)
             if rival is not instance and (instance.weight, rival.id) > (rival.weight, instance.id):
                 by_address[instance.address] = instance
-        return Eligible(snapshot, by_address, has_twins=len(by_address) < len(usable))
+        return Eligible(snapshot, by_address, has_duplicates=len(by_address) < len(usable))
 
     def tiers(
         self, eligible: dict[str, Instance], ejected: Mapping[str, float]
@@ -63,7 +62,7 @@ class Policy:
         return taken, arrived_at + taken * step
 
     def _patch(self, before: Eligible, snapshot: Snapshot[Instance]) -> Eligible | None:
-        """None if an address would be listed twice."""
+        """Apply the difference to `before`. Return None if an address would be listed twice."""
         by_address = before.by_address.copy()
         if change := difference(before.snapshot, snapshot):
             olds = [before.snapshot[key] for key in (*change.removed, *change.updated)]
@@ -75,7 +74,7 @@ class Policy:
                 vacated.discard(instance.address)
             for address in vacated:
                 del by_address[address]
-        return Eligible(snapshot, by_address, has_twins=False)
+        return Eligible(snapshot, by_address, has_duplicates=False)
 
     def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
         usable = [instance for instance in instances if not instance.draining]

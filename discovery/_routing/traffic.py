@@ -1,4 +1,4 @@
-"""A balancer's state in one process."""
+"""A balancer's state in one process: its plan, the requests in flight, and the ejections."""
 
 import functools
 import itertools
@@ -7,12 +7,12 @@ import math
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 
 import attrs
 
-from .._clock import Clock, now
-from .._instance import Instance
-from .._snapshot import Snapshot
+from .._model import Instance, Snapshot
+from .._threads import Clock, now
 from .outliers import Outliers
 from .policy import RAMP_STEPS, Eligible, Policy
 from .ring import Ring
@@ -21,18 +21,18 @@ from .rotation import rotation
 log = logging.getLogger("discovery")
 
 
-@attrs.define
+@attrs.frozen
 class Plan:
     """How to share out requests, until the snapshot changes or `expires_at` comes."""
 
     snapshot: Snapshot[Instance]
+    """The same as `eligible.snapshot`. Having it here saves `select` a lookup."""
     eligible: Eligible
     tiers: list[dict[str, Instance]]
     best: tuple[Instance, ...]
     pick: Callable[[], int]
     """The index in `best` for the next request."""
     expires_at: float
-    ring: Ring | None = None
 
 
 class Traffic:
@@ -45,7 +45,8 @@ class Traffic:
         self._clock = clock
         self._lock = threading.RLock()
         self.latest: Plan | None = None
-        self._ring: Ring | None = None
+        self._ring: tuple[Eligible, Ring] | None = None
+        self._eligible: Mapping[str, Instance] = MappingProxyType({})
         self._arrivals: dict[str, float] = {}
         # Each worker starts somewhere else, or all would send their first request to one instance.
         self._turns = itertools.count(random.SystemRandom().randrange(2**20))
@@ -60,25 +61,26 @@ class Traffic:
         return plan
 
     @property
-    def eligible(self) -> dict[str, Instance]:
-        return self.latest.eligible.by_address if self.latest else {}
+    def eligible(self) -> Mapping[str, Instance]:
+        return self._eligible
 
     def by_key(self, plan: Plan, key: str | bytes) -> Instance:
-        instance = plan.tiers[0].get((plan.ring or self._ring_of(plan)).first(key))
+        built = self._ring  # the first lines of `_ring_of` again, to spare a call
+        ring = built[1] if built and built[0] is plan.eligible else self._ring_of(plan)
+        instance = plan.tiers[0].get(ring.first(key))
         return instance or next(self.fallbacks(plan, key))
 
     def fallbacks(self, plan: Plan, key: str | bytes) -> Iterator[Instance]:
+        ring = self._ring_of(plan)
         for tier in plan.tiers:
-            yield from (
-                tier[address] for address in self._ring_of(plan).walk(key) if address in tier
-            )
+            yield from (tier[address] for address in ring.walk(key) if address in tier)
 
     def begin(self, address: str) -> None:
         with self._lock:
             self.in_flight[address] = self.in_flight.get(address, 0) + 1
 
     def end(self, address: str, *, failed: bool | None) -> None:
-        """None says that the outcome is no evidence about the instance."""
+        """`failed=None` means that the outcome says nothing about the instance."""
         ejected_for = 0.0
         with self._lock:
             self.in_flight[address] -= 1
@@ -89,30 +91,31 @@ class Traffic:
             elif failed and self.latest and address in self.eligible:
                 ejected_for = self._outliers.failed(address, self._clock())
                 if ejected_for:
-                    self.latest.expires_at = -math.inf
+                    self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
         if ejected_for:
             log.warning("%s keeps failing, and is ejected for %g s", address, ejected_for)
 
     def _holds(self, plan: Plan, snapshot: Snapshot[Instance]) -> bool:
-        timeless = plan.expires_at == math.inf
-        return plan.snapshot is snapshot and (timeless or self._clock() < plan.expires_at)
+        lasting = plan.expires_at == math.inf
+        return plan.snapshot is snapshot and (lasting or self._clock() < plan.expires_at)
 
     def _ring_of(self, plan: Plan) -> Ring:
-        """Ejection, zones and slow start leave it alone, so it is the same in every process."""
-        if plan.ring is None:
-            with self._lock:
-                if plan.ring is None:
-                    by_address = plan.eligible.by_address
-                    weights = {address: each.weight for address, each in by_address.items()}
-                    plan.ring = self._ring = Ring(weights, self._ring)
-        return plan.ring
+        """The ring has every eligible instance, even ejected ones, so all processes agree on it."""
+        if (built := self._ring) and built[0] is plan.eligible:
+            return built[1]
+        with self._lock:
+            if self._ring is None or self._ring[0] is not plan.eligible:
+                weights = {a: each.weight for a, each in plan.eligible.by_address.items()}
+                self._ring = plan.eligible, Ring(weights, self._ring[1] if self._ring else None)
+            return self._ring[1]
 
     def _make_plan(self, snapshot: Snapshot[Instance], old: Plan | None) -> Plan:
         moment = self._clock()
         if old and old.snapshot is snapshot:
-            eligible, ring = old.eligible, old.ring
+            eligible = old.eligible
         else:
-            eligible, ring = self._policy.eligible(snapshot, old.eligible if old else None), None
+            eligible = self._policy.eligible(snapshot, old.eligible if old else None)
+            self._eligible = MappingProxyType(eligible.by_address)
             self._outliers.keep_only(eligible.by_address)
             if self._policy.slow_start and old:
                 newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()
@@ -124,7 +127,7 @@ class Traffic:
         if self._policy.least_requests:
             pick = functools.partial(_least_busy, pick, list(tiers[0]), weights, self.in_flight)
         expires_at = min([ramp_at, *ejected.values()])
-        return Plan(snapshot, eligible, tiers, tuple(tiers[0].values()), pick, expires_at, ring)
+        return Plan(snapshot, eligible, tiers, tuple(tiers[0].values()), pick, expires_at)
 
     def _weigh(self, tier: dict[str, Instance], moment: float) -> tuple[list[int], float]:
         ramps = {address: self._policy.ramp(at, moment) for address, at in self._arrivals.items()}

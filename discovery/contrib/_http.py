@@ -4,11 +4,8 @@ import enum
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
-from .._arguments import count
-from .._client import Client
-from .._errors import ConfigError, Refused
-from .._instance import Instance
-from .._routing.balancer import Balancer
+from discovery import Balancer, Client, ConfigError, Instance, Refused
+from discovery.toolkit import parse_count
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
 FAILING = frozenset({502, 503, 504})  # other errors are about the request, not the instance
@@ -38,7 +35,7 @@ class Router:
         self._client = client
         self._suffix = "." + suffix.strip(".").lower() if suffix.strip(".") else ""
         self._balancers = {name.lower(): each for name, each in (balancers or {}).items()}
-        self._attempts = count("attempts", attempts)
+        self._attempts = parse_count("attempts", attempts)
         self._max_age = max_age
         self._seen: set[str] = set()
 

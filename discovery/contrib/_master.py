@@ -7,7 +7,6 @@ the sidecar, does the registering. The master sends it one line of JSON whenever
 import contextlib
 import json
 import math
-import os
 import subprocess
 import sys
 import time
@@ -15,14 +14,14 @@ from typing import Any
 
 import attrs
 
-from .._clock import now
+from discovery.toolkit import Process
 
 SIDECAR = [sys.executable, "-m", "discovery.contrib._sidecar"]
 RESPAWN_PAUSE = 1.0
 
 
 @attrs.frozen
-class Order:
+class RegistrationConfig:
     instance: dict[str, Any]
     check: str | None
     url: str | None = attrs.field(repr=False)
@@ -30,15 +29,16 @@ class Order:
     drain: float
 
 
-def _line(order: Order, **state: object) -> bytes:
-    """Through a pipe, because a command line would show the secrets to every user."""
-    return json.dumps({"order": attrs.asdict(order), **state}).encode() + b"\n"
+def _line(config: RegistrationConfig, **state: object) -> bytes:
+    """A message for the sidecar's pipe. A command line would show the secrets to every user."""
+    # After an upgrade, a master that runs old code starts a new sidecar, so keep these keys.
+    return json.dumps({"order": attrs.asdict(config), **state}).encode() + b"\n"
 
 
-def validate(order: Order) -> None:
-    """In a child, so that the master imports no backend before gevent's patches."""
+def validate(config: RegistrationConfig) -> None:
+    """Check it in a child, so that the master imports no backend before gevent patches."""
     result = subprocess.run(
-        [*SIDECAR, "validate"], input=_line(order), capture_output=True, timeout=60
+        [*SIDECAR, "validate"], input=_line(config), capture_output=True, timeout=60
     )
     if result.returncode:  # gunicorn prints a RuntimeError without a traceback, and exits
         raise RuntimeError(f"discovery: {result.stderr.decode(errors='replace').strip()}")
@@ -49,7 +49,7 @@ class Master:
 
     def __init__(self, server: Any) -> None:
         self._server = server
-        self._order: Order | None = None
+        self._config: RegistrationConfig | None = None
         self._sidecar: subprocess.Popen[bytes] | None = None
         self._spawned_at = self._served_at = -math.inf
         self._sent = b""
@@ -57,35 +57,38 @@ class Master:
         self._epoch = 0
         manage_workers, stop = server.manage_workers, server.stop
 
-        def manage_and_tell() -> None:
+        def manage_and_report() -> None:
             manage_workers()
-            self._tell()
+            self._report()
 
         def withdraw_and_stop(graceful: bool = True) -> None:
             self._withdraw(graceful)
             stop(graceful)
 
-        server.manage_workers, server.stop = manage_and_tell, withdraw_and_stop
+        server.manage_workers, server.stop = manage_and_report, withdraw_and_stop
 
-    def take(self, order: Order) -> None:
-        self._order = order
-        self._tell()
+    def configure(self, config: RegistrationConfig) -> None:
+        self._config = config
+        self._report()
 
     def _ready(self) -> bool:
-        """A listening socket proves nothing. A pause between workers only queues requests."""
+        """Whether a worker has booted, or one had recently.
+
+        The socket listens even without workers. A short gap between two only queues requests.
+        """
         workers = list(self._server.WORKERS.values())
         if any(getattr(worker, "discovery_booted", b"\1")[0] for worker in workers):
-            self._served_at = now()
+            self._served_at = time.monotonic()
         patience = self._server.cfg.timeout or 30
-        return bool(self._server.num_workers) and now() - self._served_at < patience
+        return bool(self._server.num_workers) and time.monotonic() - self._served_at < patience
 
-    def _tell(self, *, linger: bool = False) -> None:
-        if self._order is None or self._stopping:
+    def _report(self, *, linger: bool = False) -> None:
+        if self._config is None or self._stopping:
             return
         # After USR2 and a rollback, a new epoch takes the record back from the successor.
         self._epoch += self._had_successor and not self._server.reexec_pid
         self._had_successor = bool(self._server.reexec_pid)
-        line = _line(self._order, ready=self._ready(), epoch=self._epoch, linger=linger)
+        line = _line(self._config, ready=self._ready(), epoch=self._epoch, linger=linger)
         try:
             sidecar = self._running_sidecar()
             if sidecar and sidecar.stdin and line != self._sent:
@@ -100,10 +103,10 @@ class Master:
             if self._sidecar.stdin:
                 self._sidecar.stdin.close()
             self._sidecar = None
-        if self._sidecar is None and now() - self._spawned_at >= RESPAWN_PAUSE:
-            self._spawned_at, self._sent = now(), b""
+        if self._sidecar is None and time.monotonic() - self._spawned_at >= RESPAWN_PAUSE:
+            self._spawned_at, self._sent = time.monotonic(), b""
             self._sidecar = subprocess.Popen(
-                [*SIDECAR, str(os.getpid())],
+                [*SIDECAR, str(Process().pid)],
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,
@@ -111,10 +114,10 @@ class Master:
         return self._sidecar
 
     def _withdraw(self, graceful: bool) -> None:
-        if self._stopping or self._sidecar is None or self._order is None:
+        if self._stopping or self._sidecar is None or self._config is None:
             return
         if self._server.reexec_pid or self._server.master_pid:
-            self._tell(linger=True)  # another master serves this address on
+            self._report(linger=True)  # another master goes on serving this address
             self._stopping = True
             return
         self._stopping = True
@@ -122,4 +125,4 @@ class Master:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._sidecar.wait(2)
         if graceful and self._ready():
-            time.sleep(self._order.drain)
+            time.sleep(self._config.drain)

@@ -11,14 +11,11 @@ import os
 import select
 import signal
 import sys
+import time
 from typing import Any
 
-from .._check import Check
-from .._client import Client
-from .._clock import now
-from .._errors import ConfigError, DiscoveryError
-from .._instance import Instance
-from .._registration import Registration
+from discovery import Check, Client, ConfigError, DiscoveryError, Instance, Registration
+from discovery.backend import Record
 
 log = logging.getLogger("discovery")
 
@@ -26,15 +23,15 @@ POLL = 0.1
 LINGER = 3.0  # for the other master to notice that it is alone, and to register
 
 
-class Post:
-    """One order, carried out."""
+class Advertiser:
+    """The client and the registration for one configuration."""
 
-    def __init__(self, order: dict[str, Any]) -> None:
-        self.client = Client(order["url"], **order["options"])
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.client = Client(config["url"], **config["options"])
         self.registration: Registration | None = None
-        self._instance = Instance(**order["instance"])
-        self._check = Check.http(order["check"]) if order["check"] else None
-        self.client._check(self._instance)
+        self._instance = Instance(**config["instance"])
+        self._check = Check.http(config["check"]) if config["check"] else None
+        self.client.backend.check(Record(self._instance, 0))
 
     def advertise(self, ready: bool) -> None:
         if ready and self.registration is None:
@@ -47,24 +44,24 @@ class Post:
 class Sidecar:
     def __init__(self, master: int) -> None:
         self._master = master
-        self._post: Post | None = None
-        self._basis: object = None
+        self._advertiser: Advertiser | None = None
+        self._applied: object = None
         self._linger = False
         self._unread = b""
 
     def run(self) -> None:
-        # Workers inherit the pipe, so its end says nothing about the master. The parent's id does.
+        # Workers inherit the pipe, so it stays open when the master dies. The parent's pid changes.
         leave_at = math.inf
         try:
-            while now() < leave_at:
+            while time.monotonic() < leave_at:
                 for message in self._receive():
-                    self._obey(message)
+                    self._handle(message)
                 if os.getppid() != self._master:
-                    leave_at = min(leave_at, now() + LINGER * self._linger)
+                    leave_at = min(leave_at, time.monotonic() + LINGER * self._linger)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if self._post:
-                self._post.client.close()
+            if self._advertiser:
+                self._advertiser.client.close()
 
     def _receive(self) -> list[dict[str, Any]]:
         if select.select([0], [], [], POLL)[0]:
@@ -75,28 +72,28 @@ class Sidecar:
         *lines, self._unread = self._unread.split(b"\n")
         return [json.loads(line) for line in lines]
 
-    def _obey(self, message: dict[str, Any]) -> None:
+    def _handle(self, message: dict[str, Any]) -> None:
         self._linger, old = message["linger"], None
-        basis = message["order"], message["epoch"]
-        if basis != self._basis:
-            self._basis = basis
+        wanted = message["order"], message["epoch"]
+        if wanted != self._applied:
+            self._applied = wanted
             try:
-                old, self._post = self._post, Post(message["order"])
+                old, self._advertiser = self._advertiser, Advertiser(message["order"])
             except ConfigError as error:
                 log.error("keeping the registration as it was: %s", error)
-        if self._post:
-            self._post.advertise(message["ready"])
+        if self._advertiser:
+            self._advertiser.advertise(message["ready"])
         if old:  # only once the new record is there, so that watchers see no gap
-            if self._post and self._post.registration:
+            if self._advertiser and self._advertiser.registration:
                 with contextlib.suppress(DiscoveryError):
-                    self._post.registration.wait_ready(1)
+                    self._advertiser.registration.wait_ready(1)
             old.client.close()
 
 
 def main(argument: str) -> None:
     if argument == "validate":
         try:
-            Post(json.loads(sys.stdin.readline())["order"])
+            Advertiser(json.loads(sys.stdin.readline())["order"])
         except ConfigError as error:
             sys.exit(str(error))
         return

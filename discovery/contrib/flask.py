@@ -2,9 +2,9 @@
 
 import flask
 
-from .._client import Client
-from .._errors import ConfigError
-from ._web import Site
+from discovery import Client, ConfigError
+
+from ._webapp import WebApp
 
 __all__ = ["Discovery"]
 
@@ -18,7 +18,7 @@ class Discovery:
             self.init_app(app)
 
     def init_app(self, app: flask.Flask) -> None:
-        site = app.extensions["discovery"] = Site(
+        web_app = app.extensions["discovery"] = WebApp(
             app.config.get("DISCOVERY_URL"),
             app.config.get("DISCOVERY_OPTIONS", {}),
             app.config.get("DISCOVERY_SERVICES", ()),
@@ -26,7 +26,7 @@ class Discovery:
         )
 
         def health() -> tuple[dict[str, object], int, dict[str, str]]:
-            return *site.health(), {"Cache-Control": "no-store"}
+            return *web_app.health(), {"Cache-Control": "no-store"}
 
         if path := app.config.get("DISCOVERY_HEALTH_PATH"):
             app.add_url_rule(path, "discovery_health", health)
@@ -37,5 +37,5 @@ class Discovery:
         app = flask.current_app if flask.has_app_context() else self._app
         if app is None or "discovery" not in app.extensions:
             raise ConfigError("call init_app(app) first, and use .client in that app's context")
-        site: Site = app.extensions["discovery"]
-        return site.client
+        web_app: WebApp = app.extensions["discovery"]
+        return web_app.client

@@ -8,12 +8,10 @@ from typing import Any
 
 import attrs
 
-from .._arguments import seconds
-from .._check import Check
-from .._client import all_clients
-from .._errors import ConfigError
-from .._instance import Instance
-from ._master import Master, Order, validate
+from discovery import Check, ConfigError, Instance
+from discovery.toolkit import open_clients, parse_seconds
+
+from ._master import Master, RegistrationConfig, validate
 
 __all__ = ["install"]
 
@@ -45,17 +43,19 @@ def install(
     if check is not None:
         Check.http(check)
     given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
-    order = Order(attrs.asdict(register), check, url, given, seconds("drain", drain))
+    wanted = RegistrationConfig(
+        attrs.asdict(register), check, url, given, parse_seconds("drain", drain)
+    )
 
-    def take_order(server: Any) -> None:
+    def configure(server: Any) -> None:
         # A HUP runs the configuration again, so what must last is kept on the server.
         if not hasattr(server, "discovery_master"):
             server.discovery_master = Master(server)
-        server.discovery_master.take(order)
+        server.discovery_master.configure(wanted)
 
-    _chain(config, "on_starting", lambda server: validate(order))
-    _chain(config, "when_ready", take_order)
-    _chain(config, "on_reload", take_order)
+    _chain(config, "on_starting", lambda server: validate(wanted))
+    _chain(config, "when_ready", configure)
+    _chain(config, "on_reload", configure)
     _chain(config, "post_worker_init", _report_booted)
     previous = config.get("pre_fork", lambda server, worker: None)
 
@@ -77,17 +77,20 @@ def _chain(config: MutableMapping[str, Any], name: str, ours: Callable[[Any], No
 
 
 def _start_watches(worker: Any) -> None:
-    """After the app is loaded, and after gevent's patches. Raising would halt the whole server."""
+    """Runs after the app is loaded and gevent has patched. An error would halt the whole server."""
     try:
-        for client in all_clients():
-            for watcher in client._all_watchers():
-                watcher._started()
+        for client in open_clients():
+            for watcher in client.watchers.values():
+                _ = watcher.status  # any use starts a watcher
     except Exception:
         log.exception("could not start the watches; each will start on its first use")
 
 
 def _report_booted(worker: Any) -> None:
-    """At its first sign of life. An ASGI worker has yet to run the app's start-up, and may fail."""
+    """Tell the master at the worker's first heartbeat.
+
+    Now would be too early: an ASGI worker has yet to run the app's start-up, which may fail.
+    """
     notify = worker.notify
 
     def report_and_notify() -> None:

@@ -5,11 +5,9 @@ from typing import Any
 
 import httpx
 
-from .._client import Client
-from .._errors import DiscoveryError
-from .._instance import Instance
-from .._process import PerProcess
-from .._routing.balancer import Attempt, Balancer
+from discovery import Attempt, Balancer, Client, DiscoveryError, Instance
+from discovery.toolkit import PerProcess
+
 from ._http import FAILING, Fault, Router, may_retry
 
 __all__ = ["ServiceTransport", "ServiceUnavailable"]
@@ -53,7 +51,7 @@ class ServiceTransport(httpx.BaseTransport):
         self._options = transport_options
         # httpx pools by address alone, so each name that a certificate must match has its own.
         self._transports: PerProcess[dict[str, httpx.HTTPTransport]] = PerProcess(lambda _: {})
-        self._transport("")  # refuses a bad option now
+        self._transport("")  # so that a bad option is refused now, and not at the first request
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         service = self._router.service_of(request.url.host)
@@ -75,7 +73,10 @@ class ServiceTransport(httpx.BaseTransport):
                 response = self._send(request, instance)
             except BaseException as error:
                 faulty = isinstance(error, _INSTANCE_FAULTS)
-                attempt._end(failed=faulty or None)
+                if faulty:
+                    attempt.fail()
+                else:
+                    attempt.cancel()
                 fault = Fault.NOT_SENT if isinstance(error, _NOT_SENT) else Fault.MAYBE_SENT
                 if last or not faulty or not retry(fault):
                     raise
@@ -128,5 +129,5 @@ class _Body(httpx.SyncByteStream):
             raise
 
     def close(self) -> None:
-        self._attempt._end(failed=False)
+        self._attempt.succeed()
         self._stream.close()

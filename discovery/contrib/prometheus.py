@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,9 +9,8 @@ import attrs
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from .._client import Client
-from .._clock import now
-from .._status import RegistrationState, State
+from discovery import Client, RegistrationState, State
+from discovery.toolkit import Process
 
 __all__ = ["DiscoveryCollector"]
 
@@ -37,18 +35,17 @@ class DiscoveryCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # Each worker has its own watches, and a scrape reaches just one of them.
-        pid = str(os.getpid())
+        pid = str(Process().pid)
         yield from self._watches(pid)
         yield from self._session(pid)
         yield self._registrations(pid)
 
     def _watches(self, pid: str) -> Iterator[Metric]:
         statuses = {}
-        for watcher in self._client._all_watchers():
-            watch, target = watcher._watch.get(), watcher._target
-            if watch.started_at is not None:
+        for target, watcher in self._client.watchers.items():
+            if watcher.started:
                 name = "".join(attrs.astuple(target)).encode(errors="backslashreplace").decode()
-                statuses[pid, type(target).__name__.lower(), name] = watch.replica.status()
+                statuses[pid, target.kind, name] = watcher.status
         labels = ["pid", "kind", "target"]
         states = {values: status.state for values, status in statuses.items()}
         yield _states("discovery_watch_state", "The watcher's state", labels, states)
@@ -59,10 +56,9 @@ class DiscoveryCollector(Collector):
             yield metric
 
     def _session(self, pid: str) -> Iterator[Metric]:
-        heartbeat = self._client._runtime.get().heartbeat
-        if not heartbeat.thread.started:
+        if not self._client.session.started:
             return
-        status = heartbeat.status()
+        status = self._client.session.status
         yield _states(
             "discovery_session_state", "The session's state", ["pid"], {(pid,): status.state}
         )
@@ -77,11 +73,9 @@ class DiscoveryCollector(Collector):
         yield from (age, expirations)
 
     def _registrations(self, pid: str) -> Metric:
-        desk = self._client._runtime.get().desk
         counts: dict[str, collections.Counter[enum.Enum]] = {}
-        for claim in list(desk.ledger.claims.values()):
-            state = claim.status(now(), desk.settings.ttl).state
-            counts.setdefault(claim.key[0], collections.Counter())[state] += 1
+        for (service, _), registration in self._client.registrations.items():
+            counts.setdefault(service, collections.Counter())[registration.status.state] += 1
         metric = GaugeMetricFamily(
             "discovery_registrations", "Registrations by state", labels=["pid", "service", "state"]
         )

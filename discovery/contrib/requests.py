@@ -10,11 +10,9 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from .._client import Client
-from .._errors import DiscoveryError
-from .._instance import Instance
-from .._process import PerProcess
-from .._routing.balancer import Balancer
+from discovery import Balancer, Client, DiscoveryError, Instance
+from discovery.toolkit import PerProcess
+
 from ._http import FAILING, Fault, Router, may_retry
 
 __all__ = ["ServiceAdapter", "ServiceUnavailable", "session"]
@@ -101,19 +99,21 @@ class ServiceAdapter(HTTPAdapter):
             try:
                 response = adapter.send(outgoing, stream, timeout or self._timeout, verify, cert)
                 if not stream:
-                    _ = response.content  # here, a reply that breaks off can still be retried
+                    _ = response.content  # read here, so that a reply that breaks off is retried
             except _INSTANCE_FAULTS as error:
                 attempt.fail()
                 if last or not retry(_fault(error)):
                     raise
             else:
-                failing = response.status_code in FAILING
-                attempt._end(failed=failing)
-                if last or not failing or not retry(Fault.MAYBE_SENT):
+                if response.status_code not in FAILING:
+                    attempt.succeed()
+                    break
+                attempt.fail()
+                if last or not retry(Fault.MAYBE_SENT):
                     break
                 response.close()
             finally:
-                attempt._end(failed=None)
+                attempt.cancel()  # unless it has ended above
         response.request, response.connection = request, self
         return response
 
@@ -122,7 +122,7 @@ class ServiceAdapter(HTTPAdapter):
         self._pools.get().close()
 
 
-class _Direct(HTTPAdapter):
+class _InstanceAdapter(HTTPAdapter):
     """Connects to one instance, whatever the URL's host, and checks its certificate for `name`."""
 
     def __init__(self, instance: Instance, name: str, maxsize: int) -> None:
@@ -151,18 +151,18 @@ class _Pools:
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize
         self._lock = threading.Lock()
-        self._adapters: dict[str, dict[tuple[str, str], _Direct]] = {}
+        self._adapters: dict[str, dict[tuple[str, str], _InstanceAdapter]] = {}
         self._pruned_for: dict[str, object] = {}
 
-    def adapter(self, service: str, instance: Instance, name: str) -> _Direct:
+    def adapter(self, service: str, instance: Instance, name: str) -> _InstanceAdapter:
         with self._lock:
             adapters, key = self._adapters.setdefault(service, {}), (instance.address, name)
             if key not in adapters:
-                adapters[key] = _Direct(instance, name, self._maxsize)
+                adapters[key] = _InstanceAdapter(instance, name, self._maxsize)
             return adapters[key]
 
     def prune(self, service: str, balancer: Balancer) -> None:
-        eligible = balancer._eligible()
+        eligible = balancer.eligible
         if self._pruned_for.get(service) is not eligible:
             with self._lock:
                 self._pruned_for[service] = eligible

@@ -1,4 +1,4 @@
-"""For the tests of applications: a registry in memory, and the faults of a real one."""
+"""For tests: a registry in memory with a real one's faults, and `contract` for new backends."""
 
 from ._registry import MemoryRegistry
 

@@ -7,6 +7,8 @@ import pytest
 
 from ._registry import MemoryRegistry
 
+pytest.register_assert_rewrite("discovery.testing.contract", "discovery.testing._waiting")
+
 
 @pytest.fixture
 def discovery_registry(monkeypatch: pytest.MonkeyPatch) -> Iterator[MemoryRegistry]:
@@ -17,6 +19,6 @@ def discovery_registry(monkeypatch: pytest.MonkeyPatch) -> Iterator[MemoryRegist
     """
     url = os.environ.get("DISCOVERY_URL", "")
     with MemoryRegistry(url if url.startswith("memory://") else None) as registry:
-        registry._settle()
+        registry.settle()
         monkeypatch.setenv("DISCOVERY_URL", registry.url)
         yield registry

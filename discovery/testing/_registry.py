@@ -6,20 +6,11 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._address import split_address
-from .._client import Client, all_clients
-from .._clock import now
-from .._errors import ConfigError, NotReady
-from .._instance import Instance
-from .._loader import load_backend
-from .._records import Record, encode_record
-from .._runtime import Runtime
-from .._status import State
-from .._target import Members
-from .._watch import Watch
-from .._watcher import Watcher
+from discovery import Client, ConfigError, Instance, NotReady, State, Watcher
+from discovery.backend import Members, Record, encode_record
+from discovery.toolkit import Harness, open_clients, split_address
 
-PATIENCE = 10.0
+TIMEOUT = 10.0
 
 
 class MemoryRegistry:
@@ -28,11 +19,14 @@ class MemoryRegistry:
     So a test needs no sleep, whatever the `ttl`, and whoever made the client.
     """
 
+    __module__ = "discovery.testing"
+
     def __init__(self, url: str | None = None) -> None:
         self.url = url or f"memory://{uuid.uuid4().hex}"
         if not self.url.strip().lower().startswith("memory://"):
             raise ConfigError("a MemoryRegistry needs a memory:// URL")
-        backend: Any = load_backend(self.url, {})
+        with Client(self.url) as client:
+            backend: Any = client.backend
         self._store, self._layout = backend.store, backend.layout
         self._clients: list[Client] = []
 
@@ -52,11 +46,16 @@ class MemoryRegistry:
 
     def put(self, key: str, value: bytes | str) -> None:
         self._store.commit({key: value.encode() if isinstance(value, str) else value})
-        self._settle()
+        self.settle()
 
     def delete(self, key: str) -> None:
         self._store.commit({key: None})
-        self._settle()
+        self.settle()
+
+    def settle(self) -> None:
+        """Wait for every running watcher, as after a write that a client has made."""
+        if self._store.available:
+            self._wait(self._has_caught_up)
 
     @contextlib.contextmanager
     def outage(self) -> Iterator[None]:
@@ -66,28 +65,36 @@ class MemoryRegistry:
         """
         self._store.stop()
         try:
-            self._age()
+            self._wait(_has_noticed_the_outage)
+            for client in self._running_clients():
+                Harness(client).backdate(client.backend.settings.ttl)
             yield
         finally:
             self._store.start()
-            self._settle()
+            self.settle()
 
     def compact(self) -> None:
         """Drop the connections and the history, so that every watcher has to resync."""
         with self._store.changed:
+            # Two more revisions, so that even a watcher that is up to date is behind.
             self._store.commit({"\0compaction": b""})
             self._store.commit({"\0compaction": None})
             self._store.compact()
-            self._store.outages += 1
-        self._settle()
+            self._store.drop_streams()
+        self.settle()
 
     def expire_sessions(self) -> None:
         """Drop every session with its records. Return when their clients have recovered."""
-        old = {runtime: runtime.heartbeat.session for runtime in self._runtimes()}
+        old = {client: client.session.status.id for client in self._running_clients()}
+
+        def has_recovered(client: Client) -> bool:
+            renewed = client.session.status.id not in (None, old.get(client))
+            return renewed and Harness(client).all_listed()
+
         self._store.expire_sessions()
         if self._store.available:
-            self._wait(lambda: all(self._has_recovered(*pair) for pair in old.items()))
-        self._settle()
+            self._wait(has_recovered)
+        self.settle()
 
     def close(self) -> None:
         """Close the clients that `client` made, and empty the registry."""
@@ -102,73 +109,34 @@ class MemoryRegistry:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _users(self) -> list[Client]:
-        return [c for c in all_clients() if getattr(c._backend, "store", None) is self._store]
+    def _running_clients(self) -> list[Client]:
+        return [
+            client
+            for client in open_clients()
+            if getattr(client.backend, "store", None) is self._store and client.session.started
+        ]
 
-    def _runtimes(self) -> list[Runtime]:
-        runtimes = (client._runtime.get() for client in self._users())
-        return [runtime for runtime in runtimes if runtime.heartbeat.thread.started]
-
-    def _watches(self) -> Iterator[tuple[Client, Watcher[Any], Watch[Any]]]:
-        for client in self._users():
-            for watcher in client._all_watchers():
-                if (watch := watcher._watch.get()).started_at is not None:
-                    yield client, watcher, watch
-
-    def _age(self) -> None:
-        self._wait(
-            lambda: (
-                all(watch.replica.error for _, _, watch in self._watches())
-                and all(runtime.heartbeat.error for runtime in self._runtimes())
-            )
+    def _has_caught_up(self, client: Client) -> bool:
+        past_compaction = all(
+            watcher.status.revision >= self._store.compacted
+            for target, watcher in client.watchers.items()
+            if watcher.started and not isinstance(target, Members)
         )
-        for client, _, watch in self._watches():
-            watch.replica.proven_at -= client._backend.settings.ttl
-            watch.announcer.look()
-        for runtime in self._runtimes():
-            runtime.heartbeat.answered_at -= runtime.settings.ttl
-            runtime.heartbeat.announcer.look()
+        live = client.session.status.state is State.LIVE
+        return past_compaction and live and Harness(client).caught_up()
 
-    def _settle(self) -> None:
-        if self._store.available:
-            self._wait(
-                lambda: (
-                    all(self._is_current(*each) for each in self._watches())
-                    and all(r.heartbeat.status().state is State.LIVE for r in self._runtimes())
-                )
-            )
-
-    def _is_current(self, client: Client, watcher: Watcher[Any], watch: Watch[Any]) -> bool:
-        position, target = watch.replica.position, watcher._target
-        if position is None or watcher.status.state is not State.LIVE:
-            return False
-        if isinstance(target, Members):
-            return True
-        with client._runtime.get().endpoints.use() as link:
-            current = link.connection.confirm(target, position) is not None
-        return (
-            current
-            and position.revision >= self._store.compacted
-            and watch.listeners.idle(position.snapshot)
-        )
-
-    def _has_recovered(self, runtime: Runtime, old_session: str | None) -> bool:
-        session = runtime.heartbeat.session
-        layout: Any = getattr(runtime.backend, "layout", None)
-        return session not in (None, old_session) and all(
-            layout.path(claim.key) in self._store.rows
-            for claim in list(runtime.desk.ledger.claims.values())
-            if claim.wanted
-        )
-
-    def _wait(self, condition: Callable[[], bool]) -> None:
-        deadline = now() + PATIENCE
-        while not condition():
-            if now() > deadline:
+    def _wait(self, condition: Callable[[Client], bool]) -> None:
+        deadline = time.monotonic() + TIMEOUT
+        while not all(map(condition, clients := self._running_clients())):
+            if time.monotonic() > deadline:
                 raise NotReady(
                     "the clients of the memory registry have not caught up: does a listener block?"
                 )
-            for runtime in self._runtimes():
-                runtime.heartbeat.thread.wake()  # which in turn wakes the watches
-                runtime.prover.hurry()
+            for client in clients:
+                Harness(client).hurry()
             time.sleep(0.005)
+
+
+def _has_noticed_the_outage(client: Client) -> bool:
+    running: list[Watcher[Any]] = [each for each in client.watchers.values() if each.started]
+    return bool(client.session.status.last_error) and all(w.status.last_error for w in running)

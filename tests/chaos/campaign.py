@@ -10,11 +10,12 @@ import grpc
 from etcd3 import etcdrpc
 
 from discovery import Client, Instance
+from testbed.cable import Cable
+from testbed.consul import Consul
+from testbed.etcd import Etcd
+from tests.support.proxies import meddler_for
+from tests.support.waiting import eventually, reaches, repeating
 
-from ..support.background import repeating
-from ..support.proxies import Cable, meddler_for
-from ..support.registries import Consul, Etcd
-from ..support.waiting import eventually, reaches
 from .history import History, Judge, contents, state
 
 TTL = 2.0

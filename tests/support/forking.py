@@ -21,7 +21,7 @@ if HOW == "no hooks":  # as under uWSGI
     os.register_at_fork = lambda **hooks: None
 
 import discovery  # noqa: E402
-from discovery_backends.etcd.forking import turnstile  # noqa: E402
+from discovery_backends.etcd.forking import fork_barrier  # noqa: E402
 
 client = discovery.Client(URL, ttl=TTL)
 flags, service, heard = client.watch_prefix(f"{NAME}/"), client.watch_service(NAME), []
@@ -43,11 +43,11 @@ def locks_held():
     runtime, watch = client._runtime.get(), flags._watch.get()
     locks = [
         runtime.lock,
-        runtime.endpoints._lock,
-        runtime.desk.ledger.changed,
-        runtime.timer._lock,
+        runtime.failover._lock,
+        runtime.registrations.desired.changed,
+        runtime._scheduler._lock,
     ]
-    locks += [watch.replica.changed, watch.listeners._turn]
+    locks += [watch.store._changed, watch.store.listeners._delivering]
     locks += [service.balancer._traffic.get()._lock]
     held, done = threading.Event(), threading.Event()
 
@@ -68,10 +68,10 @@ def fork():
         return os.fork()
     # gRPC cannot survive this while it is in use, so it is given the pause that it needs.
     # The child learns of the fork only by its pid.
-    turnstile.before_fork()
+    fork_barrier.before_fork()
     pid = os.fork()
     if pid:
-        turnstile.after_fork_in_parent()
+        fork_barrier.after_fork_in_parent()
     return pid
 
 

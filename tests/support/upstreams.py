@@ -4,7 +4,9 @@ import http.client
 import socket
 import ssl
 
-from .proxies import Listener, http_reply
+from testbed.cable import Listener
+
+from .proxies import http_reply
 
 
 class Upstream(Listener):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from discovery._local.http import request
+from discovery._cli.local.http import request
 
 from .commands import running
 from .upstreams import reserve_port

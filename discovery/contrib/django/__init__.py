@@ -2,18 +2,19 @@
 
 from django.http import HttpRequest, JsonResponse
 
-from ..._client import Client
-from ._site import get_site
+from discovery import Client
 
-__all__ = ["get_client", "health"]
+from ._setting import BadSetting, get_web_app
+
+__all__ = ["BadSetting", "get_client", "health"]
 
 
 def get_client() -> Client:
     """The project's client. Getting it starts no thread and needs no registry."""
-    return get_site().client
+    return get_web_app().client
 
 
 def health(request: HttpRequest) -> JsonResponse:
     """A view: 503 while a watch has nothing to serve or is over HEALTH_MAX_AGE, else 200."""
-    report, status = get_site().health()
+    report, status = get_web_app().health()
     return JsonResponse(report, status=status, headers={"Cache-Control": "no-store"})

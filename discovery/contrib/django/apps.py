@@ -6,7 +6,7 @@ from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import setting_changed
 
-from ._site import BadSetting, forget_site, get_site
+from ._setting import BadSetting, forget_web_app, get_web_app
 
 
 class DiscoveryConfig(AppConfig):
@@ -16,14 +16,14 @@ class DiscoveryConfig(AppConfig):
     def ready(self) -> None:
         checks.register(_check_setting, "discovery")
         checks.register(_check_deployment, "discovery", deploy=True)
-        setting_changed.connect(forget_site)
+        setting_changed.connect(forget_web_app)
         with contextlib.suppress(BadSetting):  # the check reports it, and so does the first use
-            get_site()  # so that a gunicorn worker finds the watches when it boots
+            get_web_app()  # so that a gunicorn worker finds the watches when it boots
 
 
 def _check_setting(**arguments: object) -> list[checks.CheckMessage]:
     try:
-        get_site()
+        get_web_app()
     except BadSetting as error:
         return [checks.Error(str(error), id="discovery.E001")]
     return []
@@ -32,7 +32,7 @@ def _check_setting(**arguments: object) -> list[checks.CheckMessage]:
 def _check_deployment(**arguments: object) -> list[checks.CheckMessage]:
     if _check_setting():
         return []
-    settings = get_site().client._backend.settings
+    settings = get_web_app().client.backend.settings
     if settings.url.backend == "memory":
         message = "DISCOVERY uses memory://, so each worker has an empty registry of its own."
         return [checks.Warning(message, id="discovery.W001")]

@@ -1,6 +1,6 @@
 """An example backend: `sqlite:///path/to/registry.db`, shared by the processes of one machine.
 
-It uses only public names, and has only the methods that a backend must have.
+It uses only public names. Beside watching, it has keys, sessions and registration.
 """
 
 from .backend import SqliteBackend

@@ -2,20 +2,19 @@
 
 import contextlib
 import sqlite3
-import threading
 import time
 import uuid
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from discovery.backend import (
     Backend,
     Batch,
     Connection,
     Endpoint,
-    HistoryGone,
     Key,
     Layout,
     Listing,
+    PollingStream,
     Record,
     SessionExpired,
     Settings,
@@ -57,7 +56,7 @@ class SqliteConnection(Connection):
         return Batch(current, entries, complete=True)
 
     def follow(self, target: Target, revision: int) -> Stream:
-        return Polling(self, target, revision)
+        return PollingStream(self, target, revision, POLL)  # SQLite has no events
 
     def put(self, key: str, value: bytes) -> None:
         with self._request() as db:
@@ -132,25 +131,3 @@ class SqliteConnection(Connection):
         if unchanged:
             write(db, path, new, session)
         return unchanged
-
-
-class Polling(Stream):
-    """SQLite has no events, so this yields whole states. The core works out the difference."""
-
-    def __init__(self, connection: Connection, target: Target, revision: int) -> None:
-        self._connection = connection
-        self._target = target
-        self._revision = revision
-        self._closed = threading.Event()
-
-    def __iter__(self) -> Iterator[Batch]:
-        while not self._closed.wait(POLL):
-            batch = self._connection.read(self._target)
-            if batch.revision < self._revision:
-                raise HistoryGone("the database was replaced by an older one. Reading it again.")
-            if batch.revision > self._revision:
-                self._revision = batch.revision
-                yield batch
-
-    def close(self) -> None:
-        self._closed.set()

@@ -1,0 +1,153 @@
+"""Server processes, their ports and their folder."""
+
+import abc
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+import attrs
+
+from discovery import ConfigError, Unavailable
+
+C = TypeVar("C", bound="Cluster")
+HOST = "127.0.0.1"
+
+
+def find_program(name: str) -> str:
+    variable = f"{name.upper()}_BIN"
+    path = shutil.which(os.environ.get(variable) or name)
+    if path is None:
+        raise ConfigError(f"cannot find the program {name}: put it on PATH, or set {variable}")
+    return os.path.abspath(path)
+
+
+@attrs.define(eq=False)
+class Server:
+    name: str
+    folder: Path
+    port: int
+    """For clients."""
+    peer_ports: tuple[int, ...]
+    command: list[str] = attrs.Factory(list)
+    process: "subprocess.Popen[bytes] | None" = None
+    frozen: bool = False
+
+    @property
+    def address(self) -> str:
+        return f"{HOST}:{self.port}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and not self.frozen
+
+    def start(self) -> None:
+        # The user's own settings must not point this server at a real cluster.
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("ETCD_", "CONSUL_"))}
+        with self.log.open("ab") as log:
+            self.process = subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env
+            )
+
+    def kill(self) -> None:
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait()
+        self.process, self.frozen = None, False
+
+    def freeze(self) -> None:
+        assert self.process is not None
+        self.process.send_signal(signal.SIGSTOP)
+        self.frozen = True
+
+    def thaw(self) -> None:
+        assert self.process is not None
+        self.process.send_signal(signal.SIGCONT)
+        self.frozen = False
+
+
+class Cluster(abc.ABC):
+    """Starts in `with`, and leaves nothing behind."""
+
+    kind: ClassVar[str]
+
+    def __init__(self, size: int = 1) -> None:
+        self.program = find_program(self.kind)
+        self.size = size
+        self.servers: list[Server] = []
+        self._cleanup = contextlib.ExitStack()
+        self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory("-cluster")))
+
+    @property
+    def url(self) -> str:
+        return f"{self.kind}://" + ",".join(server.address for server in self.servers)
+
+    @abc.abstractmethod
+    def configure(self, server: Server) -> None:
+        """Set the server's command."""
+
+    @abc.abstractmethod
+    def is_ready(self, server: Server) -> bool:
+        """Whether it serves quorum reads."""
+
+    def new_server(self) -> Server:
+        name = f"{self.kind}{len(self.servers) + 1}"
+        server = Server(name, self.folder / name, self.port(), (self.port(), self.port()))
+        self.servers.append(server)
+        self._cleanup.callback(server.kill)
+        return server
+
+    def port(self) -> int:
+        """A free port. On Linux it stays reserved, also while its server is down."""
+        holder = self._cleanup.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        port: int = holder.getsockname()[1]
+        if sys.platform != "linux":
+            holder.close()
+        return port
+
+    def start(self) -> None:
+        """Start the servers that are down, and wait for a quorum."""
+        for server in self.servers:
+            if server.process is None:
+                server.start()
+        self.wait_ready()
+
+    def kill(self) -> None:
+        for server in self.servers:
+            server.kill()
+
+    def wait_ready(self, timeout: float = 60.0) -> None:
+        deadline = time.monotonic() + timeout
+        for server in self.servers:
+            while server.running and not self.is_ready(server):
+                assert server.process is not None
+                if server.process.poll() is not None or time.monotonic() > deadline:
+                    tail = server.log.read_text(errors="replace")[-2000:]
+                    raise Unavailable(f"{server.name} did not start. Its log ends:\n{tail}")
+                time.sleep(0.05)
+
+    def __enter__(self: C) -> C:
+        try:
+            for server in [self.new_server() for _ in range(self.size)]:
+                self.configure(server)
+            self.start()
+        except BaseException:
+            self._cleanup.close()
+            raise
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._cleanup.close()

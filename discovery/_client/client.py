@@ -1,0 +1,224 @@
+"""The entry point."""
+
+import atexit
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+from .._connection import Session, load_backend
+from .._model import (
+    Closed,
+    ConfigError,
+    Instance,
+    Key,
+    Member,
+    Members,
+    Prefix,
+    Service,
+    Target,
+    Unavailable,
+    check_name,
+    parse_seconds,
+)
+from .._registration import Check, Registrar, Registration, RegistrationManager
+from .._routing import ServiceWatcher
+from .._threads import PerProcess
+from .._watch import Watcher
+from ..backend import Backend, Capability, Connection
+from .runtime import Runtime
+
+W = TypeVar("W", bound=Watcher[Any])
+
+_open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKeyDictionary()
+
+
+def open_clients() -> list["Client"]:
+    """Every client that is not closed, for a hook that the application hands none."""
+    return [client for ref in _open.keyrefs() if (client := ref())]
+
+
+def runtime_of(client: "Client") -> PerProcess[Runtime]:
+    try:
+        return _open[client]
+    except KeyError:
+        raise Closed("the client is closed: make a new one") from None
+
+
+class Client:
+    """One registry, shared by all of a process's threads.
+
+    Making a client or a watcher starts no thread and touches no network, so both are safe at
+    module level. Options may also be given in the URL's query; arguments win.
+
+    url: such as `etcd://10.0.0.1:2379,10.0.0.2:2379`. Default: `$DISCOVERY_URL`.
+    ttl: within this many seconds a watcher has a change, or is STALE. Default: 10.
+    audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
+    ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
+    cache_dir: where to keep snapshots, for a process that starts during an outage.
+    options: the others in docs/configuration.md, such as `token=` for Consul.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        ttl: float | str | None = None,
+        audit_interval: float | str | None = None,
+        ready_timeout: float | str | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        **options: object,
+    ) -> None:
+        url = os.environ.get("DISCOVERY_URL") if url is None else url
+        if not url:
+            raise ConfigError(
+                "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
+            )
+        options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
+        options.update(cache_dir=cache_dir)
+        self._backend = backend = load_backend(url, options)
+        self._runtime: PerProcess[Runtime] = PerProcess(lambda parent: Runtime(backend, parent))
+        self._watchers: dict[Target | Members, Watcher[Any]] = {}
+        self._closed = self._closes_at_exit = False
+        _open[self] = self._runtime
+
+    @property
+    def backend(self) -> Backend:
+        """The registry's settings, endpoints and capabilities."""
+        return self._backend
+
+    @property
+    def watchers(self) -> Mapping[Target | Members, Watcher[Any]]:
+        """The watchers that are open now, by what they watch."""
+        return self._watchers.copy()
+
+    @property
+    def registrations(self) -> Mapping[Key, Registration]:
+        """This process's registrations by service name and id, until each has been withdrawn."""
+        manager = self._runtime.get().registrations
+        return {record.key: Registration(manager, record) for record in manager.desired.all()}
+
+    @property
+    def session(self) -> Session:
+        return Session(lambda: self._runtime.get().heartbeat)
+
+    def watch_service(self, name: str) -> ServiceWatcher:
+        """The instances of a service. The same name gives the same watcher."""
+        return self._watcher(ServiceWatcher, Service(check_name(name)))
+
+    def watch_prefix(self, prefix: str) -> Watcher[bytes]:
+        """The keys that start with `prefix`, in full, and their values."""
+        if not isinstance(prefix, str):
+            raise ConfigError(f"a prefix must be a string, not {prefix!r}")
+        return self._watcher(Watcher, Prefix(prefix))
+
+    def watch_members(self) -> Watcher[Member]:
+        """The registry's own servers by id, with their health and which of them leads."""
+        # A backend written for 0.1.0 can register. Its users get a watcher that reports `Refused`.
+        if Capability.REGISTRATION not in self._backend.capabilities:
+            self._backend.require(Capability.MEMBERS)
+        return self._watcher(Watcher, Members())
+
+    def put(self, key: str, value: bytes | str) -> None:
+        """Write a key. Text is stored as UTF-8."""
+        check_name(key, "a key")
+        if not isinstance(value, bytes | bytearray | str):
+            raise ConfigError(f"the value of {key!r} must be bytes or str, not {type(value)}")
+        try:
+            data = value.encode() if isinstance(value, str) else bytes(value)
+        except UnicodeEncodeError as error:
+            raise ConfigError(f"the value of {key!r} is not valid text: pass bytes") from error
+        self._write(lambda connection: connection.put(key, data))
+
+    def delete(self, key: str) -> None:
+        """Remove one key, if it exists."""
+        check_name(key, "a key")
+        self._write(lambda connection: connection.delete(key))
+
+    def register(
+        self, instance: Instance, check: Check | Callable[[], object] | None = None
+    ) -> Registration:
+        """Keep `instance` in the registry, while `check` passes, until it is closed.
+
+        This returns at once, even if the registry is down. Registering the same name and id
+        again updates that registration.
+        """
+        manager = self._registrations()
+        return Registration(manager, manager.declare(instance, check))
+
+    def registrar(self, owner: str, probation: float = 60.0) -> Registrar:
+        """Take charge of `owner`'s records, sparing the inherited for `probation` seconds.
+
+        The probation is counted from the first contact with the registry.
+        """
+        check_name(owner, "an owner")
+        manager, seconds = self._registrations(), parse_seconds("probation", probation)
+        return Registrar(manager, manager.open_ownership(owner, seconds))
+
+    def close(self) -> None:
+        """Withdraw registrations, and stop all threads. Prompt even if the registry is frozen."""
+        self._close(deregister=True)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, exc_type: object, *exc_info: object) -> None:
+        self._close(deregister=exc_type is None)
+
+    def __repr__(self) -> str:
+        endpoints = ",".join(map(str, self._backend.endpoints))
+        return f"<Client of {self._backend.settings.url.backend}://{endpoints}>"
+
+    def _close(self, *, deregister: bool) -> None:
+        """Without `deregister`, registrars leave their records to the next process."""
+        atexit.unregister(self._at_exit)
+        runtime = self._runtime.get()
+        with runtime.lock:
+            self._closed = True
+            _open.pop(self, None)
+        runtime.close(deregister=deregister)
+        for watcher in self.watchers.values():
+            watcher.close()
+
+    def _at_exit(self) -> None:
+        self._close(deregister=False)  # in a forked child this closes only what the child made
+
+    def _registrations(self) -> RegistrationManager:
+        self._require_open()
+        self._backend.require(Capability.REGISTRATION)
+        if not self._closes_at_exit:
+            self._closes_at_exit = True
+            atexit.register(self._at_exit)
+        return self._runtime.get().registrations
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Closed("the client is closed: make a new one")
+
+    def _watcher(self, make: Callable[..., W], target: Target | Members) -> W:
+        with self._runtime.get().lock:
+            self._require_open()
+            watcher = self._watchers.get(target)
+            if watcher is None:
+                if not isinstance(target, Members):
+                    self._backend.check(target)
+                watcher = self._watchers[target] = make(
+                    target,
+                    lambda: self._runtime.get().watches,
+                    lambda: self._watchers.pop(target, None),
+                )
+            return cast(W, watcher)
+
+    def _write(self, request: Callable[[Connection], None]) -> None:
+        """Try each endpoint once."""
+        self._require_open()
+        self._backend.require(Capability.KEYS)
+        failover = self._runtime.get().failover
+        for remaining in reversed(range(len(failover))):
+            try:
+                with failover.use() as link:
+                    return request(link.connection)
+            except Unavailable:
+                if not remaining:
+                    raise
+        return None

@@ -1,0 +1,54 @@
+"""Control over a client's background work, for tests and demonstrations."""
+
+from typing import Any
+
+from .._model import Members, State
+from .._watch import Watch
+from .client import Client, runtime_of
+from .runtime import Runtime
+
+
+class Harness:
+    """What `MemoryRegistry` and the backend contract use. It has no place in production code."""
+
+    def __init__(self, client: Client) -> None:
+        self._runtimes = runtime_of(client)
+
+    def hurry(self) -> None:
+        """Start the next heartbeat, the next proofs and any waiting reconnects now."""
+        self._runtime.heartbeat.thread.wake()  # its answer wakes the watches
+        self._runtime.watches.checker.hurry()
+
+    def backdate(self, seconds: float) -> None:
+        """Make the running watchers and the session this much older, instead of waiting."""
+        for watch in self._runtime.watches.running():
+            watch.store.backdate(seconds)
+        self._runtime.heartbeat.backdate(seconds)
+
+    def caught_up(self) -> bool:
+        """Whether each running watcher is LIVE, equals the registry, and has told its listeners."""
+        return all(map(self._has_caught_up, self._runtime.watches.running()))
+
+    def all_listed(self) -> bool:
+        """Whether the registry has a record for each instance that should be registered now."""
+        keys = {each.key for each in self._runtime.registrations.desired.all() if each.wanted}
+        with self._runtime.failover.use() as link:
+            return not keys or keys <= link.connection.listings(keys).keys()
+
+    def crash(self) -> None:
+        """Stop without telling the registry, as if the process were killed."""
+        self._runtime.halt()
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._runtimes.get()
+
+    def _has_caught_up(self, watch: Watch[Any]) -> bool:
+        position = watch.store.position
+        if position is None or watch.store.status().state is not State.LIVE:
+            return False
+        if isinstance(watch.target, Members):
+            return True
+        with self._runtime.failover.use() as link:
+            current = link.connection.confirm(watch.target, position) is not None
+        return current and watch.store.listeners.idle(position.snapshot)

@@ -1,0 +1,129 @@
+"""The client's one session, and the thread that renews it."""
+
+import contextlib
+import logging
+import math
+import threading
+from collections.abc import Callable
+
+from .._model import (
+    AccessDenied,
+    DiscoveryError,
+    Refused,
+    SessionExpired,
+    SessionStatus,
+    as_discovery_error,
+    state_of,
+)
+from .._threads import MAX_DELAY, CallbackPool, Scheduler, StateNotifier, StepThread, jitter, now
+from ..backend import Backend, Capability, Connection
+from .failover import Failover
+
+log = logging.getLogger("discovery")
+
+
+class Heartbeat:
+    """Renews the session, or pings without one, at a steady rate, also during an outage.
+
+    This one cheap request finds out when the registry is back, and calls `on_answer`. Everything
+    else can therefore back off for long and still recover within `ttl`.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        failover: Failover,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+        on_answer: Callable[[], None],
+    ) -> None:
+        self.session: str | None = None
+        self.error: DiscoveryError | None = None
+        self._backend = backend
+        self._settings = settings = backend.settings
+        self._failover = failover
+        self._on_answer = on_answer
+        self._answered_at = -math.inf
+        self._expirations = 0
+        self._failures = 0
+        self._abandoned = False
+        self._refusal: DiscoveryError | None = None
+        self._ask_again_at = -math.inf
+        self.thread = StepThread("session", self._step, self._end_session)
+        self.notifier = StateNotifier(
+            "the session", self.status, settings.ttl, scheduler, pool, threading.Condition()
+        )
+
+    def status(self) -> SessionStatus:
+        # Consul keeps a session for up to twice its TTL, so the client judges by its own clock.
+        age = now() - self._answered_at
+        return SessionStatus(
+            state=state_of(
+                age, self._settings.ttl, known=age < math.inf, closed=self.thread.stopped
+            ),
+            age=age,
+            last_error=self.error,
+            id=self.session,
+            expirations=self._expirations,
+        )
+
+    def holds(self, session: str) -> bool:
+        """Whether this session is still the one that is being renewed."""
+        return not self._abandoned and self.session == session
+
+    def abandon_session(self) -> None:
+        """Leave the session, and the records on it, to run out. The next beat opens another."""
+        self._abandoned = True
+        self.thread.wake()
+
+    def backdate(self, seconds: float) -> None:
+        """For tests: make the last answer this much older."""
+        self._answered_at -= seconds
+        self.notifier.check()
+
+    def _step(self) -> float:
+        asked = now()
+        if self._abandoned:
+            self.session, self._abandoned = None, False
+        try:
+            with self._failover.use() as link:
+                self._beat(link.connection)
+        except Exception as error:
+            self.error = as_discovery_error(error)
+            self._failures += 1
+            if self._failures % len(self._failover):
+                return 0.0  # there is an endpoint left to try
+        else:
+            self._answered_at, self.error, self._failures = asked, self._refusal, 0
+            self.notifier.check()
+            self._on_answer()
+        return max(0.0, asked + jitter(self._settings.period) - now())
+
+    def _beat(self, connection: Connection) -> None:
+        try:
+            if Capability.SESSIONS in self._backend.capabilities:
+                self._hold_session(connection)
+        except (AccessDenied, Refused) as refusal:
+            if self._refusal is None:
+                log.info("going on without a session: %s", refusal)
+            self.session, self._refusal = None, refusal
+            # Consul logs every denial, so a client with a read-only token asks only rarely.
+            self._ask_again_at = now() + (MAX_DELAY if isinstance(refusal, AccessDenied) else 0)
+        if self.session is None:
+            connection.ping()
+
+    def _hold_session(self, connection: Connection) -> None:
+        if self.session is not None:
+            try:
+                connection.renew_session(self.session)
+            except SessionExpired:
+                log.warning("the session expired; opening a new one")
+                self.session = None
+                self._expirations += 1
+        if self.session is None and now() >= self._ask_again_at:
+            self.session, self._refusal = connection.open_session(), None
+
+    def _end_session(self) -> None:
+        if self.session is not None and not self._abandoned:  # on failure, it expires by itself
+            with contextlib.suppress(DiscoveryError), self._failover.use() as link:
+                link.connection.close_session(self.session)

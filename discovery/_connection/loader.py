@@ -1,0 +1,44 @@
+"""Finding a backend by its URL scheme."""
+
+from collections.abc import Mapping
+from importlib import metadata
+
+from .._model import ConfigError, parse_url, resolve_settings
+from ..backend import Backend
+
+GROUP = "discovery.backends"
+
+
+def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
+    parsed = parse_url(url)
+    backend_class = _find(parsed.backend)
+    return backend_class(resolve_settings(parsed, arguments, backend_class.options))
+
+
+def _find(scheme: str) -> type[Backend]:
+    points = metadata.entry_points(group=GROUP)
+    if scheme in ("http", "https") and scheme not in points.names:
+        suffix = "+https" if scheme == "https" else ""
+        raise ConfigError(
+            f"{scheme}:// does not say which kind of registry this is:"
+            f" write etcd{suffix}:// or consul{suffix}://"
+        )
+    if scheme not in points.names:
+        known = ", ".join(f"{name}://" for name in sorted(points.names)) or "none"
+        raise ConfigError(
+            f"no backend handles {scheme}://. Use an installed one ({known}), or install a"
+            f" package that adds {scheme!r} to the entry-point group {GROUP}."
+        )
+    point = points[scheme]
+    try:
+        backend_class: type[Backend] = point.load()
+    except ImportError as error:
+        remedy = f"Install the dependencies of {point.module}."
+        if point.module.startswith("discovery_backends."):
+            remedy = (
+                f"Install discovery-watch with its {scheme!r} extra:"
+                f' pip install ".[{scheme}]" in its checkout, or'
+                f' pip install "discovery-watch[{scheme}] @ git+URL".'
+            )
+        raise ConfigError(f"{scheme}:// cannot be loaded ({error}). {remedy}") from error
+    return backend_class

@@ -1,0 +1,35 @@
+"""The application's view of the session."""
+
+from collections.abc import Callable
+
+from .._model import SessionStatus, check_callable
+from .._threads import Subscription
+from .heartbeat import Heartbeat
+
+
+class Session:
+    """Says whether the registry can be reached. Using it starts the heartbeat."""
+
+    def __init__(self, heartbeat: Callable[[], Heartbeat]) -> None:
+        self._heartbeat = heartbeat
+
+    @property
+    def started(self) -> bool:
+        """Whether the heartbeat has been started in this process. Asking does not start it."""
+        return self._heartbeat().thread.started
+
+    @property
+    def status(self) -> SessionStatus:
+        return self._started().status()
+
+    def subscribe(self, listener: Callable[[SessionStatus], object]) -> Subscription:
+        """Call `listener` with the status now, and whenever its state changes."""
+        check_callable(listener, "a listener")
+        token = object()
+        self._started().notifier.add(token, listener)
+        return Subscription(lambda: self._heartbeat().notifier.remove(token))
+
+    def _started(self) -> Heartbeat:
+        heartbeat = self._heartbeat()
+        heartbeat.thread.start()
+        return heartbeat

@@ -1,0 +1,94 @@
+"""Values, errors, settings, URLs and record formats. Nothing here starts a thread or does I/O."""
+
+from .address import join_address, split_address
+from .arguments import check_callable, parse_count, parse_seconds
+from .errors import (
+    AccessDenied,
+    Closed,
+    ConfigError,
+    DiscoveryError,
+    Diverged,
+    HistoryGone,
+    NoInstances,
+    NotReady,
+    Overloaded,
+    Refused,
+    SessionExpired,
+    StaleSnapshot,
+    Unavailable,
+    as_discovery_error,
+    explain,
+)
+from .exports import export
+from .instance import Instance, check_meta, check_name, check_tags, decoded_instance
+from .layout import Layout
+from .member import Member, Roster
+from .pacing import paced
+from .records import Key, Malformed, Record, covers, decode_record, encode_record
+from .settings import Settings, resolve_settings
+from .snapshot import Change, Snapshot, V, difference, edit, replace
+from .status import RegistrationState, RegistrationStatus, SessionStatus, State, Status, state_of
+from .target import Batch, Entry, Members, Prefix, Service, Target
+from .url import Endpoint, parse_endpoints, parse_url
+
+__all__ = [
+    "AccessDenied",
+    "Batch",
+    "Change",
+    "Closed",
+    "ConfigError",
+    "DiscoveryError",
+    "Diverged",
+    "Endpoint",
+    "Entry",
+    "HistoryGone",
+    "Instance",
+    "Key",
+    "Layout",
+    "Malformed",
+    "Member",
+    "Members",
+    "NoInstances",
+    "NotReady",
+    "Overloaded",
+    "Prefix",
+    "Record",
+    "Refused",
+    "RegistrationState",
+    "RegistrationStatus",
+    "Roster",
+    "Service",
+    "SessionExpired",
+    "SessionStatus",
+    "Settings",
+    "Snapshot",
+    "StaleSnapshot",
+    "State",
+    "Status",
+    "Target",
+    "Unavailable",
+    "V",
+    "as_discovery_error",
+    "check_callable",
+    "check_meta",
+    "check_name",
+    "check_tags",
+    "covers",
+    "decode_record",
+    "decoded_instance",
+    "difference",
+    "edit",
+    "encode_record",
+    "explain",
+    "export",
+    "join_address",
+    "paced",
+    "parse_count",
+    "parse_endpoints",
+    "parse_seconds",
+    "parse_url",
+    "replace",
+    "resolve_settings",
+    "split_address",
+    "state_of",
+]

@@ -1,0 +1,34 @@
+"""Validation of arguments, which may come from code or, as text, from a settings file."""
+
+import inspect
+import math
+
+from .errors import ConfigError
+
+
+def parse_seconds(name: str, value: object, minimum: float = 0.0) -> float:
+    """Read a duration from a number or a string. A `ConfigError` mentions `name`."""
+    try:
+        number = float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if isinstance(value, bool) or not minimum <= number <= 86400 * 365:
+        raise ConfigError(
+            f"{name} must be a number of seconds, at least {minimum:g}, not {value!r}"
+        )
+    return number
+
+
+def parse_count(name: str, value: object, maximum: float = math.inf) -> int:
+    """Read a positive integer from a number or a string. A `ConfigError` mentions `name`."""
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 20:
+        value = int(value)
+    if type(value) is not int or not 1 <= value <= maximum:
+        bounds = ", at least 1" if maximum == math.inf else f" from 1 to {maximum}"
+        raise ConfigError(f"{name} must be a whole number{bounds}, not {value!r}")
+    return value
+
+
+def check_callable(function: object, what: str) -> None:
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise ConfigError(f"{what} must be a plain function, not {function!r}")

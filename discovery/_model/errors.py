@@ -1,0 +1,67 @@
+"""Every error that the library raises."""
+
+
+class DiscoveryError(Exception):
+    """The base of all errors. Each message says what happened, where, and what to try."""
+
+
+class ConfigError(DiscoveryError, ValueError):
+    """A URL, option, name or value cannot be used. Nothing was sent."""
+
+
+class NotReady(DiscoveryError):
+    """The first sync has not happened yet. `__cause__` is what prevents it, if known."""
+
+
+class StaleSnapshot(DiscoveryError):
+    """The snapshot is older than the caller's `max_age`."""
+
+
+class NoInstances(DiscoveryError):
+    """The service has no instance that can be selected."""
+
+
+class Closed(DiscoveryError):
+    """The client, watcher or registration was closed."""
+
+
+class AccessDenied(DiscoveryError):
+    """The registry rejected the credentials, or they lack a right."""
+
+
+class Refused(DiscoveryError):
+    """The registry works but will not do this: it is out of space, or a limit is exceeded."""
+
+
+class Unavailable(DiscoveryError):
+    """The endpoint gave no usable answer in time. Another one may."""
+
+
+class Overloaded(Unavailable):
+    """The endpoint asked for fewer requests. A watch waits out its whole backoff."""
+
+
+class HistoryGone(DiscoveryError):
+    """The registry cannot continue from what a watch holds, so the watch must read anew."""
+
+
+class Diverged(HistoryGone):
+    """A watch's copy differs from the registry, although the server reported no error."""
+
+
+class SessionExpired(DiscoveryError):
+    """The registry no longer knows the session."""
+
+
+def explain(error: BaseException | None) -> str:
+    """The reason to give for a wait that timed out: the last error, if there was one."""
+    return str(error) if error else "the registry has not answered yet"
+
+
+def as_discovery_error(error: Exception) -> DiscoveryError:
+    """Wrap an unexpected exception as `Unavailable`, so that a background thread retries."""
+    if isinstance(error, DiscoveryError):
+        return error
+    wrapped = Unavailable(f"unexpected {type(error).__name__}: {error}. Please report this.")
+    wrapped.__cause__ = error
+    return wrapped

@@ -1,0 +1,192 @@
+"""The value under a service's key, in registries that store plain keys and values."""
+
+import codecs
+import json
+from typing import Any, Literal
+
+import attrs
+import msgspec
+
+from .address import split_address
+from .errors import ConfigError
+from .instance import Instance, decoded_instance
+
+FORMAT_VERSION = 1
+
+Key = tuple[str, str]  # a service's name and an instance's id
+
+
+@attrs.frozen
+class Record:
+    """An instance as this library registers it.
+
+    `incarnation` orders the processes that have registered the same id: the highest is the
+    newest. `owner` is the name of a registrar.
+    """
+
+    instance: Instance
+    incarnation: int
+    owner: str | None = None
+
+    @property
+    def key(self) -> Key:
+        return self.instance.name, self.instance.id
+
+    def covers(self, other: "Record | None") -> bool:
+        """Whether the writer of this record may replace or remove `other`."""
+        return covers(self.incarnation, self.owner, other)
+
+
+def covers(incarnation: int, owner: str | None, record: Record | None) -> bool:
+    """Whether a process with this incarnation and owner may replace or remove `record`.
+
+    That is true of its own records, and of those that an earlier process of the same owner left.
+    """
+    if record is None or record.owner != owner:
+        return False
+    return record.incarnation == incarnation if owner is None else record.incarnation <= incarnation
+
+
+@attrs.frozen
+class Malformed:
+    """Stands in for a record that cannot be read. It is counted, and left out of snapshots."""
+
+    reason: str
+
+
+def encode_record(record: Record) -> bytes:
+    """The value that Go's `naming/endpoints` reads, with our fields where Go ignores them."""
+    instance = record.instance
+    ours = {
+        "v": FORMAT_VERSION,
+        "tags": instance.tags,
+        "meta": dict(sorted(instance.meta.items())),
+        "weight": instance.weight,
+        "draining": instance.draining,
+        "owner": record.owner,
+        "incarnation": str(record.incarnation),  # too large for readers that only have floats
+    }
+    try:
+        return msgspec.json.encode(
+            {"Op": 0, "Addr": instance.address, "Metadata": None, "discovery": ours}
+        )
+    except UnicodeEncodeError as error:
+        raise ConfigError(f"{instance.id!r} has a tag or meta that is not valid text") from error
+
+
+class _OwnFields(msgspec.Struct, forbid_unknown_fields=True, frozen=True, gc=False):
+    v: int = FORMAT_VERSION
+    tags: tuple[str, ...] = ()
+    meta: dict[str, str] = {}
+    weight: int = 1
+    draining: bool = False
+    owner: str | None = None
+    incarnation: str = ""
+
+
+class _Usual(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """The usual shape of a value: what `encode_record` writes, or Go's without metadata."""
+
+    Addr: str
+    Op: Literal[0] = 0
+    Metadata: None = None
+    discovery: _OwnFields = _OwnFields()
+
+
+_decode_usual = msgspec.json.Decoder(_Usual).decode
+_USUAL_DEPTH = 3
+
+
+def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> Instance | Malformed:
+    """Read our own format, Go's, a bare `host:port`, or an object with a host and a port."""
+    try:
+        usual = _decode_usual(value)
+        host, _, port = usual.Addr.rpartition(":")
+        ours = usual.discovery
+        plain = port.isdigit() and port.isascii() and len(port) < 6 and ":" not in host
+        if plain and max_depth >= _USUAL_DEPTH:
+            return decoded_instance(
+                name, host, int(port), id, ours.tags, ours.meta, ours.weight, ours.draining
+            )
+    except (ValueError, msgspec.DecodeError):
+        pass
+    return _decode_leniently(name, id, value, max_depth)
+
+
+def _decode_leniently(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
+    """The general decoder. The fast path in `decode_instance` must give the same results."""
+    try:
+        document = _document(value)
+        if value.count(b"{") + value.count(b"[") > max_depth and _depth(document) > max_depth:
+            raise ValueError(f"it is nested deeper than max_record_depth={max_depth}")
+        return _instance(name, id, document)
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return Malformed(str(error)[:200])
+
+
+def decode_record(name: str, id: str, value: bytes) -> Record | None:
+    """The record, if this library wrote it in a format that this release may rewrite."""
+    try:
+        document = _document(value)
+        ours = document["discovery"]
+        if ours["v"] != FORMAT_VERSION:
+            return None
+        return Record(_instance(name, id, document), int(ours["incarnation"]), ours["owner"])
+    except (ValueError, KeyError, TypeError, msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _document(value: bytes) -> dict[str, Any]:
+    value = value.removeprefix(codecs.BOM_UTF8).strip()
+    if not value:
+        raise ValueError("the value is empty")
+    document = msgspec.json.decode(value) if value[0] in b'{"' else value.decode()
+    return {"Addr": document} if isinstance(document, str) else document
+
+
+def _depth(document: object) -> int:
+    depth, level = 0, [document]
+    while nested := [each for each in level if isinstance(each, dict | list)]:
+        depth += 1
+        level = [x for each in nested for x in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
+    if document.get("Op"):
+        raise ValueError("it is a Go naming record of a deletion")
+    fields = {key.lower(): value for key, value in document.items() if value is not None}
+    host = fields.get("addr") or fields.get("host") or fields.get("address")
+    if not isinstance(host, str):
+        raise ValueError("it has no Addr, host or address")
+    port = _whole(fields.get("port"))
+    host, own_port = split_address(host, None if port is None else 0)
+    extras = fields.get("discovery", fields)
+    if not isinstance(extras, dict):
+        raise ValueError("its 'discovery' field is not an object")
+    weight = _whole(extras.get("weight", 1))
+    idle = weight in (0, "0")  # other software uses weight 0 for "send nothing here"
+    return Instance(
+        name,
+        host,
+        own_port or port,
+        id=id,
+        tags=extras.get("tags", ()),
+        meta=_text_values(extras.get("meta") or fields.get("metadata")),
+        weight=1 if idle else weight,
+        draining=idle or extras.get("draining", False),
+    )
+
+
+def _whole(number: Any) -> Any:
+    """Some JSON writers have only floats, and write a port as 8000.0."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _text_values(meta: object) -> dict[str, str]:
+    """Go's Metadata may be any JSON. An object is kept, with its other values as JSON text."""
+    if not isinstance(meta, dict):
+        return {}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value) for key, value in meta.items()
+    }

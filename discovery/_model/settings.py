@@ -1,0 +1,103 @@
+"""A client's options, checked, from its arguments and its URL."""
+
+import difflib
+import functools
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import attrs
+
+from .arguments import check_callable, parse_count, parse_seconds
+from .errors import ConfigError, Refused
+from .instance import Instance
+from .url import Url
+
+
+def _folder(name: str, value: object) -> str | None:
+    path = _text(name, value)
+    if "\0" in path:
+        raise ConfigError(f"{name} is not a path: {path!r}")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def _function(name: str, value: object) -> object:
+    check_callable(value, name)
+    return value
+
+
+_COMMON: dict[str, Callable[[str, object], Any]] = {
+    "ttl": functools.partial(parse_seconds, minimum=0.1),
+    "audit_interval": functools.partial(parse_seconds, minimum=0.1),
+    "ready_timeout": parse_seconds,
+    "cache_dir": _folder,
+    "cache_max_age": parse_seconds,
+    "max_record_bytes": parse_count,
+    "max_record_depth": parse_count,
+    "max_entries": parse_count,
+    "max_bytes": parse_count,
+    "decode": _function,
+}
+
+
+@attrs.frozen(kw_only=True)
+class Settings:
+    """What a backend is made from. `options` holds those that its class declares, as text."""
+
+    url: Url
+    options: Mapping[str, str] = attrs.field(repr=False)
+    ttl: float = 10.0
+    audit_interval: float = 60.0
+    ready_timeout: float = 5.0
+    cache_dir: str | None = None
+    cache_max_age: float = 86400.0
+    max_record_bytes: int = 64 * 2**10
+    max_record_depth: int = 32
+    max_entries: int = 1_000_000
+    max_bytes: int = 512 * 2**20
+    decode: Callable[[str, str, bytes], Instance | None] | None = None
+
+    @property
+    def period(self) -> float:
+        """Seconds between heartbeats, and between proofs."""
+        return self.ttl / 4
+
+    @property
+    def timeout(self) -> float:
+        """The deadline of one request. One period and two timeouts still fit into `ttl`."""
+        return self.ttl / 3
+
+    def check_size(self, subject: object, *, entries: int = 0, size: int = 0) -> None:
+        """Raise `Refused` if a watch is over a limit."""
+        for name, amount in (("max_entries", entries), ("max_bytes", size)):
+            if amount > getattr(self, name):
+                raise Refused(
+                    f"{subject} is over {name}={getattr(self, name)}: watch less, or raise that"
+                )
+
+
+def resolve_settings(
+    url: Url, arguments: Mapping[str, object], declared: Collection[str]
+) -> Settings:
+    """Merge the URL's options with the arguments, which win. None means "not given"."""
+    known = sorted({*_COMMON, *declared})
+    for name in (*url.query, *arguments):
+        if name not in known and (name in url.query or arguments[name] is not None):
+            close = difflib.get_close_matches(name.lower(), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
+            raise ConfigError(f"{url.backend}:// has no option {name!r}. {hint}")
+    given: dict[str, Any] = dict(url.query)
+    given.update((name, value) for name, value in arguments.items() if value is not None)
+    return Settings(
+        url=url,
+        options={name: _text(name, given[name]) for name in declared if name in given},
+        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
+    )
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    if not isinstance(value, str | int):
+        raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
+    return str(value)

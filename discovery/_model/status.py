@@ -1,0 +1,83 @@
+"""How far a watcher, the session or a registration can be trusted right now."""
+
+import enum
+
+import attrs
+
+from .errors import DiscoveryError
+
+
+class State(enum.Enum):
+    STARTING = "starting"
+    """Nothing is known yet."""
+    LIVE = "live"
+    """The registry confirmed it less than `ttl` seconds ago."""
+    STALE = "stale"
+    """The last confirmation is older than that."""
+    CLOSED = "closed"
+
+
+def state_of(age: float, ttl: float, *, known: bool, closed: bool) -> State:
+    if closed:
+        return State.CLOSED
+    if not known:
+        return State.STARTING
+    return State.LIVE if age < ttl else State.STALE
+
+
+@attrs.frozen(kw_only=True)
+class Status:
+    """A watcher's condition at the moment it was asked."""
+
+    state: State
+    age: float
+    """Seconds since the snapshot was last known to be current; infinite before the first sync."""
+    last_error: DiscoveryError | None
+    """What went wrong since the snapshot was last proven current."""
+    endpoint: str | None
+    """The server that the watch uses, or tried last."""
+    revision: int
+    """The revision from which the watch would resume."""
+    entries: int
+    skipped: int
+    """Malformed records that are in the registry now, and left out of the snapshot."""
+    resumes: int
+    """Reconnects that continued where the watch had been."""
+    resyncs: int
+    """Times that the watch had to start over from a full read."""
+    repairs: int
+    """Those resyncs that a proof or an audit forced, the server having reported nothing."""
+
+
+@attrs.frozen(kw_only=True)
+class SessionStatus:
+    """Whether the registry, with a quorum, answers this client."""
+
+    state: State
+    age: float
+    """Seconds since the last heartbeat that was answered; infinite before the first."""
+    last_error: DiscoveryError | None
+    """Why the last heartbeat failed, or why the registry grants no session."""
+    id: str | None
+    """The etcd lease or Consul session. None if the client may not have one, or has none yet."""
+    expirations: int
+    """Sessions that the registry dropped, and that were replaced."""
+
+
+class RegistrationState(enum.Enum):
+    PENDING = "pending"
+    """Not known to be visible as declared. `last_error` says why, if anything has failed."""
+    VISIBLE = "visible"
+    """A quorum confirmed less than `ttl` seconds ago that other clients can see it."""
+    UNHEALTHY = "unhealthy"
+    """Withheld, because its check fails."""
+    SUPERSEDED = "superseded"
+    """A newer process has registered the same id. This one takes over if that one goes away."""
+    CLOSED = "closed"
+
+
+@attrs.frozen(kw_only=True)
+class RegistrationStatus:
+    state: RegistrationState
+    last_error: DiscoveryError | None
+    """What keeps it from being visible: the registry's answer, or the check's."""

@@ -1,0 +1,59 @@
+"""What can be watched, and the form in which a backend reports on it."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import attrs
+
+# A target's `kind` is part of its cache file's name and of its metrics, so it must never change.
+
+
+@attrs.frozen
+class Service:
+    """The instances of one service. Values are `Instance`."""
+
+    kind: ClassVar[str] = "service"
+    name: str
+
+    def __str__(self) -> str:
+        return f"service {self.name!r}"
+
+
+@attrs.frozen
+class Prefix:
+    """The keys that start with `prefix`. Values are bytes."""
+
+    kind: ClassVar[str] = "prefix"
+    prefix: str
+
+    def __str__(self) -> str:
+        return f"prefix {self.prefix!r}"
+
+
+@attrs.frozen
+class Members:
+    """The registry's own servers. A backend is asked for them by `Connection.members`."""
+
+    kind: ClassVar[str] = "members"
+
+    def __str__(self) -> str:
+        return "the list of members"
+
+
+Target = Service | Prefix
+
+
+class Entry(NamedTuple):
+    key: str
+    value: Any
+    """The target's kind of value, a `Malformed`, or None for a deletion."""
+    version: int = 0
+    """The revision that last wrote the key. An audit without values compares these."""
+
+
+class Batch(NamedTuple):
+    """All that one revision changed or, if `complete`, all that there is at that revision."""
+
+    revision: int
+    entries: Sequence[Entry]
+    complete: bool = False

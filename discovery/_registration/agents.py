@@ -1,0 +1,150 @@
+"""What registration needs in addition where one agent holds each record, as on Consul."""
+
+import contextlib
+import functools
+import math
+import threading
+import weakref
+
+from .._connection import Failover, Link
+from .._model import AccessDenied, DiscoveryError, Endpoint, Key, Refused, Unavailable
+from .._threads import CallbackPool, Scheduler, now
+from ..backend import AgentConnection
+from .desired import DesiredState
+from .ownership import Ownership
+from .record import Action, DesiredRecord, Step
+
+
+class AgentPublisher:
+    """Sends heartbeats, checks the catalog, and cleans up on agents that the client has left.
+
+    An agent accepts records even when it has no server, so only the catalog shows that others
+    see them. Requests to other agents run in the pool, because those agents may be frozen.
+    """
+
+    def __init__(
+        self,
+        desired: DesiredState,
+        failover: Failover,
+        ttl: float,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+    ) -> None:
+        self._desired = desired
+        self._failover = failover
+        self._ttl = ttl
+        self._scheduler = scheduler
+        self._pool = pool
+        self._no_servers_since: float | None = None
+        self._republish_at = weakref.WeakKeyDictionary[DesiredRecord, float]()
+        self._leftovers: dict[Endpoint, dict[Key, DesiredRecord]] = {}
+        self._cleaning = threading.Lock()
+
+    # The current agent
+
+    def heartbeat(self, link: Link, agent: AgentConnection, step: Step) -> bool:
+        assert step.wanted
+        self._desired.note_write(step.record, link.endpoint)
+        agent.heartbeat(step.wanted)
+        return True
+
+    def confirm(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+        """Return the steps whose outcome other clients can see."""
+        listed = [step for step in steps if step.wanted]
+        done = [step for step in steps if not step.wanted]
+        try:
+            if listed:
+                done += self._in_catalog(link, agent, listed)
+                self._no_servers_since = None
+        except (Unavailable, AccessDenied) as error:
+            self._desired.fail([step.record for step in listed], error, hidden=False)
+            if isinstance(error, Unavailable):
+                self._note_no_servers(link)
+        for step in done:
+            self._remove_other_copies(link.endpoint, step.record)
+        return done
+
+    def _in_catalog(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+        catalog, visible = agent.catalog([step.record.key for step in steps]), []
+        for step in steps:
+            seen, standing_by = catalog.get(step.record.key), step.action is Action.STAND_BY
+            expected = step.listing.record if step.listing and standing_by else step.wanted
+            if seen is None or seen.record != expected:
+                self._missing_from_catalog(agent, step)
+            elif not seen.alive:
+                reason = f"the agent at {link.endpoint} has it, but its node is not healthy"
+                self._desired.fail([step.record], DiscoveryError(reason), hidden=True)
+            else:
+                self._republish_at.pop(step.record, None)
+                # Other agents' copies go only now that this one is visible, so there is no gap.
+                if step.wanted and step.record.written_to - {link.endpoint}:
+                    with contextlib.suppress(AccessDenied, Refused):  # they still expire
+                        agent.evict(step.wanted)
+                visible.append(step)
+        return visible
+
+    def _missing_from_catalog(self, agent: AgentConnection, step: Step) -> None:
+        """An agent mends the catalog only about once a minute, unless a record is new to it.
+
+        So after a moment the record is taken off the agent, and the next round publishes it anew.
+        That is done only once, because it may be just this client that cannot see the record.
+        """
+        republish_at = self._republish_at.setdefault(step.record, now() + self._ttl / 8)
+        if now() >= republish_at and step.action is Action.KEEP and step.listing:
+            self._republish_at[step.record] = math.inf
+            agent.withdraw(step.record.key, step.listing)
+        reason = "the agent has it, but the catalog does not yet"
+        self._desired.fail([step.record], DiscoveryError(reason), hidden=True)
+
+    def _note_no_servers(self, link: Link) -> None:
+        """Leave an agent that has lost its servers for longer than an election takes."""
+        self._no_servers_since = self._no_servers_since or now()
+        if now() - self._no_servers_since >= self._ttl / 2:
+            self._no_servers_since = None
+            self._failover.move_on(link)
+
+    # The other agents
+
+    def scan_others(self, here: Endpoint, ownership: Ownership) -> None:
+        """The previous process may have moved to another agent, and left its records there."""
+        for endpoint in self._failover.endpoints:
+            if endpoint != here:
+                self._pool.submit(functools.partial(self._scan, endpoint, ownership))
+
+    def _scan(self, endpoint: Endpoint, ownership: Ownership) -> None:
+        with contextlib.suppress(DiscoveryError), self._failover.direct(endpoint) as link:
+            ownership.inherit(link.connection.all_listings(), endpoint, now())
+
+    def _remove_other_copies(self, here: Endpoint, record: DesiredRecord) -> None:
+        """Have a record's copies taken off the other agents, as soon as those answer."""
+        if others := self._desired.take_other_copies(record, here):
+            for endpoint in others:
+                self._leftovers.setdefault(endpoint, {})[record.key] = record
+            self._clean_soon()
+
+    def _clean_soon(self) -> None:
+        self._pool.submit(self._clean)
+
+    def _clean(self) -> None:
+        if self._cleaning.acquire(blocking=False):
+            try:
+                for endpoint in list(self._leftovers):
+                    with contextlib.suppress(DiscoveryError):
+                        self._clean_agent(endpoint)
+            finally:
+                self._cleaning.release()
+        if any(list(self._leftovers.values())):
+            self._scheduler.after(self._ttl / 2, self._clean_soon)
+
+    def _clean_agent(self, endpoint: Endpoint) -> None:
+        leftovers = self._leftovers[endpoint]
+        if not (records := dict(leftovers)):
+            return
+        with self._failover.direct(endpoint) as link:
+            listings = link.connection.listings(records)
+            for key, record in records.items():
+                current = self._desired.get(key)
+                moved_back = current is not None and endpoint in current.written_to
+                if record.owns(listings.get(key)) and not moved_back:
+                    link.connection.withdraw(key, listings[key])
+                del leftovers[key]

@@ -1,0 +1,228 @@
+"""All that a client wants registered, and what the registry last said about it."""
+
+import logging
+import threading
+from collections.abc import Callable, Collection
+
+from .._model import (
+    AccessDenied,
+    Closed,
+    ConfigError,
+    DiscoveryError,
+    Endpoint,
+    Instance,
+    Key,
+    Record,
+)
+from .._threads import CallbackPool, Scheduler, now
+from .check import Check
+from .check_runner import CheckRunner
+from .record import DesiredRecord
+
+log = logging.getLogger("discovery")
+
+
+class DesiredState:
+    """The one owner of a client's records. It calls `on_change` when one needs reconciling.
+
+    `changed` guards them. It is re-entrant, so a caller may hold it to make several calls one
+    step. It is never held during a request.
+    """
+
+    def __init__(
+        self, on_change: Callable[[], None], scheduler: Scheduler, pool: CallbackPool
+    ) -> None:
+        self.changed = threading.Condition()
+        self._records: dict[Key, DesiredRecord] = {}
+        self._on_change = on_change
+        self._scheduler = scheduler
+        self._pool = pool
+        self._answered_at = 0.0
+
+    def get(self, key: Key) -> DesiredRecord | None:
+        return self._records.get(key)
+
+    def all(self) -> list[DesiredRecord]:
+        return list(self._records.values())
+
+    def owned_by(self, owner: str) -> list[DesiredRecord]:
+        return [record for record in self.all() if record.owner == owner]
+
+    # What is wanted
+
+    def declare(self, wanted: Record, check: Check | None) -> DesiredRecord:
+        """Want an instance. If it is wanted already, that record is brought up to date."""
+        with self.changed:
+            record = self._records.get(wanted.key)
+            if record is None or record.instance is None:
+                record = DesiredRecord(
+                    wanted.key, wanted.incarnation, wanted.owner, wanted.instance
+                )
+                self._set_check(record, check, healthy=None)
+                self._add(record)
+            elif record.owner != wanted.owner:
+                holder = f"the registrar {record.owner!r}" if record.owner else "Client.register"
+                raise ConfigError(f"{record} is already registered through {holder}")
+            else:
+                self._set_check(record, check, healthy=record.healthy if record.declared else None)
+                record.instance, record.declared = wanted.instance, True
+                self.mark_dirty(record)
+            return record
+
+    def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
+        with self.changed:
+            if record.instance is None:
+                raise Closed(f"the registration of {record} is closed: register it again")
+            record.instance = change(record.instance)
+            self.mark_dirty(record)
+
+    def inherit(self, found: Record, incarnation: int, endpoint: Endpoint) -> None:
+        """Keep a predecessor's record alive as this incarnation's."""
+        with self.changed:
+            record = self._records.get(found.key)
+            if record is None:
+                record = DesiredRecord(
+                    found.key, incarnation, found.owner, found.instance, declared=False
+                )
+                self._add(record)
+            if record.owner == found.owner and not record.inherited:
+                record.inherited = True
+                self.note_write(record, endpoint)
+                self.mark_dirty(record)
+
+    def want_absent(self, key: Key, incarnation: int, owner: str) -> None:
+        """Have an owner's record withdrawn, although this process has never declared it."""
+        with self.changed:
+            if key not in self._records:
+                self._add(DesiredRecord(key, incarnation, owner, None))
+
+    def close(self, records: Collection[DesiredRecord]) -> None:
+        """Have these withdrawn. Each is forgotten once the registry is known to be without it."""
+        with self.changed:
+            for record in records:
+                if record.instance is not None:
+                    self._close(record)
+                    self.mark_dirty(record)
+
+    def release(self, records: Collection[DesiredRecord]) -> None:
+        """Forget these without withdrawing them, so that the next process can inherit them."""
+        with self.changed:
+            for record in records:
+                record.released = True
+                self._close(record)
+                del self._records[record.key]
+            self.changed.notify_all()
+
+    def await_withdrawal(
+        self, records: Collection[DesiredRecord], silence: float, limit: float
+    ) -> float:
+        """Wait until they are gone, or the registry has been silent for `silence` seconds.
+
+        Its answers prolong the wait by at most `limit`. Return the deadline that applied last.
+        """
+        started = now()
+        with self.changed:
+            while True:
+                deadline = max(started, min(self._answered_at, started + limit)) + silence
+                waiting = any(
+                    self._records.get(record.key) is record
+                    and not isinstance(record.error, AccessDenied)
+                    for record in records
+                )
+                if not waiting or now() >= deadline:
+                    return deadline
+                self.changed.wait(deadline - now())
+
+    # What the reconciler has done about it
+
+    def mark_dirty(self, record: DesiredRecord) -> None:
+        with self.changed:
+            record.dirty = True
+            self.changed.notify_all()
+        self._on_change()
+
+    def take(self, *, everything: bool) -> list[DesiredRecord]:
+        """The records for a round: all, or only the dirty ones. They are clean afterwards."""
+        with self.changed:
+            records = [each for each in self._records.values() if everything or each.dirty]
+            for record in records:
+                record.dirty = False
+            return records
+
+    def note_answer(self) -> None:
+        self._answered_at = now()
+
+    def note_write(self, record: DesiredRecord, endpoint: Endpoint) -> None:
+        with self.changed:
+            record.written_to |= {endpoint}
+
+    def take_other_copies(self, record: DesiredRecord, here: Endpoint) -> frozenset[Endpoint]:
+        """Return and forget the endpoints beside `here` that may hold a copy."""
+        with self.changed:
+            others = record.written_to - {here}
+            record.written_to -= others
+            return others
+
+    def confirm(
+        self, record: DesiredRecord, held: Record | None, at: float, *, superseded: bool
+    ) -> None:
+        """Note that at the time `at` the registry agreed with what was wanted then: `held`."""
+        with self.changed:
+            news = record.error or (record.confirmed, record.superseded) != (held, superseded)
+            record.confirmed, record.confirmed_at = held, at
+            record.superseded, record.error = superseded, None
+            if held is None and record.instance is None and self.get(record.key) is record:
+                del self._records[record.key]
+            self.changed.notify_all()
+        if news:
+            state = "withdrawn" if held is None else "superseded" if superseded else "visible"
+            log.info("%s is %s", record, state)
+
+    def fail(
+        self, records: Collection[DesiredRecord], error: DiscoveryError, *, hidden: bool
+    ) -> None:
+        """Note an error. `hidden` says that other clients are known not to see these records."""
+        with self.changed:
+            news = [record for record in records if record.error is None]
+            for record in records:
+                record.error, record.dirty = error, True
+                if hidden:
+                    record.confirmed = None
+            self.changed.notify_all()
+        if news:
+            more = f" and {len(news) - 1} more" if len(news) > 1 else ""
+            log.warning("registering %s%s: %s", news[0], more, error)
+
+    def _add(self, record: DesiredRecord) -> None:
+        # A closed record with this key may not be withdrawn yet. The new one must own that copy.
+        if closed := self._records.get(record.key):
+            record.written_to = closed.written_to
+            ownerless = closed.owner is record.owner is None
+            record.incarnation = (
+                closed.incarnation if ownerless else max(closed.incarnation, record.incarnation)
+            )
+        self._records[record.key] = record
+        self.mark_dirty(record)
+
+    def _close(self, record: DesiredRecord) -> None:
+        record.instance = record.error = None
+        if record.check:
+            record.check.stop()
+
+    def _set_check(self, record: DesiredRecord, check: Check | None, healthy: bool | None) -> None:
+        """A new check takes over the old one's results, so declaring again resets no health."""
+        if record.check and check:
+            record.check.replace(check)
+        elif record.check:
+            record.check.stop()
+            record.check = None
+        elif check:
+            record.check = CheckRunner(
+                check, healthy, self._scheduler, self._pool, lambda: self._on_verdict(record)
+            )
+            record.check.start()
+
+    def _on_verdict(self, record: DesiredRecord) -> None:
+        if (check := record.check) and not record.healthy:
+            log.warning("%s is withheld, because its check fails: %s", record, check.failure)
+        self.mark_dirty(record)

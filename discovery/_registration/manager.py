@@ -1,0 +1,114 @@
+"""A client's registrations in one process."""
+
+import time
+from collections.abc import Callable, Collection
+
+from .._connection import Heartbeat
+from .._model import Closed, ConfigError, Instance, Record
+from .._threads import CallbackPool, Process, Scheduler
+from ..backend import Backend
+from .check import Check, as_check
+from .desired import DesiredState
+from .ownership import Ownership
+from .reconciler import Reconciler
+from .record import DesiredRecord
+
+CLOSE_TIMEOUT = 0.6  # how long a close waits for a registry that does not answer
+
+
+class RegistrationManager:
+    """Checks what the application asks for, and starts the threads that carry it out."""
+
+    def __init__(
+        self, backend: Backend, heartbeat: Heartbeat, scheduler: Scheduler, pool: CallbackPool
+    ) -> None:
+        self.settings = backend.settings
+        self.process = Process()
+        self.desired: DesiredState = DesiredState(self._wake, scheduler, pool)
+        self._ownerships: dict[str, Ownership] = {}
+        self.reconciler = Reconciler(
+            backend,
+            self.desired,
+            lambda: list(self._ownerships.values()),
+            heartbeat,
+            scheduler,
+            pool,
+        )
+        self._backend = backend
+        self._heartbeat = heartbeat
+        self._closed = False
+
+    def declare(
+        self,
+        instance: Instance,
+        check: Check | Callable[[], object] | None,
+        ownership: Ownership | None = None,
+    ) -> DesiredRecord:
+        if not isinstance(instance, Instance):
+            raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
+        if ownership:
+            wanted = Record(instance, ownership.incarnation, ownership.owner)
+        else:
+            wanted = Record(instance, time.time_ns())
+        check = as_check(check)
+        self._backend.check(wanted)
+        with self.desired.changed:
+            self._start(ownership)
+            return self.desired.declare(wanted, check)
+
+    def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
+        def checked(instance: Instance) -> Instance:
+            changed = change(instance)
+            self._backend.check(Record(changed, record.incarnation, record.owner))
+            return changed
+
+        self.desired.amend(record, checked)
+
+    def withdraw(self, records: Collection[DesiredRecord]) -> float:
+        """Close them, and wait for the registry. Return the deadline of that wait."""
+        self.desired.close(records)
+        silence = 0.0 if self.reconciler.thread.stopped else CLOSE_TIMEOUT
+        return self.desired.await_withdrawal(records, silence, limit=self.settings.ttl)
+
+    def open_ownership(self, owner: str, probation: float) -> Ownership:
+        with self.desired.changed:
+            self._start(None)
+            ownership = self._ownerships.setdefault(
+                owner, Ownership(owner, probation, self.desired, self.settings)
+            )
+        self._wake()
+        return ownership
+
+    def end_probation(self, ownership: Ownership) -> None:
+        ownership.end_probation()
+        self._wake()
+
+    def close_ownership(self, ownership: Ownership, *, deregister: bool) -> list[DesiredRecord]:
+        """Hand over what is to stay, and return the records that remain to be withdrawn."""
+        with self.desired.changed:
+            if ownership.closed:
+                return []
+            del self._ownerships[ownership.owner]
+            if ownership.close(deregister=deregister):
+                self._heartbeat.abandon_session()  # closing it would delete what was handed over
+            return self.desired.owned_by(ownership.owner)
+
+    def close(self, *, deregister: bool) -> float:
+        """Withdraw or hand over everything. Return the deadline for the rest of the shutdown."""
+        with self.desired.changed:
+            self._closed = True
+            for ownership in list(self._ownerships.values()):
+                self.close_ownership(ownership, deregister=deregister)
+            records = self.desired.all()
+        return self.withdraw(records)
+
+    def _start(self, ownership: Ownership | None) -> None:
+        if self._closed or (ownership and ownership.closed):
+            raise Closed(
+                f"the {'client' if self._closed else 'registrar'} is closed: make a new one"
+            )
+        self._heartbeat.thread.start()
+        self.reconciler.thread.start()
+
+    def _wake(self) -> None:
+        self.reconciler.thread.wake()

@@ -1,0 +1,133 @@
+"""What a process wants the registry to hold for one instance, and what to do about it."""
+
+import enum
+import math
+
+import attrs
+
+from .._model import (
+    DiscoveryError,
+    Endpoint,
+    Instance,
+    Key,
+    Record,
+    RegistrationState,
+    RegistrationStatus,
+    covers,
+)
+from ..backend import Listing
+from .check_runner import CheckRunner
+
+
+@attrs.define(eq=False)
+class DesiredRecord:
+    """Only `DesiredState` changes these fields."""
+
+    key: Key
+    incarnation: int
+    owner: str | None
+    instance: Instance | None
+    """None once it is closed, and so should be withdrawn."""
+    check: CheckRunner | None = None
+    declared: bool = True
+    """False for a predecessor's record that is only kept alive during its owner's probation."""
+    inherited: bool = False
+    """Whether a predecessor left it healthy. That counts until its own check has a verdict."""
+    released: bool = False
+    """Whether it was handed over to the next process, and is neither renewed nor withdrawn."""
+    dirty: bool = True
+    """Whether it should be reconciled before the next periodic round."""
+    written_to: frozenset[Endpoint] = frozenset()
+    """The endpoints that may hold a copy."""
+    confirmed: Record | None = None
+    confirmed_at: float = -math.inf
+    superseded: bool = False
+    error: DiscoveryError | None = None
+
+    def __str__(self) -> str:
+        return f"{self.key[1]!r} of service {self.key[0]!r}"
+
+    @property
+    def healthy(self) -> bool | None:
+        """None while its check has no verdict."""
+        verdict = self.check.healthy if self.check else True
+        return True if verdict is None and self.inherited else verdict
+
+    @property
+    def wanted(self) -> Record | None:
+        """The record that should be in the registry now."""
+        instance = self.instance
+        if instance is None or not self.healthy:
+            return None
+        return Record(instance, self.incarnation, self.owner)
+
+    def owns(self, listing: Listing | None) -> bool:
+        return covers(self.incarnation, self.owner, listing.record if listing else None)
+
+    def status(self, now: float, ttl: float) -> RegistrationStatus:
+        wanted, error, check = self.wanted, self.error, self.check
+        if self.instance is None or self.released:
+            state = RegistrationState.CLOSED
+        elif wanted is None:
+            state = (
+                RegistrationState.PENDING if self.healthy is None else RegistrationState.UNHEALTHY
+            )
+            if check:
+                failure = check.failure
+                error = DiscoveryError(
+                    f"its check fails: {failure}" if failure else "its check is under way"
+                )
+        elif now - self.confirmed_at >= ttl or self.confirmed != wanted:
+            state = RegistrationState.PENDING
+        elif self.superseded:
+            state = RegistrationState.SUPERSEDED
+        else:
+            state = RegistrationState.VISIBLE
+        return RegistrationStatus(state=state, last_error=error)
+
+
+class Action(enum.Enum):
+    WITHDRAW = enum.auto()
+    KEEP = enum.auto()
+    PUBLISH = enum.auto()
+    STAND_BY = enum.auto()
+    """A newer process holds the record."""
+    NOTHING = enum.auto()
+
+
+@attrs.frozen
+class Step:
+    """What one round does for one record."""
+
+    action: Action
+    record: DesiredRecord
+    wanted: Record | None
+    listing: Listing | None
+
+    def needs_withdrawal(self) -> bool:
+        return self.action is Action.WITHDRAW
+
+    def needs_heartbeat(self) -> bool:
+        """A record that is about to be rewritten needs one too, or it might expire first."""
+        alive = self.listing is not None and self.listing.alive
+        return alive and self.action in (Action.KEEP, Action.PUBLISH)
+
+    def needs_write(self) -> bool:
+        return self.action is Action.PUBLISH
+
+
+def plan(record: DesiredRecord, listing: Listing | None, session: str | None) -> Step:
+    """Compare what is wanted with what is listed. Nothing that is right is written again."""
+    wanted = record.wanted
+    if wanted is None:
+        undecided = record.instance is not None and record.healthy is None
+        action = Action.WITHDRAW if record.owns(listing) and not undecided else Action.NOTHING
+    elif listing is None or listing.record is None or not listing.alive:
+        action = Action.PUBLISH
+    elif listing.record.incarnation > wanted.incarnation:
+        action = Action.STAND_BY
+    elif (listing.record, listing.session) == (wanted, session):
+        action = Action.KEEP
+    else:
+        action = Action.PUBLISH
+    return Step(action, record, wanted, listing)

@@ -1,0 +1,32 @@
+"""What background work is built from: the clock, backoff, threads, a scheduler and a pool.
+
+`process.py` is the only module of the library that detects a fork.
+"""
+
+from .backoff import MAX_DELAY, Backoff, jitter
+from .clock import Clock, deadline_after, now
+from .notifier import StateNotifier
+from .pool import CallbackPool, call_listener
+from .process import KNOWN_PID, PerProcess, Process, at_fork
+from .scheduler import Scheduler
+from .subscription import Subscription
+from .thread import StepThread
+
+__all__ = [
+    "KNOWN_PID",
+    "MAX_DELAY",
+    "Backoff",
+    "CallbackPool",
+    "Clock",
+    "PerProcess",
+    "Process",
+    "Scheduler",
+    "StateNotifier",
+    "StepThread",
+    "Subscription",
+    "at_fork",
+    "call_listener",
+    "deadline_after",
+    "jitter",
+    "now",
+]

@@ -1,0 +1,22 @@
+"""The clock by which ages are measured."""
+
+import functools
+import math
+import sys
+import time
+from collections.abc import Callable
+
+from .._model import parse_seconds
+
+Clock = Callable[[], float]
+
+if sys.platform == "linux":
+    # Unlike time.monotonic, this one runs on while the machine is suspended.
+    now: Clock = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+else:
+    now = time.monotonic
+
+
+def deadline_after(timeout: object) -> float:
+    """The time at which a caller's `timeout` ends. None means never."""
+    return math.inf if timeout is None else now() + parse_seconds("timeout", timeout)

@@ -1,0 +1,81 @@
+"""Threads for work that may block: state listeners, health checks and the disk cache."""
+
+import logging
+import threading
+from collections.abc import Callable
+from typing import TypeVar
+
+from .clock import now
+from .process import Process
+from .scheduler import Scheduler, Task
+
+log = logging.getLogger("discovery")
+T = TypeVar("T")
+
+MAX_STALL = 0.05
+MAX_WAIT = 1.0
+MAX_THREADS = 1024  # each task that hangs holds one thread
+
+
+def call_listener(listener: Callable[[T], object], argument: T) -> None:
+    try:
+        listener(argument)
+    except BaseException:  # sys.exit() in a listener must not end the thread that it runs on
+        log.exception("the listener %r raised", listener)
+
+
+class CallbackPool:
+    """Runs tasks that may block for ever, so that one that does holds up no other.
+
+    It has no thread while idle and one while tasks are quick. It adds another whenever the
+    queue has stood still for `MAX_STALL` seconds, or its head has waited for `MAX_WAIT`. A task is
+    queued at most once, which bounds the queue.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._process = Process()
+        self._lock = threading.RLock()
+        self._waiting: dict[Task, float] = {}
+        self._threads: set[threading.Thread] = set()
+        self._last_taken = 0.0
+
+    def submit(self, task: Task) -> None:
+        with self._lock:
+            self._waiting.setdefault(task, now())
+            idle = not self._threads
+        if idle:
+            self._grow()
+        else:
+            self._scheduler.after(MAX_STALL, self._grow)
+
+    def join(self, deadline: float) -> None:
+        with self._lock:
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads:
+            thread.join(max(0.0, deadline - now()))
+
+    def _grow(self) -> None:
+        with self._lock:
+            if not self._waiting:
+                return
+            waited = now() - next(iter(self._waiting.values()))
+            stuck = min(waited, now() - self._last_taken) >= MAX_STALL or waited >= MAX_WAIT
+            if not self._threads or (stuck and len(self._threads) < MAX_THREADS):
+                thread = threading.Thread(target=self._work, name="discovery-callback", daemon=True)
+                thread.start()
+                self._threads.add(thread)
+                self._last_taken = now()
+        self._scheduler.after(MAX_STALL, self._grow)
+
+    def _work(self) -> None:
+        while True:
+            self._process.park_if_inherited()
+            with self._lock:
+                if not self._waiting:
+                    self._threads.discard(threading.current_thread())
+                    return
+                task = next(iter(self._waiting))
+                del self._waiting[task]
+                self._last_taken = now()
+            task()

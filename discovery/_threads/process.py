@@ -1,0 +1,96 @@
+"""Fork detection, and state that a forked child must not share with its parent.
+
+A process is recognised by its pid and not by a fork hook, because uWSGI forks without running
+Python's hooks. Nothing here takes a lock, because a child may inherit a lock that is held.
+"""
+
+import contextlib
+import mmap
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+_MADV_WIPEONFORK = 18
+
+
+def _wiped_on_fork() -> "memoryview | None":
+    """An integer that the kernel sets to 0 in a forked child. It needs Linux 4.14 or later."""
+    if sys.platform == "linux":
+        page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
+        with contextlib.suppress(OSError):
+            page.madvise(_MADV_WIPEONFORK)
+            try:
+                page.madvise(-1)  # some emulators accept any advice, even this, and ignore it
+            except OSError:
+                return memoryview(page).cast("i")
+    return None
+
+
+_page = _wiped_on_fork()
+
+KNOWN_PID = _page or (0,)
+"""`KNOWN_PID[0]` is this process's id, or 0. It spares `select()` a system call."""
+
+
+def current_pid() -> int:
+    pid = KNOWN_PID[0]
+    if not pid:
+        pid = os.getpid()
+        if _page:
+            _page[0] = pid
+    return pid
+
+
+class Process:
+    """The process in which this object was made. Keep one beside a socket or a thread.
+
+    After a real fork only the forking thread exists in the child. Under gevent, though, every
+    "thread" is a greenlet that runs on there, and would use its parent's sockets.
+    """
+
+    def __init__(self) -> None:
+        self.pid = current_pid()
+
+    @property
+    def inherited(self) -> bool:
+        """Whether the caller is in a forked child of that process."""
+        return current_pid() != self.pid
+
+    def park_if_inherited(self) -> None:
+        """In a forked child, block the calling background thread for ever.
+
+        It must not return from its target there: `threading` has forgotten it, and would raise.
+        """
+        if current_pid() != self.pid:
+            threading.Event().wait()
+
+
+class PerProcess(Generic[T]):
+    """One value for each process. `make` gets the parent's value, or None, on first use.
+
+    `make` must be free of side effects: if two threads race, one result is thrown away.
+    """
+
+    def __init__(self, make: Callable[[T | None], T]) -> None:
+        self._make = make
+        # Inherited values stay referenced: their finalisers could disturb the parent's sockets.
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        """This process's value."""
+        pid = current_pid()
+        try:
+            return self._values[pid]
+        except KeyError:
+            inherited = list(self._values.values())
+            return self._values.setdefault(pid, self._make(inherited[-1] if inherited else None))
+
+
+def at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the platforms that have it. uWSGI does not run these hooks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(**hooks)

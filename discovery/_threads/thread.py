@@ -1,0 +1,78 @@
+"""The loop that all of the library's long-lived threads run."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from .clock import now
+from .process import Process
+
+log = logging.getLogger("discovery")
+
+
+class StepThread:
+    """A named daemon thread that calls `step`, sleeps as long as it says, and calls it again.
+
+    `step` returns seconds, or None to sleep until woken. `finish` runs last, on the thread.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        step: Callable[[], float | None],
+        finish: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._step = step
+        self._finish = finish
+        self._process = Process()
+        self._woken = self._stopped = False
+        self._changed = threading.Condition()  # unlike an Event, safe to re-enter from a signal
+        self._thread = threading.Thread(target=self._run, name=f"discovery-{name}", daemon=True)
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped or self._process.inherited
+
+    @property
+    def started(self) -> bool:
+        return self._thread.ident is not None
+
+    def start(self) -> None:
+        """Start the thread, unless it runs already or was stopped."""
+        with self._changed:
+            if not self.started and not self.stopped:
+                self._thread.start()
+
+    def wake(self) -> None:
+        """End the current sleep between steps. If a step is running, skip the sleep after it."""
+        with self._changed:
+            self._woken = True
+            self._changed.notify()
+
+    def pause(self, seconds: float) -> None:
+        """Sleep inside a step. Only `stop` cuts this short."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped, seconds)
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+
+    def join(self, deadline: float) -> None:
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(max(0.0, deadline - now()))
+
+    def _run(self) -> None:
+        while not self.stopped:
+            self._woken = False
+            try:
+                delay = self._step()
+            except Exception:
+                log.exception("%s failed, and will carry on", self._thread.name)
+                self.pause(1.0)
+            else:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._woken or self._stopped, delay)
+        self._process.park_if_inherited()
+        self._finish()

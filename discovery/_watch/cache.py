@@ -1,0 +1,109 @@
+"""Decides when a watch's snapshot is saved to disk, and when the saved one is served."""
+
+import hashlib
+import logging
+import threading
+import time
+from typing import Any
+
+from .._model import DiscoveryError, Settings, Snapshot
+from .._threads import CallbackPool, Scheduler, now
+from .cachefile import CacheFile, Header
+from .store import Observer, Store
+
+log = logging.getLogger("discovery")
+
+CLOCK_SLACK = 1.0
+
+
+class Cache(Observer):
+    """All disk work is done in the pool, so a slow disk holds up no read, watch or proof."""
+
+    def __init__(
+        self,
+        file: CacheFile,
+        store: Store[Any],
+        settings: Settings,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+    ) -> None:
+        self._file = file
+        self._store = store
+        self._settings = settings
+        self._scheduler = scheduler
+        self._pool = pool
+        self._saving = threading.Lock()
+        self._restoring = threading.Lock()  # taken once, and never released
+        self._encoded: tuple[Snapshot[Any], bytes, str] | None = None
+        self._failing = False
+
+    def started(self) -> None:
+        """Wait a moment for the first sync, so that a healthy boot never serves the file."""
+        self._scheduler.after(min(1.0, self._settings.ready_timeout / 2), self._restore_soon)
+
+    def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
+        self._restore_soon()
+
+    def _restore_soon(self) -> None:
+        if self._store.snapshot is None and self._restoring.acquire(blocking=False):
+            self._pool.submit(self._restore)
+
+    def refreshed(self) -> None:
+        self._scheduler.after(min(1.0, self._settings.period / 2), self.save_soon)
+
+    def save_soon(self) -> None:
+        if self._store.position is not None:  # never save a snapshot that came from the file
+            self._pool.submit(self._save)
+
+    def _restore(self) -> None:
+        try:
+            snapshot, proven_at = self._file.load()
+            age = time.time() - proven_at
+            if not -CLOCK_SLACK <= age <= self._settings.cache_max_age:
+                raise ValueError(f"its age of {age:.0f} s is not within cache_max_age")
+        except FileNotFoundError:
+            pass
+        except (OSError, ValueError) as error:
+            log.warning("not using the cache file %s: %s", self._file.path, error)
+        else:
+            self._store.restore(snapshot, now() - max(0.0, age))
+
+    def _save(self) -> None:
+        if not self._saving.acquire(blocking=False):
+            return self.refreshed()
+        try:
+            self._write_if_newer()
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                log.warning("cannot write the cache file %s: %s", self._file.path, error)
+            self._failing = True
+        finally:
+            self._saving.release()
+        return None
+
+    def _write_if_newer(self) -> None:
+        # The age is read first. If the snapshot is replaced in between, the age is overstated.
+        proven_at = time.time() - self._store.status().age
+        snapshot = self._store.snapshot
+        assert snapshot is not None
+        if self._encoded is None:
+            self._file.remove_abandoned()
+        if self._encoded is None or self._encoded[0] is not snapshot:
+            body = self._file.encode(snapshot)
+            self._encoded = snapshot, body, hashlib.sha256(body).hexdigest()
+        _, body, digest = self._encoded
+        header = Header(snapshot.revision, proven_at, digest)
+        if not self._is_covered(header):
+            self._file.write(header, body)
+
+    def _is_covered(self, ours: Header) -> bool:
+        """Whether the file on disk is about as recent, so that not every worker rewrites it."""
+        try:
+            theirs = self._file.header()
+        except (OSError, ValueError):
+            return False
+        lead = theirs.proven_at - ours.proven_at
+        if theirs.proven_at > time.time() + CLOCK_SLACK:
+            return False
+        return lead > -self._settings.period / 2 if theirs.sha256 == ours.sha256 else lead > 0.01

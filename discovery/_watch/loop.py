@@ -1,0 +1,190 @@
+"""How a watch stays in step with the registry, and how it recovers.
+
+    READ -----------------------------------------+
+                                                  v
+    RESUME -> FOLLOW_RESUMED -> AUDIT_VALUES -> FOLLOW <-> AUDIT
+
+After an error in any state the loop backs off, takes whichever endpoint is then current, and
+starts again at RESUME. It starts at READ if there is no copy yet, or the copy cannot be continued.
+
+A stream that is silent looks the same as one that is dead, so this thread never judges its own.
+The freshness checker does, and interrupts the stream with the reason.
+"""
+
+import enum
+from typing import Any
+
+from .._connection import Failover, Link
+from .._model import (
+    Batch,
+    Diverged,
+    HistoryGone,
+    Overloaded,
+    Refused,
+    Target,
+    Unavailable,
+    as_discovery_error,
+)
+from .._threads import Backoff, StepThread, jitter, now
+from ..backend import Backend, Connection, Position
+from .freshness import FreshnessChecker, OpenStream
+from .store import Store
+
+IDLE_REPLY_PAUSE = 0.05
+
+
+class LoopState(enum.Enum):
+    READ = enum.auto()
+    """Replace the copy by a full read: the first sync, or a resync."""
+    RESUME = enum.auto()
+    """After a reconnect, check by keys and versions that the registry's history is still ours."""
+    FOLLOW = enum.auto()
+    """Apply the stream's batches until an audit is due."""
+    AUDIT = enum.auto()
+    """Compare keys and versions with the registry's."""
+    FOLLOW_RESUMED = enum.auto()
+    """As FOLLOW. But the cluster may have been rebuilt with the same keys at the same versions."""
+    AUDIT_VALUES = enum.auto()
+    """As AUDIT, with the values too, since only they show such a rebuild."""
+
+
+class WatchLoop:
+    def __init__(
+        self,
+        target: Target,
+        store: Store[Any],
+        backend: Backend,
+        failover: Failover,
+        checker: FreshnessChecker,
+    ) -> None:
+        self._target = target
+        self._store = store
+        self._settings = backend.settings
+        self._failover = failover
+        self._checker = checker
+        self._backoff = Backoff(reset_after=backend.settings.ttl, longest=backend.max_backoff)
+        self._state = LoopState.READ
+        self._stream: OpenStream | None = None
+        self._audit_at = self._next_audit()
+        self.thread = StepThread(f"watch {target}", self._run_until_error)
+
+    def registry_answered(self) -> None:
+        """End a backoff that only waits for the registry to come back."""
+        self.thread.wake()
+
+    def stop(self) -> None:
+        self.thread.stop()
+        if stream := self._stream:
+            stream.interrupt(None)
+
+    def _step(self, state: LoopState, link: Link) -> LoopState:
+        """Do one state's work, and return the next state."""
+        match state:
+            case LoopState.READ:
+                self._read(link.connection)
+                return LoopState.FOLLOW
+            case LoopState.RESUME:
+                self._audit(link.connection, values=False)
+                self._store.note_resume()
+                return LoopState.FOLLOW_RESUMED
+            case LoopState.FOLLOW:
+                self._follow(link)
+                return LoopState.AUDIT
+            case LoopState.FOLLOW_RESUMED:
+                self._follow(link)
+                return LoopState.AUDIT_VALUES
+            case LoopState.AUDIT | LoopState.AUDIT_VALUES:
+                self._audit(link.connection, values=state is LoopState.AUDIT_VALUES)
+                self._audit_at = self._next_audit()
+                return LoopState.FOLLOW
+
+    def _run_until_error(self) -> float:
+        """Take steps on one connection until one fails. Return the seconds to back off."""
+        try:
+            with self._failover.use() as link:
+                self._store.note_endpoint(link.endpoint)
+                while not self.thread.stopped:
+                    self._state = self._step(self._state, link)
+                    self._backoff.succeeded(now())
+        except Exception as exception:
+            if not self.thread.stopped:
+                return self._recover(exception)
+        return 0.0
+
+    def _recover(self, exception: Exception) -> float:
+        error = as_discovery_error(exception)
+        # After `Refused`, a resumed stream would offer the same oversized batch for ever.
+        must_read = self._state is LoopState.READ or isinstance(error, HistoryGone | Refused)
+        self._state = LoopState.READ if must_read else LoopState.RESUME
+        self._store.fail(error)
+        delay = self._backoff.failed(now())
+        if isinstance(error, Unavailable | HistoryGone) and not isinstance(error, Overloaded):
+            return delay
+        self.thread.pause(delay)  # an answered heartbeat would not mean that this error is over
+        return 0.0
+
+    def _read(self, connection: Connection) -> None:
+        asked = now()
+        batch = connection.read(self._target)
+        self._store.note_full_read()
+        self._store.commit(batch, read_at=asked)
+
+    def _audit(self, connection: Connection, *, values: bool) -> None:
+        """Compare the copy with the registry, and raise `Diverged` if they disagree."""
+        position, asked = self._position, now()
+        batch = connection.audit(self._target, position.revision, values=values)
+        if batch.revision > position.revision:  # a registry without history offers the present
+            self._store.commit(batch, read_at=asked)
+        elif not self._store.matches(batch):
+            raise Diverged(
+                f"the registry differs from what was seen at revision {position.revision}: an"
+                " event was lost, or the cluster was wiped or restored. Reading it again."
+            )
+        elif batch.revision < position.revision:  # the same contents under a lower number
+            self._store.confirm(position, batch.revision, asked)
+
+    def _follow(self, link: Link) -> None:
+        """Apply the stream's batches. Return when an audit is due, or the loop was stopped."""
+        batches = link.connection.follow(self._target, self._position.revision)
+        stream = self._stream = OpenStream(self._target, self._store, link, batches, self._audit_at)
+        try:
+            with self._checker.checking(stream):
+                if not self.thread.stopped:
+                    for batch in batches:
+                        if stream.interrupted or self.thread.stopped:
+                            break
+                        self._receive(link.connection, batch)
+            if not stream.interrupted and not self.thread.stopped:
+                raise Unavailable(f"{link.endpoint} ended the watch stream")
+        except Unavailable:
+            if not stream.interrupted:
+                raise
+        finally:
+            stream.interrupt(None)  # a proof that is still under way no longer counts
+        if stream.reason:
+            if isinstance(stream.reason, Diverged):
+                self._failover.move_on(link)
+            raise stream.reason
+
+    def _receive(self, connection: Connection, batch: Batch) -> None:
+        if not batch.complete:
+            self._store.commit(batch)
+            return
+        position = self._position
+        if batch.revision < position.revision or (position.size and not batch.entries):
+            # A server that lags, or is replaying its log, can send an older or an empty state.
+            asked = now()
+            self._store.commit(connection.read(self._target), read_at=asked)
+        else:
+            self._store.commit(batch)
+        if batch.revision <= position.revision:
+            self.thread.pause(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
+
+    @property
+    def _position(self) -> Position:
+        assert self._store.position is not None  # every state but READ comes after a sync
+        return self._store.position
+
+    def _next_audit(self) -> float:
+        """Early enough for a repair to be over within the interval."""
+        return now() + jitter(0.9 * self._settings.audit_interval)

@@ -1,0 +1,90 @@
+"""A client's watches in one process."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from .._connection import Failover, Heartbeat
+from .._model import Members, Target
+from .._threads import CallbackPool, Scheduler
+from ..backend import Backend
+from .cache import Cache
+from .cachefile import CacheFile
+from .freshness import FreshnessChecker
+from .loop import WatchLoop
+from .members import MembersLoop
+from .store import Observer, Store
+from .watch import Watch
+
+
+class WatchManager:
+    """Makes, starts and stops watches, and has the freshness checker that they share."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        failover: Failover,
+        heartbeat: Heartbeat,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+    ) -> None:
+        self.settings = backend.settings
+        self.checker = FreshnessChecker(self.settings.period, len(failover))
+        self._backend = backend
+        self._failover = failover
+        self._heartbeat = heartbeat
+        self._scheduler = scheduler
+        self._pool = pool
+        self._lock = threading.RLock()
+        self._running: set[Watch[Any]] = set()
+        self._closed = False
+
+    def create(
+        self, target: Target | Members, observers: Iterable[Observer], parent: Watch[Any] | None
+    ) -> Watch[Any]:
+        """This starts nothing. In a forked child, `parent` is the watch that was inherited."""
+        store: Store[Any] = Store(target, self.settings, self._scheduler, self._pool)
+        for observer in observers:
+            store.observe(observer)
+        if parent:
+            store.inherit(parent.store)
+        if isinstance(target, Members):
+            return Watch(target, store, MembersLoop(store, self._backend), None)
+        cache = None
+        if folder := self.settings.cache_dir:
+            file = CacheFile(folder, self._backend.identity(), target)
+            store.observe(cache := Cache(file, store, self.settings, self._scheduler, self._pool))
+        loop = WatchLoop(target, store, self._backend, self._failover, self.checker)
+        return Watch(target, store, loop, cache)
+
+    def start(self, watch: Watch[Any]) -> None:
+        with self._lock:
+            if wanted := not (self._closed or watch.store.closed):
+                self._running.add(watch)
+        if wanted:
+            watch.start()
+            self._heartbeat.thread.start()
+        else:
+            watch.close()
+
+    def stop(self, watch: Watch[Any]) -> None:
+        watch.close()
+        with self._lock:
+            self._running.discard(watch)
+
+    def running(self) -> list[Watch[Any]]:
+        with self._lock:
+            return list(self._running)
+
+    def registry_answered(self) -> None:
+        for watch in self.running():
+            watch.loop.registry_answered()
+
+    def close(self) -> list[Watch[Any]]:
+        """Stop all watches without waiting for their threads, and return them."""
+        with self._lock:
+            self._closed = True
+        watches = self.running()
+        for watch in watches:
+            self.stop(watch)
+        return watches

@@ -1,0 +1,242 @@
+"""A watch's snapshot, how recently it was proven current, and who is told about either."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+from typing import Any, Generic
+
+from .._model import (
+    Batch,
+    Change,
+    DiscoveryError,
+    Diverged,
+    Endpoint,
+    Members,
+    Settings,
+    Snapshot,
+    Status,
+    Target,
+    V,
+    difference,
+    edit,
+    replace,
+    state_of,
+)
+from .._threads import CallbackPool, Clock, Process, Scheduler, StateNotifier, now
+from ..backend import Position
+from .index import KeyIndex
+from .listeners import ChangeListeners
+
+log = logging.getLogger("discovery")
+
+
+class Observer:
+    """A part of the library that follows a store, such as the disk cache. It must not block."""
+
+    def refreshed(self) -> None:
+        """The registry has changed the snapshot, or proven it."""
+
+    def restored(self, snapshot: Snapshot[Any]) -> None:
+        """The store has begun to serve a snapshot from the disk cache."""
+
+    def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
+        """The watch has met an error, and keeps serving `snapshot`."""
+
+
+class Store(Generic[V]):
+    """Any thread may read its attributes. Only its own methods change them.
+
+    Each snapshot is built aside and then swapped in, so the lock is never held for long and a
+    reader never sees half of a batch.
+    """
+
+    def __init__(
+        self,
+        target: Target | Members,
+        settings: Settings,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+        clock: Clock = now,
+    ) -> None:
+        self.snapshot: Snapshot[V] | None = None
+        self.position: Position | None = None
+        """None until the first sync, even if there is a snapshot from the cache or a parent."""
+        self.proven_at = -math.inf
+        self.first_sync_at = math.inf
+        self.error: DiscoveryError | None = None
+        self.closed = self.from_cache = False
+        self._target = target
+        self._ttl = settings.ttl
+        self._clock = clock
+        self._process = Process()
+        self._index = KeyIndex(target, settings)
+        self._endpoint: str | None = None
+        self._resumes = self._resyncs = self._repairs = 0
+        self._proven_before_skip = math.inf  # `proven_at` before `confirm` moved the cursor up
+        self._changed = threading.Condition()  # re-entrant, for a close() in a signal handler
+        self._committing = threading.Lock()  # orders a commit and a restore from the cache
+        self._observers: list[Observer] = []
+        self.listeners: ChangeListeners[V] = ChangeListeners(pool)
+        self.notifier = StateNotifier(
+            str(target), self.status, settings.ttl, scheduler, pool, self._changed
+        )
+
+    # Reading
+
+    def status(self) -> Status:
+        # The caller works out the age, so a watch whose thread is stuck cannot look healthy.
+        with self._changed:
+            age, ttl = self._clock() - self.proven_at, 0.0 if self.from_cache else self._ttl
+            return Status(
+                state=state_of(age, ttl, known=self.snapshot is not None, closed=self.closed),
+                age=age,
+                last_error=self.error,
+                endpoint=self._endpoint,
+                revision=self.position.revision if self.position else 0,
+                entries=len(self.snapshot or ()),
+                skipped=self._index.malformed,
+                resumes=self._resumes,
+                resyncs=self._resyncs,
+                repairs=self._repairs,
+            )
+
+    def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
+        """Block until `condition` holds, the store is closed, or the deadline has passed."""
+        with self._changed:
+            while not (self.closed or condition()) and (left := deadline - self._clock()) > 0:
+                self._changed.wait(min(left, 3600))
+
+    def matches(self, batch: Batch) -> bool:
+        assert self.snapshot is not None
+        return self._index.matches(batch, self.snapshot)
+
+    def observe(self, observer: Observer) -> None:
+        self._observers.append(observer)
+
+    # New contents
+
+    def commit(self, batch: Batch, read_at: float | None = None) -> None:
+        """Replace the snapshot, and then call the listeners. Runs on the watch's thread.
+
+        `read_at` is when the batch was requested, if it is a quorum read and so its own proof.
+        """
+        with self._committing:
+            proven_at = self.proven_at
+            change = self._apply(batch, read_at)
+            # A large batch releases the GIL now and then, so another greenlet may have forked.
+            self._process.park_if_inherited()
+            if batch.complete or self.proven_at < proven_at:
+                self.notifier.check()
+            if change:
+                self.listeners.deliver(change)
+        for observer in self._observers:
+            observer.refreshed()
+
+    def restore(self, snapshot: Snapshot[V], proven_at: float) -> None:
+        """Serve a snapshot from the disk cache as STALE, unless the registry has answered."""
+        if self.snapshot is None:
+            with self._committing:
+                if self.snapshot is None and (first := difference(None, snapshot)):
+                    self._seed(snapshot, proven_at, from_cache=True)
+                    self.notifier.check()
+                    self.listeners.deliver(first)
+
+    def inherit(self, parent: "Store[V]") -> None:
+        """Take over from the parent process. Its locks may be held for ever, so none is taken."""
+        proven_at, snapshot = parent.proven_at, parent.snapshot
+        if snapshot is not None:
+            self._seed(snapshot, proven_at, from_cache=parent.from_cache)
+        self.listeners.inherit(parent.listeners, snapshot)
+        self.notifier.inherit(parent.notifier)
+
+    # Freshness
+
+    def prove(self, at: float) -> None:
+        """Note that the snapshot was current at the time `at`."""
+        with self._changed:
+            self.proven_at, self.error = max(at, self.proven_at), None
+        self._report_proof()
+
+    def confirm(self, position: Position, revision: int, at: float) -> None:
+        """Note that at the time `at`, at `revision`, the registry held what `position` has.
+
+        This moves the cursor to `revision`, unless a batch has been committed since `position`.
+        """
+        with self._changed:
+            if self.position is position:
+                self.position = position._replace(revision=revision)
+                self._proven_before_skip = min(self._proven_before_skip, self.proven_at)
+                self.proven_at, self.error = max(at, self.proven_at), None
+        self._report_proof()
+
+    def backdate(self, seconds: float) -> None:
+        """For tests: make the last proof this much older."""
+        with self._changed:
+            self.proven_at -= seconds
+        self.notifier.check()
+
+    # What else the status reports
+
+    def note_endpoint(self, endpoint: Endpoint) -> None:
+        self._endpoint = str(endpoint)
+
+    def note_resume(self) -> None:
+        self._resumes += 1
+
+    def note_full_read(self) -> None:
+        """Each one after the first sync is a resync."""
+        if self.position is not None:
+            self._resyncs += 1
+            self._repairs += isinstance(self.error, Diverged)
+
+    def fail(self, error: DiscoveryError) -> None:
+        with self._changed:
+            first, self.error = type(self.error) is not type(error), error
+            self._changed.notify_all()
+        log.log(logging.WARNING if first else logging.DEBUG, "watching %s: %s", self._target, error)
+        for observer in self._observers:
+            observer.failed(error, self.snapshot)
+
+    def close(self) -> None:
+        with self._changed:
+            self.closed = True
+            self._changed.notify_all()
+        self.listeners.clear()
+        self.notifier.check()
+
+    def _apply(self, batch: Batch, read_at: float | None) -> Change[V] | None:
+        old = self.snapshot
+        values = self._index.apply(batch, {} if old is None else old)
+        if batch.complete or old is None:
+            change = replace(old, values, batch.revision)
+        else:
+            change = edit(old, values, batch.revision)
+        snapshot = change.snapshot if change else old
+        assert snapshot is not None
+        with self._changed:
+            if self.position is None:
+                self.first_sync_at = self._clock()
+            elif not batch.complete and batch.revision <= self.position.revision:
+                # `confirm` moved the cursor past events that were late and that cancel out. While
+                # they are replayed, the snapshot is not the one that was confirmed.
+                self.proven_at = min(self.proven_at, self._proven_before_skip)
+            self._proven_before_skip = math.inf
+            self.snapshot = snapshot
+            self.position = Position(batch.revision, snapshot, len(self._index))
+            if read_at is not None:
+                self.proven_at, self.error, self.from_cache = read_at, None, False
+            self._changed.notify_all()
+        return change
+
+    def _seed(self, snapshot: Snapshot[V], proven_at: float, *, from_cache: bool) -> None:
+        with self._changed:
+            self.snapshot, self.proven_at, self.from_cache = snapshot, proven_at, from_cache
+            self._changed.notify_all()
+        for observer in self._observers if from_cache else ():
+            observer.restored(snapshot)
+
+    def _report_proof(self) -> None:
+        self.notifier.check()
+        for observer in self._observers:
+            observer.refreshed()

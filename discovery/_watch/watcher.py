@@ -1,0 +1,165 @@
+"""What an application holds to read a service, a prefix or the members."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Generic, TypeVar
+
+from .._model import (
+    AccessDenied,
+    Change,
+    Closed,
+    Members,
+    NotReady,
+    Snapshot,
+    StaleSnapshot,
+    Status,
+    Target,
+    V,
+    check_callable,
+    difference,
+    explain,
+    parse_seconds,
+)
+from .._threads import PerProcess, Subscription, deadline_after, now
+from .manager import WatchManager
+from .store import Observer, Store
+from .watch import JOIN_TIMEOUT, Watch
+
+W = TypeVar("W")
+
+
+class Watcher(Generic[V]):
+    """A local copy of a part of the registry that is current, or says that it is not.
+
+    Get one from a `Client`. It starts on first use, and every method is safe from any thread.
+    Reads never touch the network.
+    """
+
+    def __init__(
+        self,
+        target: Target | Members,
+        manager: Callable[[], WatchManager],
+        on_close: Callable[[], object],
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        self._target = target
+        self._manager = manager
+        self._ready_timeout = manager().settings.ready_timeout
+        self._on_close = on_close
+        self._closed = False
+        self._watch: PerProcess[Watch[V]] = PerProcess(
+            lambda parent: manager().create(target, observers, parent)
+        )
+
+    @property
+    def started(self) -> bool:
+        """Whether it has been started in this process. Unlike any other use, asking does not."""
+        return self._watch.get().started_at is not None
+
+    @property
+    def status(self) -> Status:
+        return self._started().store.status()
+
+    def wait_ready(self, timeout: float | None = 5.0) -> None:
+        """Wait for the first sync. Raise `NotReady` with its cause, or `AccessDenied` at once."""
+        deadline = deadline_after(timeout)
+        self._await_snapshot(self._started().store, deadline)
+
+    def snapshot(self, max_age: float | None = None) -> Snapshot[V]:
+        """The last known state. Raise `StaleSnapshot` if it is older than `max_age` seconds.
+
+        Before the first sync this waits, but only until `ready_timeout` after the watch started.
+        From then on it raises `NotReady` at once, so an outage cannot pile up request threads.
+        """
+        watch = self._started()
+        store = watch.store
+        if store.snapshot is None or store.closed:
+            self._await_snapshot(store, (watch.started_at or 0.0) + self._ready_timeout)
+        if max_age is not None and (age := store.status().age) > parse_seconds("max_age", max_age):
+            raise StaleSnapshot(
+                f"{self._target} was last known to be current {age:.1f} s ago, which is more"
+                f" than max_age={max_age}: {store.error or 'the next proof is not in yet'}"
+            ) from store.error
+        assert store.snapshot is not None
+        return store.snapshot
+
+    def subscribe(self, listener: Callable[[Change[V]], object]) -> Subscription:
+        """Call `listener` with each change, in order. The first one has everything as added.
+
+        Listeners hold up the watch, so use `changes()` for slow work.
+        """
+        check_callable(listener, "a listener")
+        token = object()
+        self._open_store().listeners.add(token, listener)
+        self._started()
+        return Subscription(lambda: self._watch.get().store.listeners.remove(token))
+
+    def subscribe_state(self, listener: Callable[[Status], object]) -> Subscription:
+        """Call `listener` with the status now, and whenever its state changes."""
+        check_callable(listener, "a listener")
+        token = object()
+        self._open_store().notifier.add(token, listener)
+        self._started()
+        return Subscription(lambda: self._watch.get().store.notifier.remove(token))
+
+    def changes(self) -> Iterator[Change[V]]:
+        """Yield changes on the caller's thread until the watcher is closed.
+
+        The first has everything. Whatever happens while the caller is busy arrives as one.
+        """
+        seen: Snapshot[V] | None = None
+        while (snapshot := self._next_snapshot(seen)) is not None:
+            if change := difference(seen, snapshot):
+                yield change
+            seen = snapshot
+
+    def close(self) -> None:
+        """Stop watching, for everyone who holds this watcher. Safe from its own listeners."""
+        watch = self._watch.get()
+        if not self._closed:
+            self._closed = True
+            self._on_close()
+        if not watch.store.closed:
+            self._manager().stop(watch)
+            watch.loop.thread.join(now() + JOIN_TIMEOUT)
+
+    def __enter__(self: W) -> W:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = self._watch.get().store.status().state
+        return f"<{type(self).__name__} of {self._target}, {state.value}>"
+
+    def _started(self) -> Watch[V]:
+        watch = self._watch.get()
+        if watch.started_at is None:
+            if self._closed:
+                watch.close()
+            else:
+                self._manager().start(watch)
+        return watch
+
+    def _open_store(self) -> Store[V]:
+        store = self._watch.get().store
+        if self._closed or store.closed:
+            raise Closed(f"the watcher of {self._target} is closed: get a new one from a client")
+        return store
+
+    def _next_snapshot(self, seen: Snapshot[V] | None) -> Snapshot[V] | None:
+        """None once the watcher is closed."""
+        store = self._started().store
+        store.wait_for(lambda: store.snapshot is not seen)
+        return None if store.closed else store.snapshot
+
+    def _await_snapshot(self, store: Store[V], deadline: float) -> None:
+        store.wait_for(
+            lambda: store.snapshot is not None or isinstance(store.error, AccessDenied), deadline
+        )
+        error = store.error
+        self._open_store()
+        if store.snapshot is None:
+            if isinstance(error, AccessDenied):
+                raise AccessDenied(f"cannot watch {self._target}: {error}") from error
+            raise NotReady(f"{self._target} is not known yet: {explain(error)}") from error

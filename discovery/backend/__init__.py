@@ -1,0 +1,76 @@
+"""The interface between the core and a registry. docs/backends.md is the guide to it.
+
+A backend translates a protocol. Retries, backoff, failover and threads are the core's job. Every
+request ends within `settings.timeout`, and fails with one of the errors that are exported here.
+"""
+
+from .._model import (
+    AccessDenied,
+    Batch,
+    ConfigError,
+    Diverged,
+    Endpoint,
+    Entry,
+    HistoryGone,
+    Key,
+    Layout,
+    Malformed,
+    Members,
+    Overloaded,
+    Prefix,
+    Record,
+    Refused,
+    Roster,
+    Service,
+    SessionExpired,
+    Settings,
+    Target,
+    Unavailable,
+    decode_record,
+    decoded_instance,
+    encode_record,
+    paced,
+    parse_endpoints,
+)
+from .._model import export as _export
+from ._backend import Backend, Capability
+from ._connection import AgentConnection, Connection, Listing, Position, Stream
+from ._polling import PollingStream
+
+__all__ = [
+    "AccessDenied",
+    "AgentConnection",
+    "Backend",
+    "Batch",
+    "Capability",
+    "ConfigError",
+    "Connection",
+    "Diverged",
+    "Endpoint",
+    "Entry",
+    "HistoryGone",
+    "Key",
+    "Layout",
+    "Listing",
+    "Malformed",
+    "Members",
+    "Overloaded",
+    "PollingStream",
+    "Position",
+    "Prefix",
+    "Record",
+    "Refused",
+    "Roster",
+    "Service",
+    "SessionExpired",
+    "Settings",
+    "Stream",
+    "Target",
+    "Unavailable",
+    "decode_record",
+    "decoded_instance",
+    "encode_record",
+    "paced",
+    "parse_endpoints",
+]
+_export(__name__)

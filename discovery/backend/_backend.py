@@ -1,0 +1,130 @@
+"""A kind of registry: its settings, its endpoints and what it can do."""
+
+import abc
+import contextlib
+import enum
+from collections.abc import Collection
+from typing import ClassVar
+
+from .._model import (
+    ConfigError,
+    DiscoveryError,
+    Endpoint,
+    Prefix,
+    Record,
+    Settings,
+    Target,
+    encode_record,
+    parse_endpoints,
+)
+from .._threads import MAX_DELAY
+from ._connection import Connection
+
+
+class Capability(enum.Enum):
+    """What a backend may offer beside watching services."""
+
+    KEYS = "keys"
+    """Watching a prefix, and writing keys."""
+    SESSIONS = "sessions"
+    REGISTRATION = "registration"
+    """It needs sessions too, unless the connection is an `AgentConnection`."""
+    MEMBERS = "members"
+
+
+_METHODS = {
+    Capability.KEYS: "put",
+    Capability.SESSIONS: "open_session",
+    Capability.REGISTRATION: "publish",
+    Capability.MEMBERS: "members",
+}
+_WITHOUT = {
+    Capability.KEYS: "has only services, and no keys to watch or write",
+    Capability.SESSIONS: "has no sessions",
+    Capability.REGISTRATION: "cannot register instances",
+    Capability.MEMBERS: "cannot list its members",
+}
+
+
+class Backend(abc.ABC):
+    """A kind of registry. Its entry point in `discovery.backends` is named after its scheme."""
+
+    default_port: ClassVar[int] = 0
+    transports: ClassVar[Collection[str]] = ("http",)
+    """What may follow the `+` in the scheme."""
+    options: ClassVar[Collection[str]] = ()
+    """The options that it takes beside the common ones."""
+    scope_options: ClassVar[Collection[str]] = ()
+    """Those of its options that decide which data is seen."""
+    takes_login: ClassVar[bool] = False
+    """Whether the URL may have `user:password@`."""
+    max_backoff: ClassVar[float] = MAX_DELAY
+    """The most seconds between a watch's retries. Lower it only if a retry costs nothing."""
+    _capabilities: frozenset[Capability] | None = None
+
+    def __init__(self, settings: Settings, default_transport: str = "http") -> None:
+        """Check the settings, raising `ConfigError`. No network is touched."""
+        self.settings = settings
+        url = settings.url
+        if url.username is not None and not self.takes_login:
+            raise ConfigError(f"{url.backend}:// takes no user or password in its URL")
+        self.endpoints = parse_endpoints(
+            url.hosts or "127.0.0.1",
+            url.backend,
+            url.transport,
+            self.default_port,
+            default_transport,
+        )
+        for endpoint in self.endpoints:
+            if endpoint.transport not in self.transports:
+                known = ", ".join(f"{url.backend}+{name}://" for name in self.transports)
+                raise ConfigError(f"{url.backend}+{endpoint.transport}:// is unknown: use {known}")
+
+    @abc.abstractmethod
+    def connect(self, endpoint: Endpoint) -> Connection:
+        """A new connection. It dials on its first request, so this does not block."""
+
+    @property
+    def capabilities(self) -> frozenset[Capability]:
+        """By default, those for which its connection has methods of its own.
+
+        Finding that out takes one `connect`. If that is costly, set this as a class attribute.
+        """
+        if self._capabilities is None:  # no cached_property: a fork could catch its lock
+            try:
+                with contextlib.closing(self.connect(self.endpoints[0])) as connection:
+                    kind = type(connection)
+            except (DiscoveryError, OSError):
+                return frozenset(Capability)  # unknown, so a missing method has to report itself
+            self._capabilities = frozenset(
+                capability
+                for capability, method in _METHODS.items()
+                if getattr(kind, method, None) is not getattr(Connection, method)
+            )
+        return self._capabilities
+
+    def require(self, capability: Capability) -> None:
+        """Raise `ConfigError` if it lacks the capability."""
+        if capability not in self.capabilities:
+            raise ConfigError(
+                f"{self.settings.url.backend}:// {_WITHOUT[capability]}: its backend lacks the"
+                f" capability {capability.value!r}. etcd://, consul:// and memory:// have it."
+            )
+
+    def identity(self) -> str:
+        """What tells this registry's data from another's, for cache files. It holds no secret."""
+        options = self.settings.options
+        scope = [f"{name}={options[name]}" for name in self.scope_options if name in options]
+        return " ".join([self.settings.url.backend, *sorted(map(str, self.endpoints)), *scope])
+
+    def check(self, subject: Target | Record) -> None:
+        """Raise `ConfigError` if this registry could never watch or store it."""
+        if isinstance(subject, Prefix):
+            self.require(Capability.KEYS)
+        elif isinstance(subject, Record):
+            self.require(Capability.REGISTRATION)
+            size, limit = len(encode_record(subject)), self.settings.max_record_bytes
+            if size > limit:
+                raise ConfigError(
+                    f"the record has {size} bytes, which is over max_record_bytes={limit}"
+                )

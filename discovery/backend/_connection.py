@@ -1,0 +1,167 @@
+"""The requests that the core makes of a registry."""
+
+import abc
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import attrs
+
+from .._model import Batch, Key, Malformed, Record, Refused, Roster, Service, Target
+
+
+class Position(NamedTuple):
+    """What a watch holds."""
+
+    revision: int
+    """The watch's cursor: it has every change up to this revision."""
+    snapshot: Mapping[str, Any]
+    size: int
+    """The number of keys, malformed ones included."""
+
+
+@attrs.frozen
+class Listing:
+    """What the registry holds under an instance's name and id."""
+
+    record: Record | None
+    """None if something other than this library wrote it."""
+    alive: bool
+    """Whether a session or a heartbeat is keeping it alive."""
+    session: str | None = None
+    version: int = 0
+
+
+class Stream(abc.ABC):
+    """The changes to one target, in order, for as long as the connection lasts."""
+
+    @abc.abstractmethod
+    def __iter__(self) -> Iterator[Batch]:
+        """Block for each batch. It needs no deadline, since the core detects a dead stream."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Make the iterator end or raise at once. Called from any thread, maybe repeatedly."""
+
+
+class Connection(abc.ABC):
+    """A connection to one endpoint, used by several threads at once.
+
+    Only `read` and `follow` must be written. The other groups of methods are capabilities.
+    """
+
+    has_one_revision: ClassVar[bool] = False
+    """Whether a probe's result holds for every target, so that watches can share it."""
+
+    # Watching
+
+    @abc.abstractmethod
+    def read(self, target: Target) -> Batch:
+        """The complete state, as a quorum has it now. Denied must never look like empty."""
+
+    @abc.abstractmethod
+    def follow(self, target: Target, revision: int) -> Stream:
+        """What happens after `revision`, as deltas or as complete states. Does not block."""
+
+    def probe(self, target: Target) -> int:
+        """From a quorum, a revision at or after the target's latest change."""
+        return self.read(target).revision
+
+    def confirm(self, target: Target, position: Position) -> int | None:
+        """The current revision if, by a quorum, the target is still as `position` has it."""
+        batch = self.read(target)
+        values = {key: value for key, value, _ in batch.entries if not isinstance(value, Malformed)}
+        return batch.revision if values == dict(position.snapshot) else None
+
+    def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
+        """The complete state at `revision`, or the current one if the registry keeps no history.
+
+        Unless `values` is set, the entries of a batch at `revision` may have None for a value.
+        The core then compares their versions.
+        """
+        return self.read(target)
+
+    def ping(self) -> None:
+        """Get any answer from a quorum. It is the heartbeat of a client that has no session."""
+        self.probe(Service("discovery-ping"))
+
+    def version(self) -> tuple[str, str | None]:
+        """The server's version, and what an operator should know about it."""
+        raise Refused("this kind of registry does not tell its version")
+
+    def close(self) -> None:  # noqa: B027
+        """Release everything, and make calls that are under way raise `Unavailable` at once."""
+
+    # Capability.KEYS. With it, a target may also be a `Prefix`.
+
+    def put(self, key: str, value: bytes) -> None:
+        raise _missing("put")
+
+    def delete(self, key: str) -> None:
+        raise _missing("delete")
+
+    # Capability.SESSIONS
+
+    def open_session(self) -> str:
+        """Start a session that lasts `settings.ttl`, or the registry's minimum."""
+        raise _missing("open_session")
+
+    def renew_session(self, session: str) -> None:
+        """Raises `SessionExpired` if the registry no longer knows it."""
+        raise _missing("renew_session")
+
+    def close_session(self, session: str) -> None:
+        raise _missing("close_session")
+
+    # Capability.REGISTRATION
+
+    def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        """What is registered under those of the (name, id) pairs that exist."""
+        raise _missing("listings")
+
+    def all_listings(self) -> dict[Key, Listing]:
+        """Everything that is registered, so that a registrar can find its owner's records."""
+        raise _missing("all_listings")
+
+    def attached(self, session: str) -> Collection[Key]:
+        """The records that the session keeps alive. The core removes those that nobody wants."""
+        return ()
+
+    def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
+        """Write a record that lasts as long as the session. Raises `SessionExpired`.
+
+        Return False, and write nothing, if what is there is no longer `replacing`.
+        """
+        raise _missing("publish")
+
+    def withdraw(self, key: Key, listing: Listing) -> None:
+        """Remove the record, unless it has been replaced since `listing` was read."""
+        raise _missing("withdraw")
+
+    # Capability.MEMBERS
+
+    def members(self, timeout: float) -> Roster:
+        """The registry's servers. Polled twice a second; each request gets only `timeout`."""
+        raise Refused("this kind of registry cannot list its members")
+
+
+def _missing(method: str) -> Refused:
+    return Refused(f"this kind of registry cannot do that: its backend has no {method}()")
+
+
+class AgentConnection(Connection):
+    """A connection to a registry like Consul, where one endpoint, the agent, holds each record.
+
+    Heartbeats keep such a record alive, not a session, and `listings` is only the agent's view.
+    """
+
+    @abc.abstractmethod
+    def heartbeat(self, record: Record) -> None:
+        """Keep a record alive for another `ttl`. Raises `SessionExpired` if it is gone."""
+
+    @abc.abstractmethod
+    def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
+        """This agent's records as other clients see them, from a quorum."""
+
+    @abc.abstractmethod
+    def evict(self, record: Record) -> None:
+        """Take other agents' copies that `record.covers` out of the catalog."""

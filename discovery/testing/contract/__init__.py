@@ -1,0 +1,18 @@
+"""The tests that every backend must pass, as a base class for pytest. See docs/backends.md."""
+
+from ._base import Operator
+from ._keys import KeysContract
+from ._registration import RegistrationContract
+from ._watching import WatchingContract
+
+__all__ = ["BackendContract", "Operator"]
+
+
+class BackendContract(WatchingContract, KeysContract, RegistrationContract):
+    """Subclass it as `Test...`, with a fixture `registry` that gives an `Operator`.
+
+    The tests of a capability that the backend does not claim are skipped.
+    """
+
+
+Operator.__module__ = __name__

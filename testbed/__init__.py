@@ -1,0 +1,1 @@
+"""Real servers and breakable links, which the tests and the benchmarks share."""

@@ -1,0 +1,85 @@
+"""What only etcd does."""
+
+import grpc
+import pytest
+from etcd3 import etcdrpc
+
+from discovery import AccessDenied, Instance, Refused, RegistrationState, State
+from testbed.etcd import Etcd
+from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
+
+
+def test_a_revoked_lease_is_one_change_however_many_keys_it_held(etcd, connect, name):
+    lease = etcd.call("Lease", "LeaseGrant", etcdrpc.LeaseGrantRequest(TTL=60)).ID
+    for page in range(30):
+        keys = (f"{name}/{page}-{n}".encode() for n in range(100))
+        puts = [{"request_put": {"key": key, "lease": lease}} for key in keys]
+        etcd.call("KV", "Txn", etcdrpc.TxnRequest(success=puts))
+    recorder = Recorder(connect(etcd).watch_prefix(name))
+    etcd.expire_session(f"{lease:x}")
+    eventually(lambda: recorder.steps)
+    assert [len(change.snapshot) for change in recorder.changes] == [3000, 0]
+
+
+def fill_up(etcd):
+    with pytest.raises(grpc.RpcError, match="space exceeded"):
+        for _ in range(1000):
+            etcd.put("k/big", bytes(200_000))
+
+
+def test_out_of_space_the_proofs_alone_keep_a_watcher_live(keep, connect):
+    etcd = keep(Etcd(flags=["--quota-backend-bytes=1000000"]))
+    fill_up(etcd)
+    client = connect(etcd)
+    watcher = client.watch_prefix("k/")
+    watcher.wait_ready()
+    becomes(client.session, State.LIVE)
+    throughout(TTL * 1.2, lambda: watcher.status.state is client.session.status.state is State.LIVE)
+    assert client.session.status.id is None
+    with pytest.raises(Refused, match="NOSPACE"):
+        client.put("k/more", b"1")
+    registration = client.register(Instance("web", "127.0.0.1", 80))
+    assert "NOSPACE" in str(eventually(lambda: registration.status.last_error))
+
+
+def test_any_bytes_can_be_a_key_and_the_empty_prefix_is_everything(keep, connect):
+    etcd = keep(Etcd())
+    etcd.transact({b"\xff\xff1": b"1", b"\xfe": b"2"})
+    client = connect(etcd)
+    reaches(client.watch_prefix("\udcff\udcff"), {"\udcff\udcff1": b"1"})
+    client.delete("\udcff\udcff1")
+    reaches(client.watch_prefix(""), {"\udcfe": b"2"})
+
+
+def test_out_of_space_a_registration_can_still_be_confirmed_and_withdrawn(keep, connect):
+    etcd = keep(Etcd(flags=["--quota-backend-bytes=1000000"]))
+    registration = connect(etcd).register(Instance("web", "127.0.0.1", 80))
+    registration.wait_ready()
+    fill_up(etcd)
+    throughout(TTL * 1.2, lambda: registration.status.state is RegistrationState.VISIBLE)
+    registration.close()
+    assert etcd.version("web") == []
+
+
+def test_a_forbidden_service_does_not_harm_the_other_registrations(keep, connect):
+    etcd = keep(Etcd())
+    etcd.secure(app=[("READWRITE", "/services/web/")])
+    client = connect(etcd.url_for("app"))
+    forbidden = client.register(Instance("db", "127.0.0.1", 80))
+    with pytest.raises(AccessDenied, match="readwrite permission on the prefix '/services/db/'"):
+        forbidden.wait_ready()
+    with client.register(Instance("web", "127.0.0.1", 80)) as allowed:
+        allowed.wait_ready()
+    assert etcd.version("web") == []
+    forbidden.close()
+    eventually(lambda: not client.registrations)
+
+
+def test_a_backup_does_not_bring_a_closed_registration_back_for_good(keep, connect):
+    etcd = keep(Etcd())
+    with connect(etcd, ttl=8).register(Instance("web", "127.0.0.1", 80)) as registration:
+        registration.wait_ready()
+        etcd.back_up()
+    eventually(lambda: etcd.version("web") == [])
+    etcd.restore()
+    eventually(lambda: etcd.version("web") == [], within=8)

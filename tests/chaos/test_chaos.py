@@ -1,0 +1,38 @@
+"""A short fault campaign, and the proof that its judges can convict."""
+
+import pytest
+
+from discovery._threads import now
+from discovery._watch.freshness import FreshnessChecker
+from discovery._watch.loop import WatchLoop
+from tests.chaos.campaign import Campaign
+
+
+@pytest.mark.parametrize("kind", ["etcd", "consul"])
+def test_a_short_schedule_breaks_no_promise(kind):
+    campaign = Campaign(kind, seed=1)
+    campaign.run(8)
+    assert all(judge.live_samples and judge.changes > 8 for judge in campaign.judges)
+
+
+def test_without_the_proofs_the_campaign_fails(monkeypatch):
+    def take_on_trust(self, proof):
+        proof.stream.store.prove(now())
+        return 0.2
+
+    monkeypatch.setattr(FreshnessChecker, "_check", take_on_trust)
+    with pytest.raises(AssertionError, match=r"seed 1.*meddled: LIVE with state"):
+        Campaign("etcd", seed=1).run(1, only="mute")
+
+
+def test_without_the_resync_the_campaign_fails(monkeypatch):
+    resync = WatchLoop._read
+
+    def skip_ahead(self, connection):
+        if (position := self._store.position) is None:
+            return resync(self, connection)
+        return self._store.confirm(position, connection.probe(self._target), now())
+
+    monkeypatch.setattr(WatchLoop, "_read", skip_ahead)
+    with pytest.raises(AssertionError, match=r"seed 1.*cabled: LIVE with state"):
+        Campaign("etcd", seed=1).run(1, only="compact")

@@ -1,0 +1,180 @@
+"""The gunicorn hooks: one registration per master, through all that a master goes through."""
+
+import os
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from testbed.cable import Cable
+from tests.support.commands import prints
+from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
+from tests.support.webservers import WebServer, gunicorn
+
+CONFIG = """
+import os, time, discovery
+from discovery.contrib.gunicorn import install
+bind, workers, threads = "127.0.0.1:" + os.environ["PORT"], 2, 2
+def when_ready(server):
+    print("my own hook ran", flush=True)
+{before}
+web = discovery.Instance({name!r}, "127.0.0.1", os.environ["PORT"], id="a", tags={tags!r})
+install(globals(), register=web, {options})
+"""
+
+
+@pytest.fixture
+def configure(tmp_path, name):
+    def write(before="", tags=(), options="drain=1"):
+        path = tmp_path / "conf.py"
+        path.write_text(CONFIG.format(name=name, before=before, tags=tags, options=options))
+        return f"--config={path}"
+
+    return write
+
+
+@pytest.fixture
+def start(keep, connect, name, configure):
+    def start(registry, *options, **config):
+        server = WebServer(keep, gunicorn("flask", configure(**config), *options), registry.url)
+        watcher = connect(registry).watch_service(name)
+        reaches(watcher, {"a"})
+        return server, watcher
+
+    return start
+
+
+@pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preload"])
+def test_the_registration_lasts_through_recycling_and_hup(real, start, configure, name, options):
+    server, watcher = start(real, "--max-requests=5", *options)
+    recorder, version = Recorder(watcher), real.version(name)
+    prints(server.process, "my own hook ran")
+    assert server.master.num_threads() == 1
+    first = set(server.children())
+    eventually(lambda: server.get("/health") and not first & set(server.children()))
+
+    first = set(server.children())
+    server.master.send_signal(signal.SIGHUP)
+    eventually(lambda: not first & set(server.children()))
+    server.wait_healthy()
+    assert (recorder.steps, real.version(name)) == ([], version)
+
+    configure(tags=["v2"])
+    server.master.send_signal(signal.SIGHUP)
+    eventually(lambda: recorder.steps)
+    throughout(1, lambda: [list(updated) for _, updated, _ in recorder.steps] == [["a"]])
+    assert watcher.select().tags == ("v2",)
+    assert (len(server.children(sidecars=True)), server.master.num_threads()) == (1, 1)
+
+
+def test_it_waits_for_a_worker_that_has_booted(etcd, keep, connect, configure, name, tmp_path):
+    go = tmp_path / "go"
+    slow = f"def post_fork(server, worker):\n while not os.path.exists({str(go)!r}): time.sleep(.1)"
+    server = WebServer(keep, gunicorn("flask", configure(before=slow)), etcd.url)
+    prints(server.process, "Booting worker")
+    watcher = connect(etcd).watch_service(name)
+    throughout(2.5, lambda: not watcher.snapshot())
+    go.touch()
+    reaches(watcher, {"a"})
+
+
+SLOW_ASGI = """
+import asyncio, os
+async def app(scope, receive, send):
+    await receive()
+    print("starting up", flush=True)
+    while not os.path.exists(os.environ["GO"]):
+        await asyncio.sleep(0.1)
+    await send({"type": "lifespan.startup.complete"})
+    await receive()
+"""
+
+
+def test_it_waits_for_an_asgi_apps_start_up(etcd, keep, connect, configure, name, tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_ASGI)
+    command = gunicorn("slow:app", configure(), "--worker-class=asgi", f"--pythonpath={tmp_path}")
+    server = WebServer(keep, command, etcd.url, GO=str(tmp_path / "go"))
+    prints(server.process, "starting up")
+    watcher = connect(etcd).watch_service(name)
+    throughout(3, lambda: not watcher.snapshot())
+    (tmp_path / "go").touch()
+    reaches(watcher, {"a"})
+
+
+def test_a_check_gates_it_too(etcd, keep, connect, configure, name):
+    config = configure(options='check="http://" + bind + "/no-such-page"')
+    server = WebServer(keep, gunicorn("flask", config), etcd.url)
+    prints(server.process, "answered 404")
+    assert not connect(etcd).watch_service(name).snapshot()
+
+
+def test_a_worker_starts_its_watches_before_any_request(etcd, keep, start):
+    server, _ = start(etcd, "--preload")
+
+    def is_watching(worker):
+        return any(c.raddr and c.raddr.port == etcd.server.port for c in worker.net_connections())
+
+    eventually(lambda: [is_watching(worker) for worker in server.children()] == [True, True])
+
+
+def test_a_stop_withdraws_first_and_serves_through_the_drain(real, start):
+    server, watcher = start(real, options="drain=2")
+    (sidecar,) = server.children(sidecars=True)
+    server.master.terminate()
+    reaches(watcher, {}, within=1.5)
+    throughout(0.5, lambda: server.get("/health")[0] == 200)
+    assert server.process.wait(15) == 0
+    assert not sidecar.is_running()
+
+
+def test_it_ends_when_the_master_is_killed(real, start):
+    server, watcher = start(real, options="ttl=60")
+    (sidecar,) = server.children(sidecars=True)
+    server.master.kill()
+    reaches(watcher, {}, within=2)
+    eventually(lambda: not sidecar.is_running() or sidecar.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_a_killed_sidecar_is_replaced(etcd, start):
+    server, watcher = start(etcd, options="ttl=6")
+    recorder = Recorder(watcher)
+    server.children(sidecars=True)[0].kill()
+    throughout(7, lambda: recorder.steps == [])
+
+
+@pytest.mark.parametrize("stopped", ["old", "new"], ids=["upgrade", "rollback"])
+def test_usr2_leaves_no_gap_whichever_master_stays(real, start, name, stopped):
+    server, watcher = start(real)
+    recorder, workers, version = Recorder(watcher), set(server.children()), real.version(name)
+    server.master.send_signal(signal.SIGUSR2)
+    (new,) = eventually(lambda: set(server.children()) - workers)
+    eventually(lambda: real.version(name) != version)
+    leaving, staying = (server.master, new) if stopped == "old" else (new, server.master)
+    (sidecar,) = server.children(sidecars=True, of=leaving)
+    leaving.terminate()
+    eventually(lambda: not sidecar.is_running() or sidecar.status() == psutil.STATUS_ZOMBIE)
+    throughout(TTL + 0.5, lambda: recorder.steps == [])
+    staying.terminate()
+    reaches(watcher, {}, within=2)
+
+
+def test_an_outage_fails_no_boot(real, keep, connect, configure, name):
+    cable = keep(Cable(real.kind, real.server))
+    cable.swallow()
+    server = WebServer(keep, gunicorn("django", configure(), "--preload"), cable.url)
+    eventually(lambda: server.get("/health")[0] == 503)
+    workers = set(server.children())
+    cable.mend()
+    server.wait_healthy()
+    reaches(connect(real).watch_service(name), {"a"})
+    assert workers <= set(server.children()) and "Traceback" not in server.log
+
+
+def test_a_bad_url_stops_the_start_with_its_cause(configure):
+    command = gunicorn("flask", configure(options="url='etdc://a'"))
+    result = subprocess.run(
+        command, env={**os.environ, "PORT": "1"}, capture_output=True, text=True
+    )
+    assert result.returncode == 1 and "no backend handles etdc://" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,192 @@
+"""The requests adapter and the httpx transport, each held to the same tests."""
+
+import io
+import ssl
+
+import httpx
+import pytest
+import requests
+import trustme
+
+from discovery import Balancer, DiscoveryError, NoInstances
+from discovery.contrib.httpx import ServiceTransport
+from discovery.contrib.requests import session
+from tests.support.upstreams import Upstream, reserve_port
+from tests.support.waiting import eventually
+
+URL = "http://api.service/"
+FAILURE = (requests.RequestException, httpx.TransportError)
+
+
+@pytest.fixture(params=["requests", "httpx"])
+def library(request):
+    return request.param
+
+
+@pytest.fixture
+def client(discovery_registry):
+    return discovery_registry.client()
+
+
+@pytest.fixture
+def caller(library, client, keep, tmp_path):
+    """Makes a `call(method, url, body, ...)` that goes through a session with these options."""
+
+    def make(authority=None, **options):
+        verify = True
+        if library == "requests":
+            http = keep(session(client, **options))
+            if authority:
+                authority.cert_pem.write_to_path(verify := str(tmp_path / "ca.pem"))
+            return lambda method="GET", url=URL, body=None, **more: http.request(
+                method, url, data=body, verify=verify, **more
+            )
+        if authority:
+            authority.configure_trust(verify := ssl.create_default_context())
+        transport = ServiceTransport(client, verify=verify, **options)
+        http = keep(httpx.Client(transport=transport, follow_redirects=True))
+        return lambda method="GET", url=URL, body=None, **more: http.request(
+            method, url, content=body, **more
+        )
+
+    return make
+
+
+@pytest.fixture
+def upstream(discovery_registry, keep):
+    def start(behaviour=200, certificate=None, service="api", **fields):
+        if behaviour == "refuse":
+            return discovery_registry.add(service, f"127.0.0.1:{reserve_port(keep)}", **fields)
+        server = keep(Upstream(behaviour, certificate))
+        server.instance = discovery_registry.add(service, server.address, **fields)
+        return server
+
+    return start
+
+
+@pytest.fixture
+def bad_then_good(upstream, caller, client):
+    """The first try goes to an instance that misbehaves."""
+
+    def start(behaviour):
+        bad, good = upstream(behaviour, meta={"zone": "here"}), upstream()
+        balancers = {"api": Balancer(client.watch_service("api"), zone="here")}
+        return bad, good, caller(balancers=balancers)
+
+    return start
+
+
+def test_calls_are_balanced_and_keep_their_url_and_host(upstream, caller, monkeypatch):
+    servers, proxy = [upstream(), upstream()], upstream(service="proxy")
+    monkeypatch.setenv("http_proxy", f"http://{proxy.address}")
+    call = caller()
+    replies = [call(url="http://API.service/a%2Fb?q=1") for _ in range(4)]
+    assert {str(reply.url) for reply in replies} == {"http://api.service/a%2Fb?q=1"}
+    for server in servers:
+        assert server.requests == [(["GET", "/a%2Fb?q=1"], "api.service", b"")] * 2
+        assert server.accepted == 1
+    assert str(call(url=URL + "moved").url) == URL + "there"
+
+
+def test_other_hosts_are_called_as_usual(upstream, caller, client):
+    server = upstream()
+    assert caller()(url=f"http://{server.address}/").status_code == 200
+    assert client.watchers == {}
+
+
+def test_no_instance_is_an_error_of_both_libraries(caller):
+    with pytest.raises(FAILURE) as caught:
+        caller()()
+    assert isinstance(caught.value, DiscoveryError)
+    assert isinstance(caught.value.__cause__, NoInstances)
+
+
+def test_a_connection_that_was_never_made_is_retried_whatever_the_request(bad_then_good):
+    _, good, call = bad_then_good("refuse")
+    assert call("POST", body=iter([b"only ", b"once"])).status_code == 200
+    assert [body for _, _, body in good.requests] == [b"only once"]
+
+
+@pytest.mark.parametrize("behaviour", ["hang up", "hang", 503])
+@pytest.mark.parametrize(("method", "body"), [("GET", None), ("PUT", b"again")])
+def test_an_idempotent_request_is_retried_elsewhere(bad_then_good, behaviour, method, body):
+    bad, good, call = bad_then_good(behaviour)
+    assert call(method, body=body, timeout=0.5).text == str(good.port)
+    assert bad.requests == good.requests == [([method, "/"], "api.service", body or b"")]
+
+
+@pytest.mark.parametrize("behaviour", ["hang up", 503])
+@pytest.mark.parametrize(("method", "body"), [("POST", bytes), ("PATCH", bytes), ("PUT", iter)])
+def test_what_may_have_been_carried_out_is_not_sent_twice(bad_then_good, behaviour, method, body):
+    bad, good, call = bad_then_good(behaviour)
+    body = b"x" if body is bytes else iter([b"x"])
+    if behaviour == 503:
+        assert call(method, body=body).status_code == 503
+    else:
+        with pytest.raises(FAILURE):
+            call(method, body=body)
+    assert (len(bad.requests), good.requests) == (1, [])
+
+
+@pytest.mark.parametrize("library", ["requests"])
+def test_requests_rewinds_a_file_and_retries_a_reply_that_breaks_off(bad_then_good):
+    _, good, call = bad_then_good("break off")
+    assert call("PUT", body=io.BytesIO(b"file")).text == str(good.port)
+    assert good.requests[0][2] == b"file"
+
+
+@pytest.mark.parametrize(("behaviour", "tried"), [(503, 3), ("break off", 3), (500, 9), (404, 9)])
+def test_failures_of_the_instance_eject_it_and_others_do_not(bad_then_good, behaviour, tried):
+    bad, _, call = bad_then_good(behaviour)
+    for _ in range(9):
+        try:
+            call("POST")
+        except FAILURE:
+            assert behaviour == "break off"
+    assert len(bad.requests) == tried
+
+
+def test_attempts_are_bounded_and_none_stays_in_flight(upstream, caller, client):
+    servers = [upstream(503) for _ in range(4)]
+    assert caller(attempts=2)().status_code == 503
+    assert sorted(len(server.requests) for server in servers) == [0, 0, 1, 1]
+    assert client.watch_service("api").balancer._traffic.get().in_flight == {}
+
+
+def test_a_key_keeps_a_user_on_one_instance(upstream, caller, client):
+    for _ in range(4):
+        upstream()
+    call = caller(key=lambda request: request.headers["X-User"])
+    for user in "abcdef":
+        port = client.watch_service("api").select(key=user).port
+        assert {call(headers={"X-User": user}).text for _ in range(2)} == {str(port)}
+
+
+def test_https_verifies_the_name_in_the_url_not_the_address(upstream, caller, discovery_registry):
+    authority = trustme.CA()
+    right = upstream(certificate=authority.issue_cert("api.service"))
+    wrong = upstream(certificate=authority.issue_cert("127.0.0.1", "other.service"))
+    call = caller(authority)
+    assert {call("POST", "https://api.service/").text for _ in range(4)} == {str(right.port)}
+    assert wrong.accepted and wrong.requests == []
+
+    discovery_registry.add("db", right.address)  # a connection checked for api is no use for db
+    with pytest.raises(FAILURE, match=r"not valid for 'db\.service'"):
+        call(url="https://db.service/")
+
+
+def test_https_can_verify_each_instances_own_name(upstream, caller):
+    authority = trustme.CA()
+    upstream(certificate=authority.issue_cert("127.0.0.1"))
+    call = caller(authority, server_name=lambda instance: instance.host)
+    assert call(url="https://api.service/").status_code == 200
+
+
+@pytest.mark.parametrize("library", ["requests"])  # httpx lets idle ones expire by itself
+def test_connections_to_an_instance_that_has_left_are_closed(upstream, caller, discovery_registry):
+    leaving, call = upstream(), caller()
+    call()
+    upstream()
+    discovery_registry.remove(leaving.instance)
+    call()
+    eventually(lambda: leaving.connections == 0, within=3)

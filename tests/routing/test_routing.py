@@ -1,0 +1,266 @@
+"""Balancers: round robin, filters, zones, least requests, slow start and ejection."""
+
+import collections
+import contextlib
+import threading
+import time
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot
+from discovery._model.snapshot import edit
+from discovery._routing.outliers import Outliers
+from discovery._routing.policy import Policy
+from discovery._routing.rotation import rotation
+from discovery._routing.traffic import Traffic
+from tests.support.waiting import eventually
+
+
+@pytest.fixture
+def service(discovery_registry):
+    """Each keyword is a host, with the fields of its instance."""
+
+    def fill(**hosts):
+        for host, fields in hosts.items():
+            discovery_registry.add("api", f"{host}:80", **fields)
+        return discovery_registry.client().watch_service("api")
+
+    return fill
+
+
+def shares(balancer, turns):
+    return collections.Counter(balancer.select().host for _ in range(turns))
+
+
+def fail(balancer, host, times=3):
+    for _ in range(times):
+        with contextlib.suppress(OSError), balancer.attempt(Instance("api", host, 80)):
+            raise OSError
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=8), st.integers(0, 10**6))
+@example([65535, 2, 3], 7)
+def test_any_full_period_gives_each_its_exact_weight(weights, start):
+    turns = collections.Counter(rotation(weights, iter(range(start, start + sum(weights)))))
+    assert [turns[index] for index in range(len(weights))] == weights
+
+
+def test_heavy_weights_are_interleaved():
+    assert "0000" not in "".join(map(str, rotation([65535, 65534], iter(range(2000)))))
+
+
+def test_select_goes_by_weight_and_skips_draining(service):
+    watcher = service(a={"weight": 3}, b={}, c={"draining": True, "weight": 9})
+    assert shares(watcher, 40) == {"a": 30, "b": 10}
+
+
+def test_an_address_that_is_listed_twice_gets_one_share(service, discovery_registry):
+    watcher = service(a={}, b={})
+    discovery_registry.add("api", "a:80", id="again")
+    discovery_registry.add("api", "b:80", id="its predecessor", draining=True)
+    assert shares(watcher, 10) == {"a": 5, "b": 5}
+
+
+@pytest.mark.parametrize(
+    ("rules", "hosts"),
+    [
+        ({"tags": ["v2"]}, "ab"),
+        ({"tags": ["v2", "canary"]}, "b"),
+        ({"meta": {"gpu": "yes"}}, "bc"),
+        ({"where": lambda instance: instance.host != "b"}, "ac"),
+        ({"tags": ["v2"], "meta": {"gpu": "yes"}}, "b"),
+    ],
+)
+def test_filters(service, rules, hosts):
+    gpu = {"gpu": "yes"}
+    watcher = service(
+        a={"tags": ["v2"]}, b={"tags": ["v2", "canary"], "meta": gpu}, c={"meta": gpu}
+    )
+    balancer = Balancer(watcher, **rules)
+    assert set(shares(balancer, 6)) == {i.host for i in balancer.candidates("key")} == set(hosts)
+
+
+def test_no_match_says_why(service):
+    with pytest.raises(NoInstances, match="1 are draining and 1 are filtered out"):
+        Balancer(service(a={}, b={"draining": True}), tags=["v9"]).select()
+
+
+def test_the_preferred_zone_is_left_only_when_nothing_there_works(service, discovery_registry):
+    here, there = {"meta": {"zone": "here"}}, {"meta": {"zone": "there"}}
+    watcher = service(a=here, b=here, far=there)
+    balancer = Balancer(watcher, zone="here")
+    assert shares(balancer, 4) == {"a": 2, "b": 2}
+    assert {balancer.select(str(key)).host for key in range(50)} == {"a", "b"}
+    fail(balancer, "a")
+    assert [instance.host for instance in balancer.candidates()] == ["b", "far", "a"]
+    discovery_registry.remove(watcher.snapshot()["b:80"])
+    assert shares(balancer, 2) == {"far": 2}
+
+
+def test_least_requests_avoids_the_busy_in_proportion_to_weight(service, keep):
+    balancer = Balancer(service(a={"weight": 2}, b={}, c={}), strategy="least_requests")
+    assert shares(balancer, 8) == {"a": 4, "b": 2, "c": 2}
+    for _ in range(5):
+        keep(balancer.attempt(Instance("api", "c", 80)))
+    held = []
+    for _ in range(9):
+        held.append(balancer.select())
+        keep(balancer.attempt(held[-1]))
+    assert collections.Counter(instance.host for instance in held) == {"a": 6, "b": 3}
+
+
+def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not():
+    time = [0.0]
+    traffic = Traffic(Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), lambda: time[0])
+    old, new = Instance("api", "old", 80), Instance("api", "new", 80)
+    traffic.plan(Snapshot({"old": old}, 1))
+    both = Snapshot({"old": old, "new": new}, 2)
+    for time[0], tenths in [(0, 1), (9, 1), (45, 5), (89, 9), (90, 10), (1000, 10)]:
+        plan = traffic.plan(both)
+        picks = collections.Counter(plan.best[plan.pick()] for _ in range(10 + tenths))
+        assert picks == {old: 10, new: tenths}
+
+
+def test_ejection_grows_and_is_forgiven_only_after_a_while():
+    outliers, time = Outliers(after=3, duration=5), 0
+    for _ in range(3):
+        assert [outliers.failed("a", 0), outliers.failed("a", 0)] == [0, 0]
+        outliers.succeeded("a", 0)
+    assert [outliers.failed("a", 0) for _ in range(4)] == [0, 0, 5, 0]
+    for last, expected in [
+        (5, 10),
+        (10, 20),
+        (20, 40),
+        (40, 80),
+        (80, 160),
+        (160, 320),
+        (320, 320),
+    ]:
+        time += last
+        assert outliers.ejected(time - 0.1) and not outliers.ejected(time)
+        assert outliers.failed("a", time) == expected
+    outliers.succeeded("a", time + 321)
+    assert [outliers.failed("a", time + 322) for _ in range(3)] == [0, 0, 320]
+    outliers.succeeded("a", time + 1000)
+    assert [outliers.failed("a", time + 1000) for _ in range(3)] == [0, 0, 5]
+
+
+def test_failing_instances_are_ejected_but_never_all_and_they_return(service):
+    balancer = Balancer(service(a={}, b={}), eject_for=0.5)
+    key = next(key for key in map(str, range(100)) if balancer.select(key).host == "a")
+    fail(balancer, "a")
+    assert shares(balancer, 4) == {"b": 4} and balancer.select(key).host == "b"
+    eventually(lambda: balancer.select(key).host == "a")
+    fail(balancer, "a")
+    fail(balancer, "b")
+    assert shares(balancer, 4) == {"a": 2, "b": 2}
+
+
+def test_an_interrupted_request_is_not_the_instances_fault(service):
+    balancer = Balancer(service(a={}, b={}), eject_after=1)
+    with pytest.raises(KeyboardInterrupt), balancer.attempt(balancer.select()):
+        raise KeyboardInterrupt
+    assert len(shares(balancer, 2)) == 2
+
+
+def test_candidates_bridge_a_mass_expiry_after_an_outage_but_not_an_ordinary_one(
+    discovery_registry,
+):
+    instance = discovery_registry.add("api", "a:80")
+    watcher = discovery_registry.client(ttl=1).watch_service("api")
+    watcher.wait_ready()
+    discovery_registry.remove(instance)
+    with pytest.raises(NoInstances):
+        watcher.balancer.candidates()
+    discovery_registry.add("api", "a:80")
+    with discovery_registry.outage():
+        discovery_registry.remove(instance)
+    assert list(watcher.balancer.candidates()) == [instance]
+    with pytest.raises(NoInstances):
+        watcher.select()
+    with pytest.raises(NoInstances):
+        eventually(lambda: not list(watcher.balancer.candidates()), within=2)
+
+
+def test_bad_arguments_are_refused(service, discovery_registry):
+    watcher = service(a={})
+    for make, cause in [
+        (lambda: Balancer(discovery_registry.client().watch_prefix("k")), "watch_service"),
+        (lambda: Balancer(watcher, strategy="random"), "least_requests"),
+        (lambda: Balancer(watcher, tags="v2"), "list of strings"),
+        (lambda: watcher.select(key=42), "str or bytes"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            make()
+
+
+def test_a_watch_that_starts_into_a_mass_expiry_waits_a_moment_for_an_instance(memory, connect):
+    watcher = connect(memory, ttl=60, ready_timeout=30).watch_service("api")
+    assert not watcher.snapshot()
+    returning = threading.Timer(0.2, memory.add_instance, ["api", "a"])
+    returning.start()
+    assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
+    returning.join()
+
+
+def test_that_wait_counts_from_the_first_sync_however_long_that_took(memory, connect):
+    watcher = connect(memory, ttl=6).watch_service("api")
+    with memory.store.changed:  # frozen, for less than a request's deadline
+        assert watcher.status.age
+        time.sleep(1.8)
+    assert not watcher.snapshot()
+    returning = threading.Timer(0.9, memory.add_instance, ["api", "a"])
+    returning.start()
+    assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
+    returning.join()
+
+
+@given(
+    st.lists(
+        st.dictionaries(
+            st.sampled_from("abcdef"),
+            st.none() | st.tuples(st.integers(1, 8), st.integers(1, 3), st.booleans()),
+            max_size=3,
+        )
+    )
+)
+def test_who_is_eligible_does_not_depend_on_the_way_there(steps):
+    policy = Policy(frozenset(), {}, lambda instance: instance.weight < 3, None, 0)
+    eligible = policy.eligible(Snapshot({}, 0))
+    for step in steps:
+        edits = {
+            id: fields
+            and Instance("api", "h", fields[0], id=id, weight=fields[1], draining=fields[2])
+            for id, fields in step.items()
+        }
+        if change := edit(eligible.snapshot, edits, 1):
+            eligible = policy.eligible(change.snapshot, eligible)
+            assert eligible == policy.eligible(change.snapshot)
+
+
+def test_a_change_costs_no_look_at_the_other_instances(service, discovery_registry):
+    asked = []
+    watcher = service(**{f"h{n}": {} for n in range(50)})
+    balancer = Balancer(watcher, where=lambda instance: not asked.append(instance.host))
+    balancer.select()
+    asked.clear()
+    discovery_registry.add("api", "new:80")
+    assert shares(balancer, 51)["new"] == 1 and asked == ["new"]
+
+
+def test_a_closed_watcher_selects_nothing_although_its_plan_is_at_hand(service):
+    watcher = service(a={})
+    watcher.select()
+    watcher.close()
+    with pytest.raises(Closed):
+        watcher.select()
+
+
+def test_an_update_does_not_change_whose_turn_it_is(service, discovery_registry):
+    watcher, chosen = service(a={}, b={}, c={}), []
+    for turn in range(9):
+        chosen.append(watcher.select().host)
+        discovery_registry.add("api", f"{chosen[-1]}:80", meta={"load": str(turn)})
+    assert sorted(chosen[:3]) == ["a", "b", "c"] and chosen == chosen[:3] * 3

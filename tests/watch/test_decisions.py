@@ -1,0 +1,103 @@
+"""The store and the proofs, as plain functions of state and time."""
+
+import math
+from unittest import mock
+
+import pytest
+
+from discovery import State
+from discovery._model import Settings
+from discovery._watch import Store, freshness
+from discovery._watch.freshness import Mark, Verdict
+from discovery.backend import Batch, Entry, Malformed, Service
+
+
+def new_store(clock=lambda: 0):
+    return Store(Service("test"), Settings(url=None, options={}), mock.Mock(), mock.Mock(), clock)
+
+
+@pytest.mark.parametrize(
+    ("revisions", "verdicts"),
+    [
+        ([10], "REACHED"),
+        ([5, 11], "MOVING REACHED"),
+        ([5, 6, 7, 8], "MOVING MOVING MOVING MOVING"),
+        ([5, 5, 5], "MOVING STILL STUCK"),
+        ([5, 5, 6, 6, 6], "MOVING STILL MOVING STILL STUCK"),
+    ],
+)
+def test_a_watch_is_stuck_only_if_it_stands_still_below_the_mark(revisions, verdicts):
+    mark = Mark(taken_at=0, revision=10)
+    assert [mark.judge(each) for each in revisions] == [Verdict[v] for v in verdicts.split()]
+
+
+def test_only_proofs_keep_a_store_live():
+    time = [0.0]
+    store = new_store(clock=lambda: time[0])
+    assert (store.status().state, store.status().age) == (State.STARTING, math.inf)
+    store.commit(Batch(1, [], complete=True), read_at=0)
+    time[0] = 9.9
+    store.commit(Batch(2, [Entry("a", b"1", 2)]))  # an event may have been long on its way
+    assert store.status().state is State.LIVE
+    time[0] = 10
+    assert (store.status().state, store.status().age) == (State.STALE, 10)
+    store.prove(at=8)
+    store.prove(at=3)
+    assert (store.status().state, store.status().age) == (State.LIVE, 2)
+
+
+def test_a_confirmation_of_an_older_position_does_not_move_the_cursor():
+    store = new_store()
+    store.commit(Batch(1, [], complete=True))
+    confirmed = store.position
+    store.commit(Batch(2, [Entry("a", b"1", 2)]))
+    store.confirm(confirmed, 9, at=0)
+    assert store.position.revision == 2
+
+
+def test_a_record_that_turns_malformed_leaves_the_snapshot_but_is_still_counted():
+    store = new_store()
+    store.commit(Batch(1, [Entry("a", b"1", 1)], complete=True))
+    store.listeners.add("token", (changes := []).append)
+    store.listeners._catch_up()
+    store.commit(Batch(2, [Entry("a", Malformed("bad"), 2)]))
+    assert dict(changes[-1].removed) == {"a": b"1"}
+    assert (store.status().skipped, store.position.size) == (1, 1)
+    assert store.matches(Batch(2, [Entry("a", Malformed("bad"), 2)], complete=True))
+    store.commit(Batch(3, [Entry("a", None, 3)]))
+    assert (store.status().skipped, store.position.size) == (0, 0)
+
+
+def test_late_events_undo_a_confirmation_that_had_skipped_them():
+    store = new_store(clock=lambda: 20)
+    store.commit(Batch(1, [], complete=True), read_at=0)
+    store.confirm(store.position, 3, at=15)
+    assert store.status().state is State.LIVE
+    store.commit(Batch(2, [Entry("a", b"deleted again at revision 3", 2)]))
+    assert (store.status().state, store.status().age) == (State.STALE, 20)
+
+
+@pytest.mark.parametrize("duration", [0.0, 1.0, 3.3])
+@pytest.mark.parametrize("size", [1, freshness.LARGE])
+def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duration, monkeypatch):
+    time, ages = [0.0], []
+    monkeypatch.setattr(freshness, "now", lambda: time[0])
+    monkeypatch.setattr(freshness, "jitter", lambda seconds: seconds)
+    store = new_store(clock=lambda: time[0])
+    store.commit(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), read_at=0)
+
+    def confirm(target, position):
+        time[0] += duration
+        ages.append(store.status().age)
+        return position.revision + 1
+
+    connection = mock.Mock(confirm=confirm, probe=lambda target: store.position.revision + 1)
+    stream = freshness.OpenStream("target", store, mock.Mock(connection=connection), None, math.inf)
+    checker = freshness.FreshnessChecker(period=2.5, endpoints=1)
+    checker._proofs.add(freshness._Proof(stream))
+    while time[0] < 100:
+        delay = checker._step()
+        time[0] += delay
+    assert max(ages) < 10
+    if not duration:
+        assert len(ages) == (40 if size == 1 else 20)
