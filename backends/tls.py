@@ -19,11 +19,12 @@ def with_environment(options: Mapping[str, str], variables: Mapping[str, str]) -
 
 
 def flag(name: str, text: str) -> bool:
-    """Read a boolean as Go does, and so as the registries' own tools do."""
+    """Read a boolean as the registries' own tools do, and yes, no, on and off too."""
     word = text.strip().lower()
-    if word not in ("1", "t", "true", "0", "f", "false"):
+    yes = word in ("1", "t", "true", "yes", "on")
+    if not yes and word not in ("0", "f", "false", "no", "off"):
         raise ConfigError(f"{name} must be true or false, not {text!r}")
-    return word in ("1", "t", "true")
+    return yes
 
 
 @attrs.frozen

@@ -9,7 +9,7 @@ import click
 from discovery import DiscoveryError
 from discovery._model.url import parse_url
 
-from . import faults, load, memory, recovery, routing, speed, stalls
+from . import bulk, faults, load, memory, recovery, routing, speed, stalls, stress
 from .bench import FULL, QUICK, Bench
 from .plots import plot
 from .registries import KINDS
@@ -25,11 +25,14 @@ SECTIONS = {
     "memory": memory.run,
     "routing": routing.run,
     "faults": faults.run,
+    "stress": stress.run,
+    "bulk": bulk.run,
 }
+SLOW = ("faults", "stress", "bulk")
 
 
 @click.command()
-@click.option("--quick", is_flag=True, help="One round at small sizes, without the faults.")
+@click.option("--quick", is_flag=True, help="One round at small sizes, without the slow sections.")
 @click.option(
     "--url",
     multiple=True,
@@ -56,7 +59,7 @@ def main(quick: bool, url: list[str], backend: list[str], only: list[str], out: 
             raise click.UsageError("--url takes one etcd:// URL, one consul:// URL, or one of each")
         bench = Bench(QUICK if quick else FULL, list(backend or urls or KINDS), urls)
         try:
-            for name in only or [name for name in SECTIONS if not (quick and name == "faults")]:
+            for name in only or [name for name in SECTIONS if not (quick and name in SLOW)]:
                 SECTIONS[name](bench)
         finally:
             _write(bench, out)  # also what there is of a run that was cut short

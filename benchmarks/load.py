@@ -1,9 +1,11 @@
 """What watchers cost the server and their own process: with changes, and without."""
 
 import contextlib
-import threading
+import math
 import time
 from collections.abc import Iterator
+
+from discovery.testing._waiting import repeating
 
 from . import worker
 from .bench import Bench, contenders, hire
@@ -78,7 +80,7 @@ def proofs(bench: Bench) -> None:
     """
     seconds = bench.scale.load_seconds
     for registry in bench.registries("etcd", "consul", own=True):
-        with _writing_elsewhere(registry):
+        with writing_elsewhere(registry):
             for size in (size for size in bench.sizes(registry) if size <= 10_000):
                 # At 10,000 instances, 200 watchers and their server do not fit on a small machine.
                 watchers = bench.scale.watchers[-1] // (10 if size == 10_000 else 1)
@@ -102,17 +104,6 @@ def _server_load(registry: Registry, seconds: float) -> float:
 
 
 @contextlib.contextmanager
-def _writing_elsewhere(registry: Registry) -> Iterator[None]:
-    done = threading.Event()
-
-    def write() -> None:
-        while not done.wait(1 / UNRELATED_PER_SECOND):
-            registry.write_elsewhere()
-
-    thread = threading.Thread(target=write, name="unrelated writer")
-    thread.start()
-    try:
+def writing_elsewhere(registry: Registry) -> Iterator[None]:
+    with repeating(lambda _: registry.write_elsewhere(), 1 / UNRELATED_PER_SECOND, math.inf):
         yield
-    finally:
-        done.set()
-        thread.join()

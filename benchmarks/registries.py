@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 import attrs
 import msgspec
 import psutil
-from etcd3 import etcdrpc
 
 from discovery import Instance
 from discovery._connection import load_backend
 from discovery.backend import Record, encode_record
+from discovery_backends.consul.api import Request
 from discovery_backends.consul.services import check_id, own_meta, service_id
 from discovery_backends.etcd.keys import key_range
+from discovery_backends.etcd.messages import etcdrpc
 from testbed.consul import Consul
 from testbed.etcd import Etcd
 
@@ -184,7 +185,7 @@ class ConsulRegistry(Registry):
 
     def _put(self, path: str, body: object) -> None:
         api, right = self.connection._api, f"node:write and service:write on {self.scratch}*"
-        api.request("PUT", path, api.datacenter, msgspec.json.encode(body), right=right)
+        api.send_all([Request("PUT", path, right, api.datacenter, msgspec.json.encode(body))])
 
 
 class MemoryRegistry(Registry):
@@ -206,14 +207,18 @@ KINDS: dict[str, type[Registry]] = {
 
 
 @contextlib.contextmanager
-def open_registry(kind: str, url: str | None = None, nodes: int = 1) -> Iterator[Registry]:
+def open_registry(
+    kind: str, url: str | None = None, nodes: int = 1, connections: int = 2000
+) -> Iterator[Registry]:
     """The user's registry at `url`, or else servers that are started for the occasion."""
     with contextlib.ExitStack() as stack:
         cluster = None
         if url is None and kind == "memory":
             url = f"memory://{secrets.token_hex(4)}"
         elif url is None:
-            roomy = {"http_max_conns_per_client": 2000}  # all watchers share one address here
+            roomy = {
+                "http_max_conns_per_client": connections
+            }  # all watchers share one address here
             servers = Etcd(nodes) if kind == "etcd" else Consul(nodes, limits=roomy)
             cluster = stack.enter_context(servers)
             url = cluster.url

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .results import Results, Series
+from .stress import MEASURE, SET_UPS
 
 SIZES = (100, 1_000, 10_000, 100_000)
 
@@ -84,5 +85,10 @@ TARGETS = [
         1.05,
         _ours(_GROWTH, "etcd", 1_000_000),
         _ours(_GROWTH, "etcd", 100_000),
+    ),
+    *(
+        Target(f"{kind}: % STALE, {each.name}", 0, Series(MEASURE, kind, "discovery", each.name))
+        for each in SET_UPS
+        for kind in each.kinds
     ),
 ]

@@ -21,6 +21,7 @@ from ._model import (
     State,
     Status,
     Unavailable,
+    WatchRefused,
 )
 from ._model import export as _export
 from ._registration import Check, Registrar, Registration
@@ -56,6 +57,7 @@ __all__ = [
     "Status",
     "Subscription",
     "Unavailable",
+    "WatchRefused",
     "Watcher",
 ]
 _export(__name__)

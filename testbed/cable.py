@@ -1,16 +1,21 @@
 """A TCP link between a client and a real server that breaks on request."""
 
 import abc
+import collections
 import contextlib
 import http.client
+import select
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from discovery._cli.local import Server
 
 L = TypeVar("L", bound="Listener")
+
+IN_FLIGHT = 64  # chunks in each direction of a connection
 
 
 class Listener(abc.ABC):
@@ -66,7 +71,11 @@ class Listener(abc.ABC):
 
     def _accept(self) -> None:
         while True:
-            sock, _ = self._socket.accept()
+            try:
+                sock, _ = self._socket.accept()
+            except OSError:  # the process is out of descriptors
+                time.sleep(0.01)
+                continue
             if self._closed:
                 sock.close()
                 return
@@ -80,7 +89,7 @@ class Listener(abc.ABC):
 
 
 class Cable(Listener):
-    """A TCP link that can be cut, or made to swallow packets."""
+    """A TCP link that can be cut, slowed, or made to swallow packets."""
 
     def __init__(self, kind: str, server: Server) -> None:
         super().__init__()
@@ -89,6 +98,12 @@ class Cable(Listener):
         self.upstream = ("127.0.0.1", server.port)
         self._mode = "up"
         self._era = 0
+        self._delay = self._seconds_per_byte = self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def slow(self, round_trip: float = 0.0, rate: float | None = None) -> None:
+        """`rate` is in bytes per second from the server. All connections share it."""
+        self._delay, self._seconds_per_byte = round_trip / 2, 1 / rate if rate else 0.0
 
     def cut(self) -> None:
         self._mode = "cut"
@@ -116,10 +131,34 @@ class Cable(Listener):
         self, source: socket.socket, sink: socket.socket, era: int | None, down: bool
     ) -> None:
         with contextlib.suppress(OSError):
-            while data := source.recv(65536):
+            for data in self._delayed(source):
+                if down and self._seconds_per_byte:
+                    self._wait_for_turn(len(data))
                 if era == self._era:
                     self.downloaded += len(data) * down
                     sink.sendall(data)
         if era == self._era or not down:
             with contextlib.suppress(OSError):
                 sink.shutdown(socket.SHUT_RDWR)
+
+    def _delayed(self, source: socket.socket) -> Iterator[bytes]:
+        """Each chunk after the link's delay. Reading goes on meanwhile, so delays do not add up."""
+        on_its_way: collections.deque[tuple[float, bytes]] = collections.deque()
+        poller, ended = select.poll(), False
+        poller.register(source, select.POLLIN)
+        while on_its_way or not ended:
+            left = on_its_way[0][0] - time.monotonic() if on_its_way else None
+            if left is not None and left <= 0:
+                yield on_its_way.popleft()[1]
+            elif left is not None and (ended or len(on_its_way) == IN_FLIGHT):
+                time.sleep(left)
+            elif left is None or poller.poll(left * 1000):
+                data = source.recv(8192 if self._seconds_per_byte else 65536)
+                if not (ended := not data):
+                    on_its_way.append((time.monotonic() + self._delay, data))
+
+    def _wait_for_turn(self, size: int) -> None:
+        with self._lock:
+            start = max(self._free_at, time.monotonic() - 0.005)  # a sleep always overruns a little
+            sent_at = self._free_at = start + size * self._seconds_per_byte
+        time.sleep(max(0.0, sent_at - time.monotonic()))

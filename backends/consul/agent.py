@@ -1,80 +1,92 @@
-"""Registration with one agent, and what the catalog has made of it."""
+"""Registration with one agent. Each method takes a fixed few round trips, for any batch."""
 
-import collections
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import msgspec
+from discovery.backend import Key, Listing, Record
 
-from discovery import DiscoveryError
-from discovery.backend import Key, Listing, Record, SessionExpired, Unavailable
-
-from . import rights
-from .api import CONSISTENT, STALE, Api
+from .api import Api, Request, prepare
+from .maintenance import DRAINING, OperatorMaintenance
+from .rights import READ_RIGHT, write_right
 from .services import (
     MAINTENANCE,
     AgentService,
-    Check,
-    Health,
+    LocalCheck,
     check_id,
-    is_critical,
     own_meta,
     own_record,
     service_id,
+    with_checks,
 )
+from .wire import Reply
 
 REAP_AFTER = "1m"  # the least that Consul allows
-_READ = "service:write on its services, and node:read"
-
-
-class _CatalogNode(msgspec.Struct, rename="pascal"):
-    services: dict[str, AgentService] | None = None
 
 
 class Agent:
-    def __init__(self, api: Api, ttl: float) -> None:
+    def __init__(self, api: Api, ttl: float, maintenance: OperatorMaintenance) -> None:
         self._api = api
         self._ttl = ttl
+        self._maintenance = maintenance
         self._node: str | None = None
 
-    def listings(self) -> dict[Key, Listing]:
-        services = self._api.get("/v1/agent/services", dict[str, AgentService], right=_READ)
-        checks = self._local_checks()
-        listings = {}
-        for record, own in _with_checks(services.values(), checks):
-            drained = any(id.startswith(MAINTENANCE) for id in own)
-            passing = own.get(check_id(record.key)) == "passing"
-            listings[record.key] = Listing(record, passing and drained >= record.instance.draining)
+    def listings(self, keys: Collection[Key] | None) -> dict[Key, Listing]:
+        """Those with these keys, or all."""
+        paths = "/v1/agent/services", "/v1/agent/checks"
+        first, second = self._api.send_all([Request("GET", path, READ_RIGHT) for path in paths])
+        services = self._api.decode(first, dict[str, AgentService]).values()
+        checks = list(self._api.decode(second, dict[str, LocalCheck]).values())
+        self._node = checks[0].node if checks else None
+        wanted, listings = None if keys is None else set(keys), {}
+        for record, own in with_checks(services, checks):
+            if wanted is None or record.key in wanted:
+                drain = next((own[id] for id in own if id.startswith(MAINTENANCE)), None)
+                beat = own.get(check_id(record.key))
+                passing = beat is not None and beat.status == "passing"
+                as_declared = drain is not None or not record.instance.draining
+                listings[record.key] = Listing(record, passing and as_declared)
+                if wanted:
+                    self._maintenance.note(record, drain)
         return listings
 
-    def catalog(self) -> dict[Key, Listing]:
-        # An agent accepts records and heartbeats even when it has no server to pass them on to.
-        node = self._node_name()
-        if node is None:
-            return {}
-        reply = self._api.request("GET", f"/v1/catalog/node/{node}", [CONSISTENT], right=_READ)
-        if reply.body.strip() == b"null":
-            rights.require_nodes(self._api)
-            return {}
-        services = self._api.decode(reply, _CatalogNode).services or {}
-        checks = self._api.get(f"/v1/health/node/{node}", list[Check], [CONSISTENT], right=_READ)
-        node_is_up = not is_critical(check for check in checks if not check.service_id)
-        return {
-            record.key: Listing(record, node_is_up and own[check_id(record.key)] == "passing")
-            for record, own in _with_checks(services.values(), checks)
-            if check_id(record.key) in own
-        }
+    def node_name(self) -> str | None:
+        """It is taken from a check, because /v1/agent/self needs a right that we may lack."""
+        if self._node is None:
+            self.listings(())
+        return self._node
 
-    def publish(self, record: Record, replacing: Record | None) -> bool:
-        if not self._holds(record.key, replacing):
-            return False
-        instance, id = record.instance, service_id(record.key)
-        services = self._client(record.key).agent.service
-        if replacing and replacing.instance.draining and not instance.draining:
-            services.maintenance(id, "false")
+    def publish(self, writes: Sequence[tuple[Record, Record | None]]) -> list[bool]:
+        """Write each record where the agent still has what it is to replace."""
+        held = self._holding({record.key: replacing for record, replacing in writes})
+        steps = {
+            record.key: self._registration(record, replacing)
+            for record, replacing in writes
+            if record.key in held
+        }
+        replies = iter(self._api.send_all([each for some in steps.values() for each in some]))
+        last = {key: [next(replies) for _ in some][-1] for key, some in steps.items()}
+        return [
+            record.key in last and self._was_known(last[record.key], record.key)
+            for record, _ in writes
+        ]
+
+    def heartbeat(self, keys: Sequence[Key]) -> list[bool]:
+        replies = self._api.send_all([_heartbeat(key) for key in keys])
+        return [self._was_known(reply, key) for reply, key in zip(replies, keys, strict=True)]
+
+    def withdraw(self, records: Mapping[Key, Record | None]) -> list[Key]:
+        """Remove those that the agent still has, and return their keys."""
+        held = self._holding(records)
+        self._api.send_all([_agent(key).service.deregister(service_id(key)) for key in held])
+        return held
+
+    def _registration(self, record: Record, replacing: Record | None) -> list[Request]:
+        instance, id, services = record.instance, service_id(record.key), _agent(record.key).service
+        reason, requests = self._maintenance.reason(record.key), []
+        if replacing and replacing.instance.draining and not instance.draining and reason is None:
+            requests.append(services.maintenance(id, "false"))
         # Without replace-existing-checks, which would end an operator's maintenance mode.
-        registered = services.register(
+        register = services.register(
             instance.name,
             service_id=id,
             address=instance.host,
@@ -89,72 +101,38 @@ class Agent:
                 "DeregisterCriticalServiceAfter": REAP_AFTER,
             },
         )
-        self._api.require_written(registered)
-        if instance.draining:  # so that DNS and other clients avoid it too
-            services.maintenance(id, "true", reason="draining")
-        self.heartbeat(record.key)  # a new check starts critical, and an old one keeps its status
-        return True
+        requests.append(register._replace(expected=(200,)))
+        if reason is not None and replacing is None:
+            requests.append(services.maintenance(id, "true", reason=reason))
+        elif instance.draining:  # so that DNS and other clients avoid it too
+            requests.append(services.maintenance(id, "true", reason=DRAINING))
+        # A new check starts critical, and an old one keeps its status.
+        return [*requests, _heartbeat(record.key)]
 
-    def heartbeat(self, key: Key) -> None:
-        try:
-            # No note: a check's output is part of the catalog, and changing it wakes watchers.
-            known = self._client(key).agent.check.ttl_pass(check_id(key))
-        except Unavailable as error:  # older agents answer 500, current ones 404
-            if "does not have associated TTL" not in str(error) and "Unknown" not in str(error):
-                raise
-            known = False
-        if not known:
-            raise SessionExpired(f"{self._api.name} has lost the check {check_id(key)!r}")
+    def _was_known(self, heartbeat: Reply, key: Key) -> bool:
+        if heartbeat.code == 500:  # older agents answer so for a lost check, current ones with 404
+            body = heartbeat.body
+            if b"does not have associated TTL" not in body and b"Unknown" not in body:
+                raise self._api.refusal(heartbeat, write_right(key))
+        return heartbeat.code == 200
 
-    def withdraw(self, key: Key, record: Record | None) -> None:
-        if not self._holds(key, record):
-            return
-        client, node = self._client(key), self._node_name()
-        client.agent.service.deregister(service_id(key))
-        # A current agent passes this on with its own token, and says nothing if that is
-        # denied. The entry would then stay in the catalog, passing, for ever.
-        with contextlib.suppress(DiscoveryError):
-            if record and self._copies(key, STALE).get(node or "") == record:
-                client.catalog.deregister(node, service_id=service_id(key))
-
-    def evict(self, record: Record) -> None:
-        here = self._node_name()
-        for node, copy in self._copies(record.key, CONSISTENT).items():
-            if node != here and record.covers(copy):
-                self._client(record.key).catalog.deregister(node, service_id=service_id(record.key))
-
-    def _copies(self, key: Key, mode: tuple[str, str]) -> dict[str, Record | None]:
-        """What the catalog has under a key, by node."""
-        params = [("filter", f'Service.ID == "{service_id(key)}"'), mode]  # the id has no quotes
-        found = self._api.get(f"/v1/health/service/{key[0]}", list[Health], params, right=_READ)
-        return {copy.node.node: own_record(copy.service) for copy in found}
-
-    def _holds(self, key: Key, record: Record | None) -> bool:
+    def _holding(self, records: Mapping[Key, Record | None]) -> list[Key]:
         """An agent has no compare-and-swap. Looking again keeps the race as short as it can be."""
-        reply = self._api.request("GET", f"/v1/agent/service/{service_id(key)}", right=_READ)
-        held = own_record(self._api.decode(reply, AgentService)) if reply.code == 200 else None
-        return held == record
-
-    def _client(self, key: Key) -> Any:
-        return self._api.client(f"service:write on {key[0]!r}")
-
-    def _local_checks(self) -> list[Check]:
-        checks = list(self._api.get("/v1/agent/checks", dict[str, Check], right=_READ).values())
-        self._node = checks[0].node if checks else None
-        return checks
-
-    def _node_name(self) -> str | None:
-        """It is taken from a check, because /v1/agent/self needs a right that we may lack."""
-        if self._node is None:
-            self._local_checks()
-        return self._node
+        replies = self._api.send_all(
+            [Request("GET", f"/v1/agent/service/{service_id(key)}", READ_RIGHT) for key in records]
+        )
+        held = (
+            own_record(self._api.decode(reply, AgentService)) if reply.code == 200 else None
+            for reply in replies
+        )
+        return [key for key, record in zip(records, held, strict=True) if record == records[key]]
 
 
-def _with_checks(
-    services: Iterable[AgentService], checks: list[Check]
-) -> list[tuple[Record, dict[str, str]]]:
-    """This library's records, each with the statuses of its own checks."""
-    statuses: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for check in checks:
-        statuses[check.service_id][check.check_id] = check.status
-    return [(record, statuses[each.id]) for each in services if (record := own_record(each))]
+def _agent(key: Key) -> Any:
+    return prepare(write_right(key)).agent
+
+
+def _heartbeat(key: Key) -> Request:
+    # No note: a check's output is part of the catalog, and changing it wakes watchers.
+    request: Request = _agent(key).check.ttl_pass(check_id(key))
+    return request._replace(expected=(200, 404, 500))

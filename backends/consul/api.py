@@ -1,9 +1,11 @@
 """py-consul over our own transport, and what an agent's replies mean to the core."""
 
+import errno
+import functools
 import http.client
 import ssl
-from collections.abc import Callable, Container, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import consul.base
@@ -12,13 +14,27 @@ import msgspec
 from discovery.backend import AccessDenied, Overloaded, Refused, Settings, Unavailable
 
 from .credentials import Credentials
-from .transport import ConnectionPool, HttpConnection, Reply
+from .transport import ConnectionPool, HttpConnection
+from .wire import Message, Reply, TooLong
 
 T = TypeVar("T")
 Params = Sequence[tuple[str, object]]
+Callback = Callable[[Reply], Any]
 
 CONSISTENT = ("consistent", "")
 STALE = ("stale", "")
+_LISTING = "no right to list datacenters"
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    right: str
+    """The ACL right that it needs, for the error."""
+    params: Params = ()
+    body: bytes | None = None
+    expected: Container[int] = (200, 404)
+    may_be_long: bool = False
 
 
 class Api:
@@ -27,6 +43,7 @@ class Api:
         pool: ConnectionPool,
         settings: Settings,
         credentials: Credentials,
+        base_path: str,
         timeout: float | None = None,
     ) -> None:
         def params(**names: str) -> Params:
@@ -42,42 +59,56 @@ class Api:
         self._settings = settings
         self._timeout = timeout or settings.timeout
         self._credentials = credentials
+        self._base_path = base_path
 
     def with_timeout(self, timeout: float) -> "Api":
         """The same connections, with another deadline for each request."""
-        return Api(self.pool, self._settings, self._credentials, timeout)
+        return Api(self.pool, self._settings, self._credentials, self._base_path, timeout)
 
     def client(self, right: str) -> Any:
         """py-consul, for requests that need the ACL right `right`."""
-        return _Client(_Transport(self, right))
+        return _Client(_Transport(right, self._call))
+
+    def send_all(
+        self, requests: Sequence[Request], connection: HttpConnection | None = None, wait: float = 0
+    ) -> list[Reply]:
+        """All in one round trip, in order. Raise for the first status that is not expected."""
+        if not requests:
+            return []
+        headers = self._credentials.headers()
+        messages = [
+            Message(each.method, self._url(each), headers, each.body, each.may_be_long)
+            for each in requests
+        ]
+        used = connection
+        try:
+            used = connection or self.pool.take()
+            replies = used.exchange(messages, self._timeout, wait)
+        except (OSError, http.client.HTTPException) as error:
+            raise self._outage(error) from None
+        except TooLong:
+            raise Refused(
+                f"the reply of {self.name} is endless, or over max_bytes={self.pool.max_bytes}:"
+                " check any proxy in between, or raise that"
+            ) from None
+        finally:
+            if used and connection is None:
+                self.pool.give_back(used)
+        for request, reply in zip(requests, replies, strict=True):
+            if reply.code not in request.expected:
+                raise self.refusal(reply, request.right)
+        return replies
 
     def request(
         self,
         method: str,
         path: str,
         params: Params = (),
-        body: bytes | None = None,
         *,
         right: str,
-        connection: HttpConnection | None = None,
-        wait: float = 0.0,
         expected: Container[int] = (200, 404),
     ) -> Reply:
-        """Raise for any status that is not expected."""
-        params = [*params, *self._tenancy]
-        url = quote(path, safe="/:") + (f"?{urlencode(params)}" if params else "")
-        headers = self._credentials.headers()
-        used = connection or self.pool.take()
-        try:
-            reply = used.request(method, url, headers, body, self._timeout, wait)
-        except (OSError, http.client.HTTPException) as error:
-            raise self._outage(error) from None
-        finally:
-            if connection is None:
-                self.pool.give_back(used)
-        if reply.code not in expected:
-            raise self._refusal(reply, right)
-        return reply
+        return self.send_all([Request(method, path, right, params, expected=expected)])[0]
 
     def get(self, path: str, kind: type[T], params: Params = (), *, right: str) -> T:
         return self.decode(self.request("GET", path, params, right=right), kind)
@@ -115,6 +146,24 @@ class Api:
             f" {self._excerpt(reply)!r}). Check the port, and any proxy in between."
         )
 
+    def datacenters(self) -> list[str]:
+        """The nearest comes first, which is the agent's own."""
+        return self.get("/v1/catalog/datacenters", list[str], right=_LISTING)
+
+    def _call(self, request: Request, callback: Callback) -> Any:
+        (reply,) = self.send_all([request])
+        try:
+            return callback(reply)
+        except consul.NotFound:
+            raise
+        except (consul.ConsulException, ValueError):
+            raise self.bad_reply(reply, "it is not the JSON that was expected") from None
+
+    def _url(self, request: Request) -> str:
+        params = [*request.params, *self._tenancy]
+        path = quote(self._base_path + request.path, safe="/:")
+        return path + (f"?{urlencode(params)}" if params else "")
+
     def _excerpt(self, reply: Reply) -> str:
         text, token = reply.body[:1000].decode(errors="replace"), self._credentials.token
         return " ".join((text.replace(token, "...") if token else text).split())[:200]
@@ -125,6 +174,8 @@ class Api:
                 f"{self.name} did not answer in time ({error}). It may be frozen or cut off, or"
                 " the cluster may have lost its quorum."
             )
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            return Unavailable(f"{self.name}: {error}. Check this process's limit on descriptors.")
         if isinstance(error, http.client.IncompleteRead):
             return Unavailable(f"{self.name} sent a truncated reply. Check any proxy in between.")
         if isinstance(error, ssl.SSLError):
@@ -141,7 +192,7 @@ class Api:
             f"{self.name}: {_describe(error)}. Check that it is up and can be reached."
         )
 
-    def _refusal(self, reply: Reply, right: str) -> Exception:
+    def refusal(self, reply: Reply, right: str) -> Exception:
         text = self._excerpt(reply)
         said = f"{self.name} answered {reply.code} {text!r}."
         if "ACL not found" in text:
@@ -155,6 +206,11 @@ class Api:
             )
         if reply.code in (400, 413) or "invalid key name" in text:  # 1.21.5 says so with a 500
             return Refused(said)
+        if "No path to datacenter" in text and self.datacenter and right != _LISTING:
+            wanted, known = self._settings.options["datacenter"], ", ".join(self.datacenters())
+            return Unavailable(
+                f"{said} It cannot reach the datacenter {wanted!r}. It knows {known}."
+            )
         return Unavailable(f"{said} Check that the cluster has a leader.")
 
 
@@ -163,33 +219,26 @@ def _describe(error: Exception) -> str:
     return repr(error) if isinstance(error, OSError) else "the reply is not HTTP"
 
 
+@functools.lru_cache(maxsize=256)  # making one takes longer than a request does
+def prepare(right: str) -> Any:
+    """py-consul, whose methods here return a `Request` instead of sending it."""
+    return _Client(_Transport(right, lambda request, callback: request))
+
+
 class _Transport:
     """The part of `consul.base.HTTPClient` that our calls use."""
 
-    def __init__(self, api: Api, right: str) -> None:
-        self._api = api
+    def __init__(self, right: str, send: Callable[[Request, Callback], Any]) -> None:
+        self.put = functools.partial(self._request, "PUT")
+        self.delete = functools.partial(self._request, "DELETE")
         self._right = right
+        self._send = send
 
-    def put(self, callback: Callable[[Any], T], path: str, **request: Any) -> T:
-        return self._send("PUT", callback, path, request)
-
-    def delete(self, callback: Callable[[Any], T], path: str, **request: Any) -> T:
-        return self._send("DELETE", callback, path, request)
-
-    def _send(
-        self, method: str, callback: Callable[[Any], T], path: str, request: Mapping[str, Any]
-    ) -> T:
-        data = request.get("data") or b""
+    def _request(self, method: str, callback: Callback, path: str, **parts: Any) -> Any:
+        data = parts.get("data") or b""
         body = data.encode() if isinstance(data, str) else data
-        reply = self._api.request(
-            method, path, request.get("params") or (), body, right=self._right
-        )
-        try:
-            return callback(reply)
-        except consul.NotFound:
-            raise
-        except (consul.ConsulException, ValueError):
-            raise self._api.bad_reply(reply, "it is not the JSON that was expected") from None
+        request = Request(method, path, self._right, parts.get("params") or (), body)
+        return self._send(request, callback)
 
 
 class _Client(consul.base.Consul):  # type: ignore[misc]

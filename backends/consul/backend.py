@@ -1,12 +1,15 @@
 """Settings for Consul."""
 
 import os
+import re
+from urllib.parse import unquote
 
 import attrs
 
 from discovery.backend import (
     Backend,
     Capability,
+    ConfigError,
     Connection,
     Endpoint,
     Prefix,
@@ -20,6 +23,7 @@ from . import limits
 from .api import Api
 from .connection import ConsulConnection
 from .credentials import Credentials
+from .maintenance import OperatorMaintenance
 from .members import MemberPoller
 from .transport import ConnectionPool
 
@@ -44,7 +48,11 @@ class ConsulBackend(Backend):
 
     def __init__(self, settings: Settings) -> None:
         url, given = settings.url, settings.options
-        hosts = url.hosts or os.environ.get("CONSUL_HTTP_ADDR", "")
+        if settings.decode:
+            raise ConfigError(
+                "consul:// takes no decode=: Consul gives every instance in its own format"
+            )
+        hosts, self._base_path = (url.hosts, "") if url.hosts else _address_variable()
         secure = tls.flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
         secure |= any(name in given for name in (*tls.OPTIONS, "ca_path"))
         options = tls.with_environment(given, _VARIABLES)
@@ -55,12 +63,18 @@ class ConsulBackend(Backend):
         self._tls = tls.Tls.of(options)
         self._credentials = Credentials(given)
         self._members = MemberPoller()
+        self._maintenance = OperatorMaintenance()
 
     def connect(self, endpoint: Endpoint) -> Connection:
         context = self._tls.context() if endpoint.transport == "https" else None
-        pool = ConnectionPool(endpoint, context, self._tls.server_name, self.settings.max_bytes)
-        api = Api(pool, self.settings, self._credentials)
-        return ConsulConnection(api, self.settings, self._members)
+        pool = ConnectionPool(
+            endpoint, context, self._tls.server_name, self.settings.max_bytes, self.settings.ttl
+        )
+        api = Api(pool, self.settings, self._credentials, self._base_path)
+        return ConsulConnection(api, self.settings, self._members, self._maintenance)
+
+    def identity(self) -> str:
+        return super().identity() + self._base_path
 
     def check(self, subject: Target | Record) -> None:
         super().check(subject)
@@ -70,3 +84,14 @@ class ConsulBackend(Backend):
             limits.check_path(subject.prefix, "prefix")
         else:
             limits.check_path(subject.name, "service name")
+
+
+def _address_variable() -> tuple[str, str]:
+    """The host and the path prefix in $CONSUL_HTTP_ADDR, as the consul command reads a URL."""
+    text = os.environ.get("CONSUL_HTTP_ADDR", "").strip()
+    url = re.fullmatch(r"(https?)://([^/,]+)(/[^,?#]*)?", text, re.IGNORECASE)
+    if url is None:
+        return text, ""
+    scheme, host, path = url[1].lower(), url[2], unquote(url[3] or "").rstrip("/")
+    port = "" if re.search(r":[^\]]*$", host) else ":443" if scheme == "https" else ":80"
+    return f"{scheme}://{host}{port}", path

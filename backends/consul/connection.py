@@ -1,56 +1,76 @@
 """The backend interface in Consul's requests."""
 
+import contextlib
 import math
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import consul
 
+from discovery import DiscoveryError
 from discovery.backend import (
     AgentConnection,
     Batch,
     Key,
     Listing,
+    Position,
     Record,
+    Refused,
     Roster,
     SessionExpired,
     Settings,
     Stream,
     Target,
+    Unavailable,
 )
+from discovery.toolkit import parse_seconds
 
 from . import limits
 from .agent import Agent
-from .api import CONSISTENT, Api
+from .api import CONSISTENT, STALE, Api
+from .catalog import Catalog
+from .maintenance import OperatorMaintenance
 from .members import MemberPoller
-from .queries import BlockingQueries, Queries
+from .queries import Queries
+from .stream import BlockingQueries
 
 MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
-MAX_WAIT = 25.0  # with Consul's jitter, under the 30 s after which some 1.22 agents hang up
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
 class ConsulConnection(AgentConnection):
-    def __init__(self, api: Api, settings: Settings, members: MemberPoller) -> None:
+    # An agent answers pipelined requests one by one, and each proof may cross to another site.
+    proof_batch = 16
+    write_batch = 64
+
+    def __init__(
+        self, api: Api, settings: Settings, members: MemberPoller, maintenance: OperatorMaintenance
+    ) -> None:
         self._members = members
         self._api = api
         self._datacenter = settings.options.get("datacenter")
-        # A blocked query that is closed, as for an audit, holds one of the agent's connection
-        # slots until its wait ends.
-        self._wait = min(MAX_WAIT, settings.audit_interval / 2)
         self._queries = Queries(api)
-        self._agent = Agent(api, settings.ttl)
+        self._agent = Agent(api, settings.ttl, maintenance)
+        self._catalog = Catalog(api, settings.ttl)
         self._sessions = api.client("session:write").session
         self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
 
     def read(self, target: Target) -> Batch:
-        return self._queries[target].read()
+        return self._queries.read([target])[0]
 
     def follow(self, target: Target, revision: int) -> Stream:
-        return BlockingQueries(self._queries[target], revision, self._wait)
+        return BlockingQueries(self._queries[target], revision)
 
     def probe(self, target: Target) -> int:
-        return self._queries[target].probe()
+        return self._queries.probe([target])[0]
+
+    def probe_many(self, targets: Sequence[Target]) -> list[int]:
+        return self._queries.probe(targets)
+
+    def confirm_many(self, held: Sequence[tuple[Target, Position]]) -> list[int | None]:
+        found = zip(held, self._queries.read([target for target, _ in held]), strict=True)
+        return [batch.revision if position.holds(batch) else None for (_, position), batch in found]
 
     def members(self, timeout: float) -> Roster:
         return self._members.poll(self._api.with_timeout(timeout))
@@ -72,7 +92,17 @@ class ConsulConnection(AgentConnection):
         )
 
     def open_session(self) -> str:
-        session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)
+        try:
+            session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)
+        except (Unavailable, Refused) as error:  # the error names the servers' session_ttl_min
+            bounds = re.search(r"Invalid Session TTL.* between \[([0-9.hms]+)=", str(error))
+            if (
+                not bounds
+                or (least := parse_seconds("a session's TTL", bounds[1])) <= self._session_ttl
+            ):
+                raise
+            self._session_ttl = math.ceil(least)
+            return self.open_session()
         self._api.require_written(session)
         return str(session)
 
@@ -89,30 +119,57 @@ class ConsulConnection(AgentConnection):
         path = f"/v1/session/info/{NO_SESSION}"
         self._api.index(self._api.request("GET", path, [CONSISTENT], right="no right"))
 
+    def registry_id(self, timeout: float) -> str | None:
+        if self._datacenter:  # every agent answers for that one, or not at all
+            return None
+        known = self._api.with_timeout(timeout).datacenters()
+        return f"the datacenter {known[0]!r}" if known else None
+
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        return _only(keys, self._agent.listings())
+        return self._agent.listings(keys)
 
     def all_listings(self) -> dict[Key, Listing]:
-        return self._agent.listings()
+        return self._agent.listings(None)
 
     def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        return _only(keys, self._agent.catalog())
+        node = self._agent.node_name()
+        return {} if node is None else self._catalog.listings(node, keys)
 
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
-        return self._agent.publish(record, replacing.record if replacing else None)
+        return self.publish_many([(record, replacing)], session)[0]
+
+    def publish_many(
+        self, writes: Sequence[tuple[Record, Listing | None]], session: str | None
+    ) -> list[bool]:
+        return self._agent.publish([(new, old.record if old else None) for new, old in writes])
 
     def heartbeat(self, record: Record) -> None:
-        self._agent.heartbeat(record.key)
+        if not self.heartbeat_many([record])[0]:
+            raise SessionExpired(f"{self._api.name} has lost the check of {record.key}")
+
+    def heartbeat_many(self, records: Sequence[Record]) -> list[bool]:
+        return self._agent.heartbeat([record.key for record in records])
 
     def withdraw(self, key: Key, listing: Listing) -> None:
-        self._agent.withdraw(key, listing.record)
+        self.withdraw_many({key: listing})
+
+    def withdraw_many(self, listings: Mapping[Key, Listing]) -> None:
+        here = self._agent.node_name() if listings else None
+        gone = self._agent.withdraw({key: each.record for key, each in listings.items()})
+        records = [record for key in gone if (record := listings[key].record)]
+        # A current agent passes this on with its own token, and says nothing if that is
+        # denied. The entry would then stay in the catalog, passing, for ever.
+        with contextlib.suppress(DiscoveryError):
+            self._catalog.remove(records, lambda ours, *copy: copy == (here, ours), STALE)
 
     def evict(self, record: Record) -> None:
-        self._agent.evict(record)
+        self.evict_many([record], everywhere=False)
+
+    def evict_many(self, records: Sequence[Record], *, everywhere: bool) -> None:
+        spared = None if everywhere else self._agent.node_name()
+        self._catalog.remove(
+            records, lambda ours, node, copy: node != spared and ours.covers(copy), CONSISTENT
+        )
 
     def close(self) -> None:
         self._api.pool.close()
-
-
-def _only(keys: Collection[Key], listings: dict[Key, Listing]) -> dict[Key, Listing]:
-    return {key: listings[key] for key in keys if key in listings}

@@ -1,17 +1,17 @@
-"""Reading a service or a prefix, at once or by blocking queries."""
+"""The requests for a service or a prefix, and their replies as batches."""
 
 import abc
 import weakref
-from collections.abc import Iterator
+from collections.abc import Sequence
 
 import msgspec
 
-from discovery.backend import Batch, Entry, Prefix, Stream, Target, paced
+from discovery.backend import AccessDenied, Batch, Entry, Malformed, Prefix, Service, Target, paced
 
 from . import rights
-from .api import CONSISTENT, Api, Params
+from .api import CONSISTENT, Api, Params, Request
 from .services import HealthEntry, read_health
-from .transport import HttpConnection, Reply
+from .wire import Reply
 
 
 class Query(abc.ABC):
@@ -21,27 +21,39 @@ class Query(abc.ABC):
     probe_params: Params
     """Parameters that leave the reply's index as it is, but make its body as small as can be."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, target: Target, filtered: set[Target]) -> None:
+        """`filtered` has the targets of which ACLs hid a part at their last consistent read."""
         self.api = api
+        self._target = target
+        self._filtered = filtered
 
-    def read(self) -> Batch:
-        return self.batch(self.send([*self.params, CONSISTENT]))
+    def full(self, *params: tuple[str, object]) -> Request:
+        every = [*self.params, *params, *self.api.datacenter]
+        return Request("GET", self.path, self.right, every, may_be_long=True)
 
-    def probe(self) -> int:
+    def probe(self) -> Request:
         # Only a read that does not block is a proof: current agents serve blocking ones from a
         # local stream, whatever consistency is asked for.
-        return self.api.index(self.send([*self.probe_params, CONSISTENT]))
+        params = [*self.probe_params, CONSISTENT, *self.api.datacenter]
+        return Request("GET", self.path, self.right, params)
 
-    def send(
-        self, params: Params, connection: HttpConnection | None = None, wait: float = 0.0
-    ) -> Reply:
-        params = [*params, *self.api.datacenter]
-        return self.api.request(
-            "GET", self.path, params, right=self.right, connection=connection, wait=wait
-        )
+    def batch(self, reply: Reply, *, consistent: bool) -> Batch:
+        index, entries = self.api.index(reply), self.entries(reply)
+        # Not every agent sends this header with a blocking query, so only a read's absence counts.
+        if consistent:
+            (self._filtered.add if _is_filtered(reply) else self._filtered.discard)(self._target)
+        if self._target in self._filtered:
+            reason = f"Consul's ACLs hide a part of it. The token needs {self.right}."
+            entries.append(Entry("hidden by ACLs", Malformed(reason)))
+        return Batch(index, entries, complete=True)
 
-    def batch(self, reply: Reply) -> Batch:
-        return Batch(self.api.index(reply), self.entries(reply), complete=True)
+    def require_unfiltered(self, reply: Reply) -> None:
+        """For a reply that is empty."""
+        if _is_filtered(reply):
+            raise AccessDenied(
+                f"{self.api.name} hides all of {self._target} from this token. The token needs"
+                f" {self.right}."
+            )
 
     @abc.abstractmethod
     def entries(self, reply: Reply) -> list[Entry]: ...
@@ -51,10 +63,11 @@ class ServiceQuery(Query):
     # The filter empties the reply. The tag saves the server from looking up nodes and checks.
     probe_params = (("tag", "discovery-probe"), ("filter", 'Service.ID == ""'))
 
-    def __init__(self, api: Api, name: str) -> None:
-        super().__init__(api)
+    def __init__(self, api: Api, target: Service, filtered: set[Target]) -> None:
+        super().__init__(api, target, filtered)
+        name = target.name
         self.path = f"/v1/health/service/{name}"
-        self.right = f"service:read on {name!r}, and node:read"
+        self.right = f"service:read on {name!r}, and node:read on its nodes"
         self._name = name
         self._known: dict[int, HealthEntry] = {}  # by the hash of the JSON, to save memory
 
@@ -62,6 +75,7 @@ class ServiceQuery(Query):
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
         elements = self.api.decode(reply, list[msgspec.Raw])
         if not elements:
+            self.require_unfiltered(reply)
             rights.require_service(self.api, self._name)
         before, known = self._known, {}
         best: dict[str, HealthEntry] = {}
@@ -85,15 +99,16 @@ class PrefixQuery(Query):
     params = (("recurse", ""),)
     probe_params = (("keys", ""), ("separator", "/"))
 
-    def __init__(self, api: Api, prefix: str) -> None:
-        super().__init__(api)
-        self._prefix = prefix
+    def __init__(self, api: Api, target: Prefix, filtered: set[Target]) -> None:
+        super().__init__(api, target, filtered)
+        prefix = self._prefix = target.prefix
         self.path = f"/v1/kv/{prefix}"
         self.right = f"key:read on the prefix {prefix!r}"
 
     def entries(self, reply: Reply) -> list[Entry]:
         pairs = [] if reply.code == 404 else self.api.decode(reply, list[_Pair])
         if not pairs:
+            self.require_unfiltered(reply)
             rights.require_prefix(self.api, self._prefix)
         return [Entry(pair.key, pair.value or b"") for pair in pairs]
 
@@ -105,39 +120,28 @@ class Queries:
         self._api = api
         self._live: weakref.WeakValueDictionary[Target, Query] = weakref.WeakValueDictionary()
         self._newest: Query | None = None  # kept from its first read until it is followed
+        self._filtered: set[Target] = set()
+
+    def read(self, targets: Sequence[Target]) -> list[Batch]:
+        queries = [self[target] for target in targets]
+        replies = self._api.send_all([query.full(CONSISTENT) for query in queries])
+        pairs = zip(queries, replies, strict=True)
+        return [query.batch(reply, consistent=True) for query, reply in pairs]
+
+    def probe(self, targets: Sequence[Target]) -> list[int]:
+        replies = self._api.send_all([self[target].probe() for target in targets])
+        return [self._api.index(reply) for reply in replies]
 
     def __getitem__(self, target: Target) -> Query:
         query = self._live.get(target)
         if query is None:
             query = self._live[target] = self._newest = (
-                PrefixQuery(self._api, target.prefix)
+                PrefixQuery(self._api, target, self._filtered)
                 if isinstance(target, Prefix)
-                else ServiceQuery(self._api, target.name)
+                else ServiceQuery(self._api, target, self._filtered)
             )
         return query
 
 
-class BlockingQueries(Stream):
-    def __init__(self, query: Query, index: int, wait: float) -> None:
-        self._wait = wait
-        self._query = query
-        self._index = index
-        self._connection: HttpConnection | None = None
-        self._closed = False
-
-    def __iter__(self) -> Iterator[Batch]:
-        query, pool = self._query, self._query.api.pool
-        connection = self._connection = pool.take(new=True)
-        try:
-            while not self._closed:
-                params = [*query.params, ("index", self._index), ("wait", f"{self._wait:.3f}s")]
-                batch = query.batch(query.send(params, connection, wait=self._wait * 17 / 16))
-                self._index = batch.revision
-                yield batch
-        finally:
-            pool.give_back(connection, reusable=False)
-
-    def close(self) -> None:
-        self._closed = True
-        if self._connection is not None:
-            self._connection.interrupt()
+def _is_filtered(reply: Reply) -> bool:
+    return reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true"

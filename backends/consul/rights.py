@@ -2,9 +2,15 @@
 
 import msgspec
 
-from discovery.backend import AccessDenied
+from discovery.backend import AccessDenied, Key
 
 from .api import CONSISTENT, Api
+
+READ_RIGHT = "service:write on its services, and node:read"  # to read one's own registrations
+
+
+def write_right(key: Key) -> str:
+    return f"service:write on {key[0]!r}"
 
 
 def require_service(api: Api, name: str) -> None:

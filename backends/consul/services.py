@@ -1,8 +1,10 @@
 """Instances as Consul's services, in both directions."""
 
+import collections
 import re
 import sys
 from collections.abc import Iterable
+from typing import TypeVar
 from urllib.parse import quote, unquote
 
 import msgspec
@@ -46,6 +48,10 @@ class Check(msgspec.Struct, rename="pascal", gc=False):
     service_id: str = msgspec.field(name="ServiceID", default="")
 
 
+class LocalCheck(Check, rename="pascal", gc=False):
+    notes: str = ""
+
+
 class Node(msgspec.Struct, rename="pascal", gc=False):
     node: str
     address: str = ""
@@ -57,6 +63,8 @@ class Health(msgspec.Struct, rename="pascal", gc=False):
     service: AgentService
     checks: list[Check] | None = None
 
+
+C = TypeVar("C", bound=Check)
 
 _decode_health = msgspec.json.Decoder(Health).decode
 _needs_no_quoting = re.compile(r"[A-Za-z0-9_.:-]+").fullmatch
@@ -107,6 +115,16 @@ def _own_instance(
         return instance, int(meta[META_PREFIX + "incarnation"])
     except (KeyError, ValueError):
         return None
+
+
+def with_checks(
+    services: Iterable[AgentService], checks: Iterable[C]
+) -> list[tuple[Record, dict[str, C]]]:
+    """This library's records, each with its own checks by their ids."""
+    by_service: dict[str, dict[str, C]] = collections.defaultdict(dict)
+    for check in checks:
+        by_service[check.service_id][check.check_id] = check
+    return [(record, by_service[each.id]) for each in services if (record := own_record(each))]
 
 
 def is_critical(checks: Iterable[Check]) -> bool:

@@ -5,75 +5,96 @@ socket does not wake a thread that is reading from it; only `shutdown` does.
 """
 
 import contextlib
-import http.client
-import io
+import math
 import selectors
 import socket
 import ssl
 import threading
 import time
 import weakref
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-from discovery.backend import Endpoint, Refused
+from discovery.backend import Endpoint
 from discovery.toolkit import Process, at_fork
 
-MAX_IDLE = 2  # an agent allows 200 connections per client address, for all processes together
-MAX_REPLY_SECONDS = 60.0
+from .wire import Message, Reply, ReplyReader, TooSlow, encode
 
-
-class Reply(NamedTuple):
-    code: int
-    headers: http.client.HTTPMessage
-    body: bytes
+MAX_IDLE = 10  # an agent allows 200 connections per client address, for all processes together
 
 
 class HttpConnection:
-    """One keep-alive connection, for one request at a time."""
+    """One keep-alive connection, for one thread at a time."""
 
     def __init__(self, pool: "ConnectionPool") -> None:
         self._endpoint = pool.endpoint
         self._tls = pool.tls
         self._server_name = pool.server_name or pool.endpoint.host
-        self._max_bytes = pool.max_bytes
+        self._pool = pool
+        self._reader: ReplyReader | None = None
         self._lock = threading.RLock()
         self._socket: socket.socket | None = None
         self._interrupted = False
         self._process = Process()
         _connections.add(self)
 
-    def request(
-        self,
-        method: str,
-        url: str,
-        headers: Mapping[str, str],
-        body: bytes | None,
-        timeout: float,
-        wait: float = 0.0,
-    ) -> Reply:
-        """The server may stay silent for `wait` + `timeout` at first, and then for `timeout`."""
+    @property
+    def is_receiving(self) -> bool:
+        """Whether the reply to the latest request has begun to arrive."""
+        return self._reader is not None and self._reader.has_begun
+
+    def close_if_hung_up(self) -> None:
+        """The next request then dials again."""
+        if self._socket is not None and not self._process.inherited and _has_hung_up(self._socket):
+            self.close()
+
+    def exchange(self, messages: Sequence[Message], timeout: float, wait: float) -> list[Reply]:
+        """Send all requests at once, and then read their replies, which takes one round trip.
+
+        Each must be safe to repeat. If the other side closes the connection after some replies,
+        as a proxy may, the rest are sent again on a new one.
+        """
+        replies: list[Reply] = []
         try:
             if self._process.inherited:
                 raise ConnectionAbortedError("the connection belongs to the parent process")
-            # Only a plain request redials silently. A blocking query must fail, because the
-            # watch has to audit after each reconnect.
-            if self._socket is not None and not wait and _has_hung_up(self._socket):
-                self.close()
-            sock = self._socket or self._dial(timeout)
-            sock.settimeout(timeout)
-            host = "localhost" if self._endpoint.transport == "unix" else self._endpoint.host
-            client = http.client.HTTPConnection(host, self._endpoint.port or 80)
-            client.sock = _Exchange(sock, timeout, wait)
-            client.request(method, url, body, dict(headers))
-            with client.getresponse() as response:
-                reply = Reply(response.status, response.headers, self._body(response))
-                if response.will_close:
+            while (done := len(replies)) < len(messages):
+                try:
+                    self._pipeline(messages[done:], replies, timeout, wait)
+                except TooSlow:
+                    self._pool.note_slow()
                     self.close()
-                return reply
+                except ConnectionError:
+                    if len(replies) == done:
+                        raise
+                    self.close()
+            return replies
         except BaseException:
             self.close()
             raise
+
+    def _pipeline(
+        self, messages: Sequence[Message], replies: list[Reply], timeout: float, wait: float
+    ) -> None:
+        self._reader, compress = None, self._pool.is_slow
+        sock = self._socket or self._dial(timeout)
+        sock.settimeout(timeout)
+        host = "localhost" if self._endpoint.transport == "unix" else self._endpoint.host
+        # Compressing costs the server CPU, so it is asked for only on a link that has been slow.
+        asked = (
+            each._replace(headers={**each.headers, "Accept-Encoding": "gzip"})
+            if compress and each.may_be_long
+            else each
+            for each in messages
+        )
+        sock.sendall(b"".join(encode(each, host, self._endpoint.port or 80) for each in asked))
+        reader = self._reader = ReplyReader(sock, timeout, self._pool.max_bytes)
+        for message in messages:
+            patience = timeout / 2 if message.may_be_long and not compress else math.inf
+            replies.append(reader.read(message.method, wait, patience))
+            if reader.will_close:
+                self.close()
+                return
 
     def interrupt(self) -> None:
         """Fail the request that is under way, and every later one."""
@@ -90,20 +111,6 @@ class HttpConnection:
         """Close a forked child's descriptor. A shutdown would end the parent's connection too."""
         if self._socket is not None:
             self._socket.close()
-
-    def _body(self, response: http.client.HTTPResponse) -> bytes:
-        body = io.BytesIO()  # it grows in place and is not copied at the end, as a join would be
-        while (response.length or 0) + body.tell() <= self._max_bytes:
-            if not body.write(response.read(2**16)):
-                break
-        if (response.length or 0) + body.tell() > self._max_bytes:
-            raise Refused(
-                f"the reply of Consul at {self._endpoint} is endless, or over"
-                f" max_bytes={self._max_bytes}: check any proxy in between, or raise that"
-            )
-        if response.length:
-            raise http.client.IncompleteRead(b"")
-        return body.getvalue()
 
     def _set_socket(self, sock: socket.socket | None) -> None:
         with self._lock:
@@ -153,37 +160,10 @@ _connections: "weakref.WeakSet[HttpConnection]" = weakref.WeakSet()
 at_fork(after_in_child=_close_inherited)
 
 
-class _Exchange(io.RawIOBase):
-    """A stand-in socket for `http.client` that puts a deadline on the whole reply."""
-
-    def __init__(self, sock: socket.socket, timeout: float, wait: float) -> None:
-        self.sendall = sock.sendall
-        self._socket = sock
-        self._timeout = timeout
-        self._silence = wait + timeout
-        self._deadline = time.monotonic() + wait + min(timeout * 6, max(timeout, MAX_REPLY_SECONDS))
-
-    def makefile(self, mode: str) -> "io.BufferedReader[_Exchange]":
-        return io.BufferedReader(self, 65536)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        remaining = self._deadline - time.monotonic()
-        if remaining <= 0:
-            raise TimeoutError("the reply does not end")
-        self._socket.settimeout(min(self._silence, remaining))
-        self._silence = self._timeout
-        return self._socket.recv_into(buffer)
-
-    def close(self) -> None:
-        """The socket belongs to the connection."""
-
-
 def _has_hung_up(sock: socket.socket) -> bool:
     """An idle connection becomes readable only when the other side has closed it."""
-    with selectors.DefaultSelector() as selector:
+    # Unlike the default selector, these need no descriptor of their own.
+    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
         selector.register(sock, selectors.EVENT_READ)
         return bool(selector.select(0))
 
@@ -197,36 +177,50 @@ class ConnectionPool:
         tls: ssl.SSLContext | None,
         server_name: str | None,
         max_bytes: int,
+        linger: float,
     ) -> None:
+        """A connection that has been idle for `linger` seconds is closed."""
+        self.is_slow = False
+        self._linger = linger
         self.endpoint = endpoint
         self.tls = tls
         self.server_name = server_name
         self.max_bytes = max_bytes
         self._lock = threading.RLock()
-        self._idle: list[HttpConnection] = []
+        self._idle: dict[HttpConnection, float] = {}  # since when, the oldest first
         self._busy: set[HttpConnection] = set()
         self._closed = False
 
-    def take(self, *, new: bool = False) -> HttpConnection:
+    def note_slow(self) -> None:
+        self.is_slow = True
+
+    def take(self) -> HttpConnection:
         with self._lock:
-            connection = self._idle.pop() if self._idle and not new else HttpConnection(self)
+            connection = self._idle.popitem()[0] if self._idle else HttpConnection(self)
             self._busy.add(connection)
             if self._closed:
                 connection.interrupt()
-            return connection
+        connection.close_if_hung_up()
+        return connection
 
     def give_back(self, connection: HttpConnection, *, reusable: bool = True) -> None:
+        now = time.monotonic()
         with self._lock:
             self._busy.discard(connection)
+            spare = [each for each, since in self._idle.items() if now - since > self._linger]
+            for each in spare:
+                del self._idle[each]
             if reusable and not self._closed and len(self._idle) < MAX_IDLE:
-                self._idle.append(connection)
-                return
-        connection.close()
+                self._idle[connection] = now
+            else:
+                spare.append(connection)
+        for each in spare:
+            each.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            idle, busy, self._idle = self._idle, list(self._busy), []
+            idle, busy, self._idle = self._idle, list(self._busy), {}
         for connection in idle:
             connection.close()
         for connection in busy:

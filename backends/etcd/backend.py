@@ -21,6 +21,7 @@ from .channel import Channel, Login
 from .connection import EtcdConnection
 from .keys import to_bytes
 from .members import MemberPoller
+from .pages import Pager, Setbacks
 
 _VARIABLES = {"ca_file": "ETCDCTL_CACERT", "cert_file": "ETCDCTL_CERT", "key_file": "ETCDCTL_KEY"}
 _SKIP_VERIFY = "ETCDCTL_INSECURE_SKIP_TLS_VERIFY"
@@ -48,12 +49,13 @@ class EtcdBackend(Backend):
         self._login = _login(url.username, url.password)
         self._layout = Layout(settings)
         self._misses: dict[int, int] = {}
+        self._setbacks: Setbacks = {}
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        channel = Channel(endpoint, self.settings.timeout, self._login, self._tls)
-        return EtcdConnection(
-            channel, self._layout, self.settings, MemberPoller(channel, self._misses)
-        )
+        channel = Channel(endpoint, self.settings, self._login, self._tls)
+        members = MemberPoller(channel, self._misses)
+        pager = Pager(channel, self.settings, self._setbacks)
+        return EtcdConnection(channel, self._layout, self.settings, members, pager)
 
     def check(self, subject: Target | Record) -> None:
         super().check(subject)

@@ -5,20 +5,23 @@ resumes, and spins while the server is down.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import attrs
 import grpc
-from etcd3 import etcdrpc
 
-from discovery.backend import AccessDenied, Endpoint, Unavailable
+from discovery.backend import AccessDenied, Endpoint, Settings, Unavailable
 from discovery.toolkit import Process
 
 from ..tls import Tls
+from . import startup
 from .errors import from_rpc, is_bad_token
 from .forking import ActiveCall, fork_barrier
 from .greenlets import adapt_to_gevent, reserve_gevent_thread
+from .internals import free_cancelled, start_half_open
+from .messages import etcdrpc
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -28,7 +31,6 @@ _OPTIONS = (
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 200),  # backing off is the core's job
     ("grpc.max_reconnect_backoff_ms", 200),
-    ("grpc.max_receive_message_length", -1),  # backlogs and pages exceed the default of 4 MiB
     ("SingleThreadedUnaryStream", 1),  # a stream is read by its watch thread, and by no other
 )
 
@@ -47,6 +49,8 @@ _REPLIES = {
     "Watch/Watch": etcdrpc.WatchResponse,
 }
 
+REPLY_SLACK = 4 * 2**20  # beyond max_bytes, for what is not a watch's values
+
 # Makes a member without a quorum fail requests and end watches, instead of falling silent.
 _HAS_LEADER = ("hasleader", "true")
 
@@ -62,25 +66,35 @@ class Login:
 
 
 class Channel:
-    def __init__(self, endpoint: Endpoint, timeout: float, login: Login | None, tls: Tls) -> None:
+    def __init__(
+        self, endpoint: Endpoint, settings: Settings, login: Login | None, tls: Tls
+    ) -> None:
         adapt_to_gevent()
         self.endpoint = endpoint
-        self._timeout = timeout
+        self._settings = settings
+        self._timeout = settings.timeout
         self._login = login
         self._tls = tls
         self._token: str | None = None
-        self._closed = False
+        self._closed = self._is_proxy = False
         self._process = Process()
         target = f"dns:///{endpoint}"  # without "dns:", a host called "unix" would be a scheme
+        # gRPC refuses a longer reply from its first bytes, before it has taken any memory.
+        longest = min(settings.max_bytes + REPLY_SLACK, 2**31 - 1)
+        options: list[tuple[str, object]] = [
+            *_OPTIONS,
+            ("grpc.max_receive_message_length", longest),
+        ]
+        pems = tls.pems() if endpoint.transport == "https" else None
+        if pems and tls.server_name:
+            options.append(("grpc.ssl_target_name_override", tls.server_name))
+        startup.opening(self)
         with fork_barrier.inside(lambda: None):
-            if endpoint.transport == "https":
-                name = (
-                    [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-                )
-                credentials = grpc.ssl_channel_credentials(*tls.pems())
-                self._grpc = grpc.secure_channel(target, credentials, [*_OPTIONS, *name])
+            if pems:
+                credentials = grpc.ssl_channel_credentials(*pems)
+                self._grpc = grpc.secure_channel(target, credentials, options)
             else:
-                self._grpc = grpc.insecure_channel(target, _OPTIONS)
+                self._grpc = grpc.insecure_channel(target, options)
 
     def call(
         self,
@@ -107,13 +121,12 @@ class Channel:
 
     @contextlib.contextmanager
     def stream(self, method: str, request: Any, timeout: float | None = None) -> Iterator[Any]:
-        """Start a call without waiting for it, and give the iterator of its replies.
-
-        Its sending side is closed at once, so gRPC needs no thread for it.
-        """
-        start = self._grpc.unary_stream(
+        """Start a call without waiting for it, and give the iterator of its replies."""
+        start: Any = self._grpc.unary_stream(
             f"/etcdserverpb.{method}", type(request).SerializeToString, _REPLIES[method].FromString
         )
+        if method in ("Watch/Watch", "Lease/LeaseKeepAlive"):
+            start = functools.partial(start_half_open, start)
         metadata = self._metadata(needs_leader=True)
         with self._inside() as active, reserve_gevent_thread():
             call: Any = start(request, timeout=timeout, metadata=metadata)
@@ -127,10 +140,25 @@ class Channel:
                 raise PausedForFork from None
             finally:
                 call.cancel()
-                # grpcio frees a single-threaded call, and the socket under it, only when all its
-                # events are read. It has no public way to read those after a cancellation.
-                while hasattr(call, "_consume_next_event") and call._state.due:  # noqa: SLF001
-                    call._consume_next_event()  # noqa: SLF001
+                free_cancelled(call)
+
+    def keep_alive(self, lease: int) -> int:
+        """Renew a lease, and return its TTL.
+
+        The proxy needs the sending side open until it has answered. A member must not get that,
+        because the call then ends by a cancellation, which its metrics count as a failure.
+        """
+        method, request = "Lease/LeaseKeepAlive", etcdrpc.LeaseKeepAliveRequest(ID=lease)
+        if not self._is_proxy:
+            try:
+                if (reply := self.call(method, request)) is not None:
+                    return int(reply.TTL)
+            except Unavailable as error:
+                if "context canceled" not in str(error):
+                    raise
+            self._is_proxy = True
+        with self.translating(""), self.stream(method, request, self._timeout) as replies:
+            return int(next(replies).TTL)
 
     def ping(self, timeout: float | None = None) -> int:
         """The revision by a quorum, or 0 if the quorum answered but the user may not read."""
@@ -144,7 +172,7 @@ class Channel:
 
     def to_member(self, endpoint: Endpoint) -> "Channel":
         """A channel to another member. Its address is not from the URL, so it gets no password."""
-        return Channel(endpoint, self._timeout, None, self._tls)
+        return Channel(endpoint, self._settings, None, self._tls)
 
     def forget_bad_token(self, complaint: str) -> bool:
         """Drop the token if the server rejected it, and return whether a new login may help.
@@ -182,6 +210,7 @@ class Channel:
 
     def _abort(self) -> None:
         self._closed = True
+        startup.closing(self)
         self._grpc.close()
 
     def _send(self, method: str, request: Any, metadata: Metadata, timeout: float) -> Any:

@@ -1,14 +1,11 @@
 """The backend interface in etcd's requests."""
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from etcd3 import etcdrpc
-
 from discovery.backend import (
+    AccessDenied,
     Batch,
     Connection,
     Key,
@@ -27,24 +24,26 @@ from discovery.backend import (
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
 from .members import MemberPoller
-from .records import Records
+from .messages import etcdrpc
+from .pages import Pager, read_right
+from .records import OPERATIONS_PER_TXN, Records
 from .stream import EtcdStream
 from .versions import caveats
-
-# Parsing a page holds the GIL, and its buffers stay resident, so pages should be small. But for
-# each page the server counts all the keys that are left, so there should be few.
-FIRST_PAGE = 100
-MIN_PAGE = 2_000
-PAGES = 10
-MAX_PAGE_BYTES = 4 * 2**20
 
 
 class EtcdConnection(Connection):
     has_one_revision = True
+    proof_batch = write_batch = OPERATIONS_PER_TXN
 
     def __init__(
-        self, channel: Channel, layout: Layout, settings: Settings, members: MemberPoller
+        self,
+        channel: Channel,
+        layout: Layout,
+        settings: Settings,
+        members: MemberPoller,
+        pager: Pager,
     ) -> None:
+        self._pager = pager
         self._members = members
         self._channel = channel
         self._layout = layout
@@ -56,7 +55,7 @@ class EtcdConnection(Connection):
 
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
         decode = self._layout.decoder(target)
-        revision, rows = self._scan(self._layout.prefix(target), revision, values=values)
+        revision, rows = self._pager.scan(self._layout.prefix(target), revision, values=values)
         entries = [
             decode(to_text(kv.key), kv.value if values else None, kv.mod_revision)
             for kv in paced(rows)
@@ -69,26 +68,34 @@ class EtcdConnection(Connection):
 
     def probe(self, target: Target) -> int:
         # Every linearizable reply has the store's revision, so ask about one key only.
-        prefix = self._layout.prefix(target)
-        reply = self._range(prefix, key=key_range(prefix)[0], count_only=True)
+        start, _ = key_range(self._layout.prefix(target))
+        reply = self._range(target, etcdrpc.RangeRequest(key=start, count_only=True))
         return int(reply.header.revision)
 
     def confirm(self, target: Target, position: Position) -> int | None:
-        # A put shows as a key that passes the filter. A delete shows in the count, which
-        # ignores the filter.
-        prefix = self._layout.prefix(target)
-        start, end = key_range(prefix)
-        reply = self._range(
-            prefix,
-            key=start,
-            range_end=end,
-            min_mod_revision=position.revision + 1,
-            limit=1,
-            keys_only=True,
-        )
-        revision = int(reply.header.revision)
-        same = not reply.kvs and reply.count == position.size and revision >= position.revision
-        return revision if same else None
+        reply = self._range(target, self._if_unchanged(target, position))
+        return _confirmed(reply, reply.header.revision, position)
+
+    def confirm_many(self, held: Sequence[tuple[Target, Position]]) -> list[int | None]:
+        if len(held) == 1:  # also where etcd refuses transactions
+            return [self.confirm(*held[0])]
+        reads = [{"request_range": self._if_unchanged(*each)} for each in held]
+        reply = self._channel.call("KV/Txn", etcdrpc.TxnRequest(success=reads), "read permission")
+        return [
+            _confirmed(each.response_range, reply.header.revision, position)
+            for each, (_, position) in zip(reply.responses, held, strict=True)
+        ]
+
+    def registry_id(self, timeout: float) -> str | None:
+        request = etcdrpc.MemberListRequest()
+        try:
+            reply = self._channel.call(
+                "Cluster/MemberList", request, timeout=timeout, needs_leader=False
+            )
+        except AccessDenied:  # some releases show it to root only, but any reply has the id
+            lease = etcdrpc.LeaseTimeToLiveRequest(ID=1)
+            reply = self._channel.call("Lease/LeaseTimeToLive", lease, timeout=timeout)
+        return f"the etcd cluster {id:x}" if (id := reply.header.cluster_id) else None
 
     def members(self, timeout: float) -> Roster:
         return self._members.poll(timeout)
@@ -109,8 +116,7 @@ class EtcdConnection(Connection):
         return f"{self._channel.call('Lease/LeaseGrant', request).ID:x}"
 
     def renew_session(self, session: str) -> None:
-        request = etcdrpc.LeaseKeepAliveRequest(ID=int(session, 16))
-        if self._channel.call("Lease/LeaseKeepAlive", request).TTL <= 0:
+        if self._channel.keep_alive(int(session, 16)) <= 0:
             raise SessionExpired(f"etcd at {self._channel.endpoint} has no lease {session}")
 
     def close_session(self, session: str) -> None:
@@ -123,50 +129,50 @@ class EtcdConnection(Connection):
         return self._records.listings(keys)
 
     def all_listings(self) -> dict[Key, Listing]:
-        _, rows = self._scan(self._layout.root, 0, values=True)
+        _, rows = self._pager.scan(self._layout.root, 0, values=True)
         return self._records.decode(list(rows))
 
     def attached(self, session: str) -> Collection[Key]:
         return self._records.attached(int(session, 16))
 
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
+        return self.publish_many([(record, replacing)], session)[0]
+
+    def publish_many(
+        self, writes: Sequence[tuple[Record, Listing | None]], session: str | None
+    ) -> list[bool]:
         assert session is not None
-        return self._records.publish(
-            record, int(session, 16), replacing.version if replacing else 0
-        )
+        return self._records.publish(writes, int(session, 16))
 
     def withdraw(self, key: Key, listing: Listing) -> None:
-        self._records.withdraw(key, listing.version)
+        self.withdraw_many({key: listing})
+
+    def withdraw_many(self, listings: Mapping[Key, Listing]) -> None:
+        self._records.withdraw(listings)
 
     def close(self) -> None:
         self._channel.close()
         self._members.close()
 
-    def _scan(self, prefix: str, revision: int, *, values: bool) -> tuple[int, Iterator[Any]]:
-        """The rows under a prefix, and their revision: the given one, or for 0 the latest."""
-        start, end = key_range(prefix)
-        read = functools.partial(self._range, prefix, range_end=end, keys_only=not values)
-        first = read(key=start, revision=revision, limit=FIRST_PAGE)
-        revision = revision or first.header.revision
-        pages = self._pages(prefix, first, functools.partial(read, revision=revision))
-        return revision, itertools.chain.from_iterable(page.kvs for page in pages)
+    def _if_unchanged(self, target: Target, position: Position) -> Any:
+        # A put shows as a key that passes the filter. A delete shows in the count, which
+        # ignores the filter.
+        start, end = key_range(self._layout.prefix(target))
+        return etcdrpc.RangeRequest(
+            key=start,
+            range_end=end,
+            min_mod_revision=position.revision + 1,
+            limit=1,
+            keys_only=True,
+        )
 
-    def _pages(self, prefix: str, page: Any, read: Callable[..., Any]) -> Iterator[Any]:
-        """The first page, and then each further one."""
-        size, total = 0, page.count
-        while True:
-            size += (page_size := page.ByteSize())
-            self._settings.check_size(f"the prefix {prefix!r}", entries=total, size=size)
-            yield page
-            if not page.more or not page.kvs:
-                return
-            fitting = MAX_PAGE_BYTES * len(page.kvs) // page_size
-            limit = max(1, min(fitting, max(MIN_PAGE, total // PAGES)))
-            page = read(key=page.kvs[-1].key + b"\0", limit=limit)
-
-    def _range(self, prefix: str, **fields: object) -> Any:
-        right = f"read permission on the prefix {prefix!r}"
-        return self._channel.call("KV/Range", etcdrpc.RangeRequest(**fields), right)
+    def _range(self, target: Target, request: Any) -> Any:
+        return self._channel.call("KV/Range", request, read_right(self._layout.prefix(target)))
 
     def _write(self, method: str, request: Any, key: str) -> None:
         self._channel.call(method, request, f"write permission on the key {key!r}")
+
+
+def _confirmed(reply: Any, revision: int, position: Position) -> int | None:
+    same = not reply.kvs and reply.count == position.size and revision >= position.revision
+    return revision if same else None

@@ -18,10 +18,10 @@ class NoLeader(Unavailable):
     """The member answers, but has lost its quorum."""
 
 
+_LATE = "did not answer in time"
+
 # A refused watch has only a text, and etcd's status codes vary by version, so match the text.
 _BAD_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
-# The proxy ends a stream whose sending side is closed. Keeping it open costs a thread per watch.
-_PROXY = "If this is `etcd grpc-proxy`, which cannot be used, connect to the members themselves."
 _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("has been compacted", HistoryGone, "Reading it again."),
     ("is a future revision", HistoryGone, "The cluster was wiped or restored. Reading it again."),
@@ -32,6 +32,7 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("database space exceeded", Refused, "Compact, defragment and disarm the NOSPACE alarm."),
     ("request is too large", Refused, "Store less, or raise --max-request-bytes."),
     ("received message larger than max", Refused, "Store less, or raise --max-request-bytes."),
+    ("Received message larger than max", Refused, "Watch less, or raise max_bytes."),
     ("too many operations", Refused, "Raise --max-txn-ops."),
     ("too many requests", Overloaded, "Backing off."),
     ("Hostname Verification", Unavailable, "Check server_name, or the certificate's ca_file."),
@@ -41,13 +42,17 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("request timed out", Unavailable, "The member is overloaded, or losing its quorum."),
     ("not supported for learner", Unavailable, "Take the learner out of the URL."),
     ("corrupt cluster", Unavailable, "See `etcdctl alarm list`."),
-    ("context canceled", Unavailable, _PROXY),
+    ("Too many open files", Unavailable, "Check this process's limit on descriptors."),
     *((phrase, Unavailable, "Logging in again.") for phrase in _BAD_TOKEN),
 )
 
 
 def is_bad_token(text: str) -> bool:
     return any(phrase in text for phrase in _BAD_TOKEN)
+
+
+def is_timeout(error: Unavailable) -> bool:
+    return _LATE in str(error)
 
 
 def from_text(text: str, endpoint: Endpoint, right: str) -> DiscoveryError:
@@ -62,7 +67,5 @@ def from_text(text: str, endpoint: Endpoint, right: str) -> DiscoveryError:
 
 def from_rpc(error: grpc.RpcError, endpoint: Endpoint, right: str) -> DiscoveryError:
     if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unavailable(
-            f"etcd at {endpoint} did not answer in time. It may be frozen, cut off or overloaded."
-        )
+        return Unavailable(f"etcd at {endpoint} {_LATE}. It may be frozen, cut off or overloaded.")
     return from_text(error.details() or error.code().name, endpoint, right)

@@ -3,12 +3,17 @@
 gRPC prepares for a fork only if no thread is inside it, and a watch always is. Left alone, about
 one child in three aborts. So before a fork all calls are made to leave, and streams start again
 afterwards from where they were.
+
+In the child, gRPC starts its threads again at once. `subprocess` then closes every descriptor, and
+a thread that only now comes to poll aborts the child. So the child waits until they all sleep.
 """
 
 import contextlib
 import logging
+import os
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from discovery.toolkit import Process, at_fork
 
@@ -16,6 +21,7 @@ log = logging.getLogger("discovery")
 
 FINISH_WITHIN = 0.25  # for a healthy server's reply
 LEAVE_WITHIN = 0.5
+SETTLE_WITHIN = 0.25
 
 
 class ActiveCall:
@@ -77,6 +83,11 @@ class ForkBarrier:
         self._forks.pop()
 
     def after_fork_in_child(self) -> None:
+        if self._process is not None:
+            _wait_for_other_threads_to_sleep()
+        self._reset()
+
+    def _reset(self) -> None:
         self._calls, self._forks, self._process = set(), [], None
 
     def _enter_process(self) -> None:
@@ -86,8 +97,19 @@ class ForkBarrier:
                 " gRPC may hang or abort. Under uWSGI, use --lazy-apps, or read from no watcher"
                 " while the app is imported."
             )
-            self.after_fork_in_child()
+            self._reset()
         self._process = Process()
+
+
+def _wait_for_other_threads_to_sleep() -> None:
+    """This needs Linux's /proc. It does not sleep itself, since that would run other greenlets."""
+    deadline, calm = time.monotonic() + SETTLE_WITHIN, 0
+    with contextlib.suppress(OSError):
+        while calm < 3 and time.monotonic() < deadline:
+            stats = (Path(task, "stat").read_bytes() for task in Path("/proc/self/task").iterdir())
+            awake = sum(stat.rpartition(b")")[2].split()[0] != b"S" for stat in stats)
+            calm = calm + 1 if awake <= 1 else 0
+            os.sched_yield()
 
 
 fork_barrier = ForkBarrier()

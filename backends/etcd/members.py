@@ -7,7 +7,6 @@ import threading
 from typing import Any
 
 import grpc
-from etcd3 import etcdrpc
 
 from discovery import Member
 from discovery.backend import (
@@ -21,6 +20,7 @@ from discovery.backend import (
 
 from .channel import Channel
 from .errors import NoLeader, from_rpc, is_bad_token
+from .messages import etcdrpc
 
 MISSES_FOR_DEAD = 2  # so that one slow answer does not mark a member as dead
 

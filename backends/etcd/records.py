@@ -1,16 +1,17 @@
 """Registered records as etcd keys on a lease."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
-
-from etcd3 import etcdrpc
 
 from discovery.backend import Key, Layout, Listing, Record, Refused, decode_record, encode_record
 
 from .channel import Channel
 from .keys import to_bytes, to_text
+from .messages import etcdrpc
 
 OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
+
+Operation = tuple[int, dict[str, Any]]  # the version that the key must have, and what to do then
 
 
 class Records:
@@ -51,21 +52,52 @@ class Records:
         paths = map(to_text, self._channel.call("Lease/LeaseTimeToLive", request).keys)
         return [self._layout.key(path) for path in paths if path.startswith(self._layout.root)]
 
-    def publish(self, record: Record, lease: int, version: int) -> bool:
-        put = {"key": self._path(record.key), "value": encode_record(record), "lease": lease}
-        return self._if_unchanged(record.key, version, {"request_put": put})
+    def publish(self, writes: Sequence[tuple[Record, Listing | None]], lease: int) -> list[bool]:
+        operations = {}
+        for record, replacing in writes:
+            put = {"key": self._path(record.key), "value": encode_record(record), "lease": lease}
+            operations[record.key] = replacing.version if replacing else 0, {"request_put": put}
+        written = self._where_unchanged(operations)
+        return [record.key in written for record, _ in writes]
 
-    def withdraw(self, key: Key, version: int) -> None:
-        delete = etcdrpc.DeleteRangeRequest(key=self._path(key))
+    def withdraw(self, listings: Mapping[Key, Listing]) -> None:
+        deletes = {key: etcdrpc.DeleteRangeRequest(key=self._path(key)) for key in listings}
         try:
-            self._if_unchanged(key, version, {"request_delete_range": delete})
-        except Refused:  # etcd is out of space, so nobody can have replaced the record
-            self._channel.call("KV/DeleteRange", delete, self._right([key]))
+            self._where_unchanged(
+                {k: (listings[k].version, {"request_delete_range": deletes[k]}) for k in listings}
+            )
+        except Refused:
+            for key, delete in deletes.items():
+                if len(deletes) > 1:
+                    self.withdraw({key: listings[key]})
+                else:  # etcd is out of space, so nobody can have replaced the record
+                    self._channel.call("KV/DeleteRange", delete, self._right([key]))
 
-    def _if_unchanged(self, key: Key, version: int, operation: dict[str, Any]) -> bool:
-        same = {"key": self._path(key), "target": "MOD", "result": "EQUAL", "mod_revision": version}
-        request = etcdrpc.TxnRequest(compare=[same], success=[operation])
-        return bool(self._channel.call("KV/Txn", request, self._right([key])).succeeded)
+    def _where_unchanged(self, operations: Mapping[Key, Operation]) -> Collection[Key]:
+        """Apply each whose key is still at its version, and return those keys.
+
+        One transaction has them all. If it fails, it says which have changed, and the rest are
+        sent again. Nested transactions could do it at once, but etcd has not always checked their
+        rights.
+        """
+        while operations:
+            request = etcdrpc.TxnRequest()
+            for key, (version, operation) in operations.items():
+                path = self._path(key)
+                request.compare.add(key=path, target="MOD", result="EQUAL", mod_revision=version)
+                request.success.add(**operation)
+                request.failure.add(request_range={"key": path, "keys_only": True})
+            reply = self._channel.call("KV/Txn", request, self._right(operations))
+            if reply.succeeded:
+                break
+            rows = (each.response_range.kvs for each in reply.responses)
+            unchanged = {
+                key: operations[key]
+                for key, found in zip(operations, rows, strict=True)
+                if operations[key][0] == (found[0].mod_revision if found else 0)
+            }
+            operations = unchanged if len(unchanged) < len(operations) else {}
+        return operations.keys()
 
     def _path(self, key: Key) -> bytes:
         return to_bytes(self._layout.path(key))

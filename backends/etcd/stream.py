@@ -4,13 +4,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from etcd3 import etcdrpc
-
 from discovery.backend import Batch, Entry, HistoryGone, Stream, paced
 
 from .channel import Channel, PausedForFork
 from .errors import from_text
 from .keys import key_range, to_text
+from .messages import etcdrpc
+from .pages import read_right
 
 _DELETE = 1
 
@@ -26,7 +26,7 @@ class EtcdStream(Stream):
         self._channel = channel
         self._decode = decode
         self._revision = revision
-        self._right = f"read permission on the prefix {prefix!r}"
+        self._right = read_right(prefix)
         self._start, self._end = key_range(prefix)
         self._call: Any = None
         self._closed = False

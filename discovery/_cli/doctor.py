@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import click
 
 from discovery import AccessDenied, Client, DiscoveryError, Refused
-from discovery.backend import Capability, Connection, Prefix, Service, Target
+from discovery.backend import Capability, Connection, Malformed, Prefix, Service, Target
 
 from .options import json_option, url_option
 from .output import Output
@@ -26,10 +26,11 @@ def doctor(
 ) -> None:
     """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
     backend, output, failed = Client(url).backend, Output(as_json), False
-    targets: list[Target] = [*map(Service, services), *map(Prefix, prefixes)]
+    targets: list[Target] = [*(Service(name.strip()) for name in services), *map(Prefix, prefixes)]
     for target in targets:
         backend.check(target)
     has_sessions = Capability.SESSIONS in backend.capabilities
+    registries: list[str] = []
     for endpoint in backend.endpoints:
         findings: list[Finding] = []
         try:
@@ -38,6 +39,8 @@ def doctor(
                 secure = "with TLS" if endpoint.transport == "https" else "without TLS"
                 detail = f"reached {secure}, and it has a quorum" if has_sessions else "it answers"
                 findings.append(("connection", "ok", detail))
+                if len(backend.endpoints) > 1:
+                    findings += _same_registry(connection, backend.settings.timeout, registries)
                 findings += _examine(connection, targets, has_sessions)
         except DiscoveryError as error:
             findings.append(("connection", "failed", str(error)))
@@ -46,6 +49,14 @@ def doctor(
             output.line(f"{endpoint}  {result:7}  {check}: {detail}", fields, _COLOURS[result])
             failed |= result == "failed"
     sys.exit(failed)
+
+
+def _same_registry(connection: Connection, timeout: float, seen: list[str]) -> Iterator[Finding]:
+    if found := connection.registry_id(timeout):
+        seen.append(found)
+        if found != seen[0]:
+            detail = f"it belongs to {found}, but an earlier endpoint to {seen[0]}: name only one's"
+            yield "registry", "failed", detail
 
 
 def _examine(
@@ -66,7 +77,10 @@ def _examine(
     for target in targets:
 
         def read(target: Target = target) -> tuple[str, str]:
-            return "ok", f"{len(connection.read(target).entries)} entries"
+            values = [entry.value for entry in connection.read(target).entries]
+            if bad := [value.reason for value in values if isinstance(value, Malformed)]:
+                return "warning", f"{len(values)} entries, {len(bad)} of them unusable: {bad[0]}"
+            return "ok", f"{len(values)} entries"
 
         yield _try(str(target), read, if_refused="failed")
 

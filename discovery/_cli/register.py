@@ -12,6 +12,8 @@ from discovery.toolkit import split_address
 from .options import Seconds, log_to_stderr, ttl_option, url_option
 from .supervise import Supervisor
 
+log = logging.getLogger("discovery")
+
 DRAIN = 2.0
 
 
@@ -67,6 +69,8 @@ def register(
     health_check = _check(check or f"tcp://{instance.address}")
     with Client(url, ttl=ttl) as client:
         client.backend.check(Record(instance, 0))  # bad input must not start the command
+        if client.backend.settings.url.backend == "memory":
+            log.warning("memory:// ends with this process, and no other can see what it holds")
         supervisor = Supervisor(command)  # forks, so it comes before the first thread
         registration = client.register(instance, health_check)
         default = DRAIN if command else 0.0

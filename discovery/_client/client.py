@@ -4,6 +4,7 @@ import atexit
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from .._connection import Session, load_backend
@@ -19,6 +20,7 @@ from .._model import (
     Target,
     Unavailable,
     check_name,
+    check_service_name,
     parse_seconds,
 )
 from .._registration import Check, Registrar, Registration, RegistrationManager
@@ -26,7 +28,7 @@ from .._routing import ServiceWatcher
 from .._threads import PerProcess
 from .._watch import Watcher
 from ..backend import Backend, Capability, Connection
-from .runtime import Runtime
+from .runtime import Runtime, warn_of_unclosed_clients
 
 W = TypeVar("W", bound=Watcher[Any])
 
@@ -63,9 +65,9 @@ class Client:
         self,
         url: str | None = None,
         *,
-        ttl: float | str | None = None,
-        audit_interval: float | str | None = None,
-        ready_timeout: float | str | None = None,
+        ttl: float | str | timedelta | None = None,
+        audit_interval: float | str | timedelta | None = None,
+        ready_timeout: float | str | timedelta | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         **options: object,
     ) -> None:
@@ -81,6 +83,7 @@ class Client:
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
         _open[self] = self._runtime
+        warn_of_unclosed_clients(backend)
 
     @property
     def backend(self) -> Backend:
@@ -104,7 +107,7 @@ class Client:
 
     def watch_service(self, name: str) -> ServiceWatcher:
         """The instances of a service. The same name gives the same watcher."""
-        return self._watcher(ServiceWatcher, Service(check_name(name)))
+        return self._watcher(ServiceWatcher, Service(check_service_name(name)))
 
     def watch_prefix(self, prefix: str) -> Watcher[bytes]:
         """The keys that start with `prefix`, in full, and their values."""

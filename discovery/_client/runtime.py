@@ -1,12 +1,45 @@
 """A client's threads and connections in one process."""
 
+import logging
 import threading
+import weakref
 
-from .._connection import Failover, Heartbeat
+from .._connection import Failback, Failover, Heartbeat, IdentityGuard
 from .._registration import RegistrationManager
-from .._threads import CallbackPool, Scheduler, StepThread, now
+from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, now
 from .._watch import JOIN_TIMEOUT, WatchManager
 from ..backend import Backend
+
+log = logging.getLogger("discovery")
+
+MAX_CLOSE = 0.9  # of the second that is promised
+MANY_CLIENTS = 10
+
+# A runtime's threads keep it alive after the application has dropped its client.
+_runtimes: "PerProcess[weakref.WeakKeyDictionary[Runtime, Backend]]" = PerProcess(
+    lambda parent: weakref.WeakKeyDictionary()
+)
+_warned = threading.Lock()  # taken once, and never released
+
+
+def warn_of_unclosed_clients(backend: Backend) -> None:
+    """Warn, once in a process, if many clients of this registry are running already."""
+    runtimes = _runtimes.get()
+    if len(runtimes) < MANY_CLIENTS or _warned.locked():
+        return
+    alive = (runtime for reference in runtimes.keyrefs() if (runtime := reference()))
+    running = [
+        runtimes[each] for each in alive if each.heartbeat.thread.started and not each.closed
+    ]
+    count = sum(other.identity() == backend.identity() for other in running)
+    if count >= MANY_CLIENTS and _warned.acquire(blocking=False):
+        log.warning(
+            "%d clients of one registry are running in this process, each with threads of its own."
+            " Is a Client made for each request, and never closed? Make one and share it.",
+            count,
+            stack_info=True,
+            stacklevel=3,
+        )
 
 
 class Runtime:
@@ -18,10 +51,23 @@ class Runtime:
         """For the client's table of watchers. It is here so that a forked child gets a new one."""
         self._scheduler = scheduler = Scheduler()
         self._pool = pool = CallbackPool(scheduler)
-        self.failover = Failover(backend)
+        self.identity: IdentityGuard = IdentityGuard(
+            backend, scheduler, pool, parent.identity if parent else None
+        )
+
+        def new_failover() -> Failover:
+            return Failback(backend, self.identity.admit, scheduler, pool).failover
+
+        self.failover = new_failover()
         self.heartbeat = Heartbeat(backend, self.failover, scheduler, pool, self._registry_answered)
-        self.watches = WatchManager(backend, self.failover, self.heartbeat, scheduler, pool)
-        self.registrations = RegistrationManager(backend, self.heartbeat, scheduler, pool)
+        self.watches = WatchManager(
+            backend, self.failover, new_failover, self.heartbeat, scheduler, pool
+        )
+        # A failover of its own, so that a watch's error does not move records to another agent.
+        self.registrations = RegistrationManager(
+            backend, new_failover(), self.heartbeat, scheduler, pool
+        )
+        _runtimes.get()[self] = backend
         if parent:
             self.heartbeat.notifier.inherit(parent.heartbeat.notifier)
             if parent.closed:
@@ -29,13 +75,13 @@ class Runtime:
 
     def close(self, *, deregister: bool) -> None:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
-        watches = self.watches.close()
+        started, watches = now(), self.watches.close()
         deadline = self.registrations.close(deregister=deregister)
         self.heartbeat.thread.stop()
         self.heartbeat.thread.join(deadline)
         self.halt()
         self.heartbeat.notifier.check()
-        deadline = now() + JOIN_TIMEOUT
+        deadline = min(now() + JOIN_TIMEOUT, started + MAX_CLOSE)
         for thread in self._threads + [watch.loop.thread for watch in watches]:
             thread.join(deadline)
         self._pool.join(deadline)
@@ -44,6 +90,7 @@ class Runtime:
         """Cut every connection and stop, without telling the registry."""
         self.closed = True
         self.failover.close()
+        self.identity.close()
         self.registrations.reconciler.failover.close()
         for thread in self._threads:
             thread.stop()
@@ -53,7 +100,7 @@ class Runtime:
         return [
             self.registrations.reconciler.thread,
             self.heartbeat.thread,
-            self.watches.checker.thread,
+            *self.watches.checker.threads,
             self._scheduler.thread,
         ]
 

@@ -1,8 +1,10 @@
-"""Reaching a registry: loading its backend, failover between its endpoints, and the session."""
+"""Reaching a registry: loading its backend, choosing among its endpoints, and the session."""
 
+from .failback import Failback
 from .failover import Failover, Link
 from .heartbeat import Heartbeat
+from .identity import IdentityGuard
 from .loader import load_backend
 from .session import Session
 
-__all__ = ["Failover", "Heartbeat", "Link", "Session", "load_backend"]
+__all__ = ["Failback", "Failover", "Heartbeat", "IdentityGuard", "Link", "Session", "load_backend"]

@@ -2,21 +2,38 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
-
-import attrs
+from collections.abc import Callable, Iterator
 
 from .._model import Closed, DiscoveryError, Endpoint, Overloaded, Unavailable
 from .._threads import Process
 from ..backend import Backend, Connection
 
+Admission = Callable[["Link", float], None]
+"""Gets a new link and a timeout. It raises `Unavailable` if the link must not be used."""
 
-@attrs.frozen(eq=False)
+
 class Link:
     """A connection, and the endpoint that it leads to."""
 
-    endpoint: Endpoint
-    connection: Connection
+    def __init__(self, endpoint: Endpoint, connection: Connection) -> None:
+        self.endpoint = endpoint
+        self.connection = connection
+        self._admitting = threading.RLock()
+        self._admitted = False
+        self._refusal: str | None = None
+
+    def admit(self, admission: Admission, timeout: float) -> None:
+        """Run the admission once. Threads that come meanwhile share its outcome."""
+        with self._admitting:
+            if self._refusal:
+                raise Unavailable(self._refusal)
+            if not self._admitted:
+                try:
+                    admission(self, timeout)
+                except Unavailable as error:
+                    self._refusal = str(error)
+                    raise
+                self._admitted = True
 
 
 class Failover:
@@ -27,24 +44,41 @@ class Failover:
     watch's error does not cut off the others.
     """
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        admission: Admission = lambda link, timeout: None,
+        on_move: Callable[[], None] = lambda: None,
+    ) -> None:
         self.endpoints = backend.endpoints
+        self.closed = False
         self._backend = backend
+        self._admission = admission
+        self._on_move = on_move
         self._lock = threading.RLock()
         self._index = 0
+        self._has_returned = False
         self._current: Link | None = None
         self._users: dict[Link, int] = {}  # of each open link
-        self._closed = False
         self._process = Process()
 
     def __len__(self) -> int:
         return len(self.endpoints)
 
+    @property
+    def preferred(self) -> tuple[Endpoint, ...]:
+        """The endpoints that the URL names before the current one."""
+        return self.endpoints[: self._index]
+
     @contextlib.contextmanager
-    def use(self) -> Iterator[Link]:
-        """The shared link. If the block raises `Unavailable`, the next endpoint becomes current."""
+    def use(self, timeout: float | None = None) -> Iterator[Link]:
+        """The shared link. If the block raises `Unavailable`, the next endpoint becomes current.
+
+        `timeout` is for the admission of a new link, if the usual one is too long.
+        """
         link = self._acquire()
         try:
+            link.admit(self._admission, timeout or self._backend.settings.timeout)
             yield link
         except Exception as error:
             # Keep the connection to an overloaded endpoint if there is no other. It may be at its
@@ -65,6 +99,7 @@ class Failover:
             link = self._connect(endpoint)
             self._users[link] += 1
         try:
+            link.admit(self._admission, self._backend.settings.timeout)
             yield link
         finally:
             self._release(link)
@@ -72,14 +107,36 @@ class Failover:
     def move_on(self, link: Link) -> None:
         """Leave the endpoint of a link that is in use, unless someone else has left it already."""
         with self._lock:
-            if link is self._current:
-                self._current = None
-                self._index = (self._index + 1) % len(self)
+            if link is not self._current:
+                return
+            self._current, self._has_returned = None, False
+            self._index = (self._index + 1) % len(self)
+            # The next connection is made before this one closes. gRPC shuts down with its last
+            # channel, and aborts the process if it cannot start again for lack of descriptors.
+            with contextlib.suppress(Exception):  # the next user tries again, and reports it
+                self._current = self._connect(self.endpoints[self._index])
+        self._on_move()
+
+    def return_to(self, link: Link) -> None:
+        """Make a direct link the shared one, if its endpoint is preferred to the current one."""
+        with self._lock:
+            if self.closed or link.endpoint not in self.preferred:
+                return
+            old, self._current, self._has_returned = self._current, link, True
+            self._index = self.endpoints.index(link.endpoint)
+            if old is None:
+                return
+            self._users[old] += 1
+        self._release(old)
+
+    def has_better_than(self, link: Link) -> bool:
+        """Whether a long-time user of this link should let go of it, and take the current one."""
+        return self._has_returned and self.endpoints.index(link.endpoint) > self._index
 
     def close(self) -> None:
         """Interrupt every request that is under way, and refuse new ones."""
         with self._lock:
-            self._closed, self._current = True, None
+            self.closed, self._current = True, None
             links, self._users = self._users, {}
         for link in links:
             link.connection.close()
@@ -94,7 +151,7 @@ class Failover:
             return self._current
 
     def _connect(self, endpoint: Endpoint) -> Link:
-        if self._closed:
+        if self.closed:
             raise Closed("the client is closed: make a new one")
         link = Link(endpoint, self._backend.connect(endpoint))
         self._users[link] = 0

@@ -12,7 +12,9 @@ from .._model import (
     Refused,
     SessionExpired,
     SessionStatus,
+    State,
     as_discovery_error,
+    overdue,
     state_of,
 )
 from .._threads import MAX_DELAY, CallbackPool, Scheduler, StateNotifier, StepThread, jitter, now
@@ -42,6 +44,7 @@ class Heartbeat:
         self._backend = backend
         self._settings = settings = backend.settings
         self._failover = failover
+        self._scheduler = scheduler
         self._on_answer = on_answer
         self._answered_at = -math.inf
         self._expirations = 0
@@ -54,15 +57,20 @@ class Heartbeat:
             "the session", self.status, settings.ttl, scheduler, pool, threading.Condition()
         )
 
+    def start(self) -> None:
+        """Raises `Unavailable`, and starts nothing, if not even the scheduler gets a thread."""
+        self._scheduler.thread.start()
+        if shortage := self._scheduler.launch(self.thread):
+            self.error = shortage
+
     def status(self) -> SessionStatus:
         # Consul keeps a session for up to twice its TTL, so the client judges by its own clock.
         age = now() - self._answered_at
+        state = state_of(age, self._settings.ttl, known=age < math.inf, closed=self.thread.stopped)
         return SessionStatus(
-            state=state_of(
-                age, self._settings.ttl, known=age < math.inf, closed=self.thread.stopped
-            ),
+            state=state,
             age=age,
-            last_error=self.error,
+            last_error=self.error or (overdue("heartbeat", age) if state is State.STALE else None),
             id=self.session,
             expirations=self._expirations,
         )
@@ -120,6 +128,11 @@ class Heartbeat:
                 log.warning("the session expired; opening a new one")
                 self.session = None
                 self._expirations += 1
+            except AccessDenied as error:
+                # Newer etcd releases deny it over any one key on the lease. The records that are
+                # still allowed move to a new lease before this one runs out.
+                log.warning("the session may not be renewed; opening a new one: %s", error)
+                self.session = None
         if self.session is None and now() >= self._ask_again_at:
             self.session, self._refusal = connection.open_session(), None
 

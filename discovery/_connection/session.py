@@ -1,8 +1,9 @@
 """The application's view of the session."""
 
+import contextlib
 from collections.abc import Callable
 
-from .._model import SessionStatus, check_callable
+from .._model import SessionStatus, Unavailable, check_callable
 from .._threads import Subscription
 from .heartbeat import Heartbeat
 
@@ -20,16 +21,14 @@ class Session:
 
     @property
     def status(self) -> SessionStatus:
-        return self._started().status()
+        with contextlib.suppress(Unavailable):  # the next use tries again
+            self._heartbeat().start()
+        return self._heartbeat().status()
 
     def subscribe(self, listener: Callable[[SessionStatus], object]) -> Subscription:
         """Call `listener` with the status now, and whenever its state changes."""
         check_callable(listener, "a listener")
-        token = object()
-        self._started().notifier.add(token, listener)
+        token, heartbeat = object(), self._heartbeat()
+        heartbeat.start()
+        heartbeat.notifier.add(token, listener)
         return Subscription(lambda: self._heartbeat().notifier.remove(token))
-
-    def _started(self) -> Heartbeat:
-        heartbeat = self._heartbeat()
-        heartbeat.thread.start()
-        return heartbeat

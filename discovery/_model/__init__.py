@@ -16,14 +16,23 @@ from .errors import (
     SessionExpired,
     StaleSnapshot,
     Unavailable,
+    WatchRefused,
     as_discovery_error,
     explain,
+    overdue,
 )
 from .exports import export
-from .instance import Instance, check_meta, check_name, check_tags, decoded_instance
+from .instance import (
+    Instance,
+    check_meta,
+    check_name,
+    check_service_name,
+    check_tags,
+    decoded_instance,
+)
 from .layout import Layout
 from .member import Member, Roster
-from .pacing import paced
+from .pacing import batches, paced
 from .records import Key, Malformed, Record, covers, decode_record, encode_record
 from .settings import Settings, resolve_settings
 from .snapshot import Change, Snapshot, V, difference, edit, replace
@@ -68,10 +77,13 @@ __all__ = [
     "Target",
     "Unavailable",
     "V",
+    "WatchRefused",
     "as_discovery_error",
+    "batches",
     "check_callable",
     "check_meta",
     "check_name",
+    "check_service_name",
     "check_tags",
     "covers",
     "decode_record",
@@ -82,6 +94,7 @@ __all__ = [
     "explain",
     "export",
     "join_address",
+    "overdue",
     "paced",
     "parse_count",
     "parse_endpoints",

@@ -1,20 +1,34 @@
 """Validation of arguments, which may come from code or, as text, from a settings file."""
 
+import datetime
 import inspect
 import math
+import re
 
 from .errors import ConfigError
 
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(ms|s|m|h|d) ?"
+
 
 def parse_seconds(name: str, value: object, minimum: float = 0.0) -> float:
-    """Read a duration from a number or a string. A `ConfigError` mentions `name`."""
+    """Read a duration from a number, a `timedelta`, or text such as `2.5` or `1m30s`.
+
+    A `ConfigError` mentions `name`.
+    """
     try:
-        number = float(value)  # type: ignore[arg-type]
+        if isinstance(value, datetime.timedelta):
+            number = value.total_seconds()
+        elif isinstance(value, str) and re.fullmatch(f"(?:{_PART})+", value.strip()):
+            number = sum(float(amount) * _UNITS[unit] for amount, unit in re.findall(_PART, value))
+        else:
+            number = float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
         number = math.nan
     if isinstance(value, bool) or not minimum <= number <= 86400 * 365:
         raise ConfigError(
-            f"{name} must be a number of seconds, at least {minimum:g}, not {value!r}"
+            f"{name} must be a number of seconds, at least {minimum:g}, not {value!r}."
+            " It may have a unit, as in 500ms, 5s or 1m30s."
         )
     return number
 

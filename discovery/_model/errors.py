@@ -33,6 +33,10 @@ class Refused(DiscoveryError):
     """The registry works but will not do this: it is out of space, or a limit is exceeded."""
 
 
+class WatchRefused(NotReady, Refused):
+    """The first sync was refused, such as for being over a limit, so waiting would not help."""
+
+
 class Unavailable(DiscoveryError):
     """The endpoint gave no usable answer in time. Another one may."""
 
@@ -56,6 +60,14 @@ class SessionExpired(DiscoveryError):
 def explain(error: BaseException | None) -> str:
     """The reason to give for a wait that timed out: the last error, if there was one."""
     return str(error) if error else "the registry has not answered yet"
+
+
+def overdue(what: str, age: float) -> Unavailable:
+    """Why something is STALE although no request has failed."""
+    return Unavailable(
+        f"no {what} has been completed for {age:.1f} s, though none has failed. The registry or"
+        " the link to it is slow, or this process was paused or is short of CPU."
+    )
 
 
 def as_discovery_error(error: Exception) -> DiscoveryError:

@@ -35,10 +35,15 @@ class _Meta(dict[str, str]):
 _NO_META = _Meta()
 
 
-def check_name(value: object, what: str = "a service name") -> str:
+def check_name(value: object, what: str) -> str:
     if not isinstance(value, str) or not value:
         raise ConfigError(f"{what} must be a non-empty string, not {value!r}")
     return value
+
+
+def check_service_name(name: str) -> str:
+    """Space around it is dropped. It comes from settings files, and nobody can see it."""
+    return check_name(name.strip() if isinstance(name, str) else name, "a service name")
 
 
 def check_tags(tags: Iterable[str]) -> tuple[str, ...]:
@@ -68,10 +73,6 @@ def _draining(draining: bool) -> bool:
     return draining
 
 
-def _name(name: str) -> str:
-    return check_name(name)
-
-
 def _id(id: str) -> str:
     return check_name(id, "an instance's id")
 
@@ -84,7 +85,7 @@ class Instance:
     A `draining` instance is listed, but never selected.
     """
 
-    name: str = attrs.field(converter=_name)
+    name: str = attrs.field(converter=check_service_name)
     host: str = attrs.field(converter=check_host)
     port: int = attrs.field(converter=check_port)
     id: str = attrs.field(

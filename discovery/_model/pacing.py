@@ -1,4 +1,4 @@
-"""Letting request threads run during a long loop."""
+"""Taking long work in parts, and letting request threads run in between."""
 
 import itertools
 import time
@@ -9,6 +9,10 @@ T = TypeVar("T")
 
 STRIDE = 250  # items between pauses: about a millisecond of decoding
 MAX_PAUSED = 0.25  # seconds in one loop, so that busy threads cannot starve a resync
+
+
+def batches(items: list[T], size: int) -> Iterator[list[T]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def paced(items: Iterable[T]) -> Iterable[T]:

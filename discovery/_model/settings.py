@@ -4,7 +4,7 @@ import difflib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 
@@ -12,6 +12,10 @@ from .arguments import check_callable, parse_count, parse_seconds
 from .errors import ConfigError, Refused
 from .instance import Instance
 from .url import Url
+
+T = TypeVar("T")
+
+_ALIASES = {"dc": "datacenter", "ns": "namespace"}  # as in Consul's own URLs
 
 
 def _folder(name: str, value: object) -> str | None:
@@ -81,11 +85,19 @@ def resolve_settings(
 ) -> Settings:
     """Merge the URL's options with the arguments, which win. None means "not given"."""
     known = sorted({*_COMMON, *declared})
+    url = attrs.evolve(url, query=_unaliased(url.query, known))
+    arguments = _unaliased(arguments, known)
     for name in (*url.query, *arguments):
         if name not in known and (name in url.query or arguments[name] is not None):
             close = difflib.get_close_matches(name.lower(), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
             raise ConfigError(f"{url.backend}:// has no option {name!r}. {hint}")
+    for name in url.query:
+        if other := next((each for each in known if each in url.swallowed.get(name, ())), None):
+            raise ConfigError(
+                f"in the registry URL, {other}= has become a part of {name}: separate options with"
+                " '&', or percent-encode the value"
+            )
     given: dict[str, Any] = dict(url.query)
     given.update((name, value) for name, value in arguments.items() if value is not None)
     return Settings(
@@ -93,6 +105,16 @@ def resolve_settings(
         options={name: _text(name, given[name]) for name in declared if name in given},
         **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
     )
+
+
+def _unaliased(given: Mapping[str, T], known: Collection[str]) -> dict[str, T]:
+    options = dict(given)
+    for alias, name in _ALIASES.items():
+        if name in known and alias not in known and (value := options.pop(alias, None)) is not None:
+            if options.get(name) not in (None, value):
+                raise ConfigError(f"{alias} and {name} are the same option: give only one")
+            options[name] = value
+    return options
 
 
 def _text(name: str, value: object) -> str:

@@ -33,7 +33,7 @@ class Status:
     age: float
     """Seconds since the snapshot was last known to be current; infinite before the first sync."""
     last_error: DiscoveryError | None
-    """What went wrong since the snapshot was last proven current."""
+    """What went wrong since the snapshot was last proven current. Never None when STALE."""
     endpoint: str | None
     """The server that the watch uses, or tried last."""
     revision: int

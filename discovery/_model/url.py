@@ -1,7 +1,7 @@
 """Registry URLs: `backend[+transport]://[user:password@]host[:port][,host...][?option=value]`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from urllib.parse import unquote
 
 import attrs
@@ -10,6 +10,7 @@ from .address import join_address, split_address
 from .errors import ConfigError
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9_.-]*)(?:\+([A-Za-z]+))?://")
+_OPTION = re.compile(r"[?;,# ]([a-z_]+)=")
 
 
 @attrs.frozen
@@ -32,6 +33,8 @@ class Url:
     username: str | None
     password: str | None = attrs.field(repr=False)
     query: Mapping[str, str] = attrs.field(repr=False)
+    swallowed: Mapping[str, Collection[str]] = attrs.field(factory=dict, repr=False, eq=False)
+    """For each option, what looks like the names of other options inside its value."""
 
 
 def parse_url(text: str) -> Url:
@@ -56,13 +59,15 @@ def parse_url(text: str) -> Url:
         login, hosts = login[inner.end() :], inner.group() + hosts
     username, colon, password = login.partition(":")
     pairs = (pair.partition("=") for pair in query.split("&") if pair.strip())
+    options = {unquote(name).strip().lower(): value.strip() for name, _, value in pairs}
     return Url(
         backend=scheme[1].lower(),
         transport=scheme[2] and scheme[2].lower(),
         hosts=hosts if hosts.strip(" ,/") else "",
         username=unquote(username) if at else None,
         password=unquote(password) if colon else None,
-        query={unquote(name).strip().lower(): unquote(value) for name, _, value in pairs},
+        query={name: unquote(value) for name, value in options.items()},
+        swallowed={name: _OPTION.findall(value.lower()) for name, value in options.items()},
     )
 
 

@@ -2,12 +2,24 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import threading
 import weakref
 
+import attrs
+
 from .._connection import Failover, Link
-from .._model import AccessDenied, DiscoveryError, Endpoint, Key, Refused, Unavailable
+from .._model import (
+    AccessDenied,
+    DiscoveryError,
+    Endpoint,
+    Key,
+    Refused,
+    SessionExpired,
+    Unavailable,
+    batches,
+)
 from .._threads import CallbackPool, Scheduler, now
 from ..backend import AgentConnection
 from .desired import DesiredState
@@ -42,11 +54,26 @@ class AgentPublisher:
 
     # The current agent
 
-    def heartbeat(self, link: Link, agent: AgentConnection, step: Step) -> bool:
-        assert step.wanted
-        self._desired.note_write(step.record, link.endpoint)
-        agent.heartbeat(step.wanted)
-        return True
+    def heartbeat(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+        steps = [step for step in steps if step.record.instance]  # a close need not wait for these
+        records = []
+        for step in steps:
+            assert step.wanted
+            self._desired.note_write(step.record, link.endpoint, step.wanted)
+            records.append(step.wanted)
+        known = agent.heartbeat_many(records)
+        if lost := [step.record for step, kept in zip(steps, known, strict=True) if not kept]:
+            error = SessionExpired(f"the agent at {link.endpoint} has lost it")
+            self._desired.fail(lost, error, hidden=True)
+        return list(itertools.compress(steps, known))
+
+    def evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
+        """One address may lead to several agents, so a copy can be on any node of the catalog."""
+        written = (step.record.written for step in steps if step.wanted is None)
+        if records := [record for record in written if record]:
+            with contextlib.suppress(DiscoveryError):  # they still expire
+                agent.evict_many(records, everywhere=True)
+                self._desired.note_answer()
 
     def confirm(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
         """Return the steps whose outcome other clients can see."""
@@ -69,18 +96,23 @@ class AgentPublisher:
         for step in steps:
             seen, standing_by = catalog.get(step.record.key), step.action is Action.STAND_BY
             expected = step.listing.record if step.listing and standing_by else step.wanted
-            if seen is None or seen.record != expected:
+            if seen and seen.record and expected and seen.record.incarnation > expected.incarnation:
+                visible.append(
+                    attrs.evolve(step, action=Action.STAND_BY)
+                )  # such as on another host
+            elif seen is None or seen.record != expected:
                 self._missing_from_catalog(agent, step)
             elif not seen.alive:
                 reason = f"the agent at {link.endpoint} has it, but its node is not healthy"
                 self._desired.fail([step.record], DiscoveryError(reason), hidden=True)
             else:
                 self._republish_at.pop(step.record, None)
-                # Other agents' copies go only now that this one is visible, so there is no gap.
-                if step.wanted and step.record.written_to - {link.endpoint}:
-                    with contextlib.suppress(AccessDenied, Refused):  # they still expire
-                        agent.evict(step.wanted)
                 visible.append(step)
+        # Other agents' copies go only now that this one is visible, so there is no gap.
+        moved = [each.wanted for each in visible if each.record.written_to - {link.endpoint}]
+        if moved:
+            with contextlib.suppress(AccessDenied, Refused):  # they still expire
+                agent.evict_many([record for record in moved if record], everywhere=False)
         return visible
 
     def _missing_from_catalog(self, agent: AgentConnection, step: Step) -> None:
@@ -113,7 +145,7 @@ class AgentPublisher:
 
     def _scan(self, endpoint: Endpoint, ownership: Ownership) -> None:
         with contextlib.suppress(DiscoveryError), self._failover.direct(endpoint) as link:
-            ownership.inherit(link.connection.all_listings(), endpoint, now())
+            ownership.inherit(link.connection.all_listings(), endpoint, now(), first=True)
 
     def _remove_other_copies(self, here: Endpoint, record: DesiredRecord) -> None:
         """Have a record's copies taken off the other agents, as soon as those answer."""
@@ -142,9 +174,14 @@ class AgentPublisher:
             return
         with self._failover.direct(endpoint) as link:
             listings = link.connection.listings(records)
-            for key, record in records.items():
-                current = self._desired.get(key)
-                moved_back = current is not None and endpoint in current.written_to
-                if record.owns(listings.get(key)) and not moved_back:
-                    link.connection.withdraw(key, listings[key])
-                del leftovers[key]
+            for keys in batches(list(records), link.connection.write_batch):
+                owned = [key for key in keys if records[key].owns(listings.get(key))]
+                link.connection.withdraw_many(
+                    {key: listings[key] for key in owned if not self._moved_back(key, endpoint)}
+                )
+                for key in keys:
+                    del leftovers[key]
+
+    def _moved_back(self, key: Key, endpoint: Endpoint) -> bool:
+        current = self._desired.get(key)
+        return current is not None and endpoint in current.written_to

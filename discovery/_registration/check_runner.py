@@ -52,6 +52,7 @@ class CheckRunner:
         self._on_verdict = on_verdict
         self._lock = threading.Lock()
         self._overdue_at: float | None = None
+        self._queued_at: float | None = None
 
     @property
     def healthy(self) -> bool | None:
@@ -62,12 +63,15 @@ class CheckRunner:
         self._thresholds.adjust(check.rise, check.fall)
 
     def start(self) -> None:
+        self._queued_at = now()
         self._pool.submit(self._run)
+        self._scheduler.after(self._check.timeout, self._count_unstarted)
 
     def stop(self) -> None:
         self._stopped = True
 
     def _run(self) -> None:
+        self._queued_at = None
         if self._stopped:
             return
         overdue_at = self._overdue_at = now() + self._check.timeout
@@ -93,6 +97,13 @@ class CheckRunner:
             self._scheduler.after(self._overdue_at - now(), self._count_overdue)
         if overdue:
             self._note(f"it did not finish within {self._check.timeout:g} s")
+
+    def _count_unstarted(self) -> None:
+        """A check that gets no thread fails like one that hangs, since nothing is known then."""
+        if (queued_at := self._queued_at) is not None and not self._stopped:
+            self._scheduler.after(self._check.timeout, self._count_unstarted)
+            if (shortage := self._pool.shortage) and now() - queued_at >= self._check.timeout:
+                self._note(str(shortage))
 
     def _note(self, failure: str | None) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable, Collection
 
 from .._model import (
@@ -17,7 +18,7 @@ from .._model import (
 from .._threads import CallbackPool, Scheduler, now
 from .check import Check
 from .check_runner import CheckRunner
-from .record import DesiredRecord
+from .record import DesiredRecord, outranking
 
 log = logging.getLogger("discovery")
 
@@ -87,7 +88,7 @@ class DesiredState:
                 self._add(record)
             if record.owner == found.owner and not record.inherited:
                 record.inherited = True
-                self.note_write(record, endpoint)
+                self.note_write(record, endpoint, found)
                 self.mark_dirty(record)
 
     def want_absent(self, key: Key, incarnation: int, owner: str) -> None:
@@ -152,9 +153,23 @@ class DesiredState:
     def note_answer(self) -> None:
         self._answered_at = now()
 
-    def note_write(self, record: DesiredRecord, endpoint: Endpoint) -> None:
+    def note_write(self, record: DesiredRecord, endpoint: Endpoint, written: Record) -> None:
         with self.changed:
             record.written_to |= {endpoint}
+            record.written = written
+
+    def note_listing(self, record: DesiredRecord, found: Record | None) -> None:
+        """The first one may show that the clock has stepped back. An owner sees to that itself."""
+        with self.changed:
+            if not record.was_listed and record.owner is None and not record.written_to:
+                record.incarnation = outranking(record.incarnation, [found], time.time_ns())
+            record.was_listed = True
+
+    def renumber(self, owner: str, incarnation: int) -> None:
+        with self.changed:
+            for record in self.owned_by(owner):
+                record.incarnation = max(record.incarnation, incarnation)
+                self.mark_dirty(record)
 
     def take_other_copies(self, record: DesiredRecord, here: Endpoint) -> frozenset[Endpoint]:
         """Return and forget the endpoints beside `here` that may hold a copy."""
@@ -171,6 +186,8 @@ class DesiredState:
             news = record.error or (record.confirmed, record.superseded) != (held, superseded)
             record.confirmed, record.confirmed_at = held, at
             record.superseded, record.error = superseded, None
+            if held is None:
+                record.written = None
             if held is None and record.instance is None and self.get(record.key) is record:
                 del self._records[record.key]
             self.changed.notify_all()
@@ -196,7 +213,7 @@ class DesiredState:
     def _add(self, record: DesiredRecord) -> None:
         # A closed record with this key may not be withdrawn yet. The new one must own that copy.
         if closed := self._records.get(record.key):
-            record.written_to = closed.written_to
+            record.written_to, record.written = closed.written_to, closed.written
             ownerless = closed.owner is record.owner is None
             record.incarnation = (
                 closed.incarnation if ownerless else max(closed.incarnation, record.incarnation)

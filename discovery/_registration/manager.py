@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable, Collection
 
-from .._connection import Heartbeat
-from .._model import Closed, ConfigError, Instance, Record
+from .._connection import Failover, Heartbeat
+from .._model import Closed, ConfigError, Instance, Record, Unavailable
 from .._threads import CallbackPool, Process, Scheduler
 from ..backend import Backend
 from .check import Check, as_check
@@ -14,13 +14,19 @@ from .reconciler import Reconciler
 from .record import DesiredRecord
 
 CLOSE_TIMEOUT = 0.6  # how long a close waits for a registry that does not answer
+CLOSE_EXTENSION = 0.25  # how much longer it waits for one that does
 
 
 class RegistrationManager:
     """Checks what the application asks for, and starts the threads that carry it out."""
 
     def __init__(
-        self, backend: Backend, heartbeat: Heartbeat, scheduler: Scheduler, pool: CallbackPool
+        self,
+        backend: Backend,
+        failover: Failover,
+        heartbeat: Heartbeat,
+        scheduler: Scheduler,
+        pool: CallbackPool,
     ) -> None:
         self.settings = backend.settings
         self.process = Process()
@@ -28,6 +34,7 @@ class RegistrationManager:
         self._ownerships: dict[str, Ownership] = {}
         self.reconciler = Reconciler(
             backend,
+            failover,
             self.desired,
             lambda: list(self._ownerships.values()),
             heartbeat,
@@ -36,6 +43,7 @@ class RegistrationManager:
         )
         self._backend = backend
         self._heartbeat = heartbeat
+        self._scheduler = scheduler
         self._closed = False
 
     def declare(
@@ -46,15 +54,18 @@ class RegistrationManager:
     ) -> DesiredRecord:
         if not isinstance(instance, Instance):
             raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
-        if ownership:
-            wanted = Record(instance, ownership.incarnation, ownership.owner)
-        else:
-            wanted = Record(instance, time.time_ns())
         check = as_check(check)
-        self._backend.check(wanted)
-        with self.desired.changed:
-            self._start(ownership)
-            return self.desired.declare(wanted, check)
+        with self.desired.changed:  # an owner's incarnation may change until it is held
+            if ownership:
+                wanted = Record(instance, ownership.incarnation, ownership.owner)
+            else:
+                wanted = Record(instance, time.time_ns())
+            self._backend.check(wanted)
+            shortage = self._start(ownership)
+            record = self.desired.declare(wanted, check)
+            if shortage:
+                self.desired.fail([record], shortage, hidden=False)
+            return record
 
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
         def checked(instance: Instance) -> Instance:
@@ -68,7 +79,7 @@ class RegistrationManager:
         """Close them, and wait for the registry. Return the deadline of that wait."""
         self.desired.close(records)
         silence = 0.0 if self.reconciler.thread.stopped else CLOSE_TIMEOUT
-        return self.desired.await_withdrawal(records, silence, limit=self.settings.ttl)
+        return self.desired.await_withdrawal(records, silence, limit=CLOSE_EXTENSION)
 
     def open_ownership(self, owner: str, probation: float) -> Ownership:
         with self.desired.changed:
@@ -102,13 +113,14 @@ class RegistrationManager:
             records = self.desired.all()
         return self.withdraw(records)
 
-    def _start(self, ownership: Ownership | None) -> None:
+    def _start(self, ownership: Ownership | None) -> Unavailable | None:
+        """Return why the reconciler's thread has to wait, if it does."""
         if self._closed or (ownership and ownership.closed):
             raise Closed(
                 f"the {'client' if self._closed else 'registrar'} is closed: make a new one"
             )
-        self._heartbeat.thread.start()
-        self.reconciler.thread.start()
+        self._heartbeat.start()
+        return self._scheduler.launch(self.reconciler.thread)
 
     def _wake(self) -> None:
         self.reconciler.thread.wake()

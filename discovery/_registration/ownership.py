@@ -8,7 +8,7 @@ from .._model import Endpoint, Key, Record, Settings, covers
 from .._threads import jitter
 from ..backend import Listing
 from .desired import DesiredState
-from .record import DesiredRecord
+from .record import DesiredRecord, outranking
 
 log = logging.getLogger("discovery")
 
@@ -31,6 +31,7 @@ class Ownership:
         self._desired = desired
         self._settings = settings
         self._deregistered: set[Key] = set()
+        self._has_scanned = False
 
     def on_probation(self, now: float) -> bool:
         return now < self._probation_ends_at
@@ -65,12 +66,13 @@ class Ownership:
             return staying
 
     def scanned(self, listings: dict[Key, Listing], endpoint: Endpoint, now: float) -> bool:
-        """Act on what a scan has found. Return whether this began the probation."""
+        """Act on what a scan has found. Return whether it was the first."""
         with self._desired.changed:
-            if first := self._probation_ends_at == math.inf:
+            first, self._has_scanned = not self._has_scanned, True
+            if self._probation_ends_at == math.inf:
                 self._probation_ends_at = now + self._probation
+            self.inherit(listings, endpoint, now, first=first)
             if self.on_probation(now):
-                self.inherit(listings, endpoint, now)
                 self.scan_at = min(now + self._settings.period, self._probation_ends_at)
             elif not self.closed:
                 self._sweep(listings)
@@ -80,14 +82,35 @@ class Ownership:
     def scan_refused(self, now: float) -> None:
         self.scan_at = now + self._settings.audit_interval
 
-    def inherit(self, listings: dict[Key, Listing], endpoint: Endpoint, now: float) -> None:
-        """During the probation, keep the live records of earlier processes alive."""
+    def inherit(
+        self, listings: dict[Key, Listing], endpoint: Endpoint, now: float, *, first: bool
+    ) -> None:
+        """Keep earlier processes' live records alive: all on probation, and later the declared.
+
+        `first` says that these listings are the first from this endpoint.
+        """
         with self._desired.changed:
-            if self.on_probation(now) and not self.closed:
-                for key, found in self._owned(listings).items():
-                    earlier = found.incarnation != self.incarnation
-                    if earlier and listings[key].alive and key not in self._deregistered:
-                        self._desired.inherit(found, self.incarnation, endpoint)
+            if self.closed:
+                return
+            if first:
+                self._outrank(listings)
+            for key, found in self._owned(listings).items():
+                earlier = found.incarnation != self.incarnation and listings[key].alive
+                declared = (
+                    (record := self._desired.get(key)) and record.instance and record.declared
+                )
+                spared = self.on_probation(now) and key not in self._deregistered
+                if earlier and (declared or spared):
+                    self._desired.inherit(found, self.incarnation, endpoint)
+
+    def _outrank(self, listings: dict[Key, Listing]) -> None:
+        records = (each.record for each in listings.values())
+        owned = [record for record in records if record and record.owner == self.owner]
+        incarnation = outranking(self.incarnation, owned, time.time_ns())
+        if incarnation != self.incarnation:
+            log.warning("the records of %r are from the future: taking them over", self.owner)
+            self.incarnation = incarnation
+            self._desired.renumber(self.owner, incarnation)
 
     def _owned(self, listings: dict[Key, Listing]) -> dict[Key, Record]:
         return {

@@ -1,12 +1,13 @@
 """The one thread that makes the registry hold what a client wants registered."""
 
 import contextlib
+import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
 
 from .._connection import Failover, Heartbeat, Link
-from .._model import AccessDenied, Refused, SessionExpired, as_discovery_error
+from .._model import AccessDenied, Refused, SessionExpired, as_discovery_error, batches
 from .._threads import Backoff, CallbackPool, Scheduler, StepThread, jitter, now
 from ..backend import AgentConnection, Backend, Connection
 from .agents import AgentPublisher
@@ -15,6 +16,11 @@ from .ownership import Ownership
 from .record import Action, DesiredRecord, Step, plan
 
 log = logging.getLogger("discovery")
+
+MANY_WITHDRAWALS = 8
+
+Request = Callable[[list[Step]], list[Step]]
+"""Carries out a batch of steps, and returns those that it did."""
 
 
 class Reconciler:
@@ -27,6 +33,7 @@ class Reconciler:
     def __init__(
         self,
         backend: Backend,
+        failover: Failover,
         desired: DesiredState,
         ownerships: Callable[[], list[Ownership]],
         heartbeat: Heartbeat,
@@ -34,8 +41,7 @@ class Reconciler:
         pool: CallbackPool,
     ) -> None:
         self.thread = StepThread("registrations", self._step)
-        # A failover of its own, so that a watch's error does not move records to another agent.
-        self.failover = Failover(backend)
+        self.failover = failover
         self._settings = backend.settings
         self._desired = desired
         self._ownerships = ownerships
@@ -97,16 +103,22 @@ class Reconciler:
         agent = connection if isinstance(connection, AgentConnection) else None
         session = None if agent else session
         steps = self._plan(connection, records, session)
-        steps = self._each(steps, Step.needs_withdrawal, partial(self._withdraw, connection))
+        send = partial(self._in_batches, connection)
+        # An agent withdraws one record at a time. The catalog can drop many at once, but not
+        # without a leader, so it comes first only where the agent would take long.
+        catalog_first = sum(map(Step.needs_withdrawal, steps)) > MANY_WITHDRAWALS
+        if agent and catalog_first:
+            self._agents.evict_withdrawn(agent, steps)
+        steps = send(steps, Step.needs_withdrawal, partial(self._withdraw, connection))
+        if agent and not catalog_first:
+            self._agents.evict_withdrawn(agent, steps)
         if agent:
-            steps = self._each(
-                steps, Step.needs_heartbeat, partial(self._agents.heartbeat, link, agent)
-            )
+            steps = send(steps, Step.needs_heartbeat, partial(self._agents.heartbeat, link, agent))
         elif session is None:
             steps = self._without_writes(steps)
         # Writing is limited in time, so that hundreds of new records cannot delay a heartbeat.
         until = max(self._round_at, now() + self._settings.period / 2)
-        steps = self._each(steps, Step.needs_write, partial(self._publish, link, session, until))
+        steps = send(steps, Step.needs_write, partial(self._publish, link, session, until))
         for step in self._agents.confirm(link, agent, steps) if agent else steps:
             superseded = step.action is Action.STAND_BY
             self._desired.confirm(step.record, step.wanted, asked, superseded=superseded)
@@ -125,36 +137,62 @@ class Reconciler:
             done = [each for each in records if each.instance is None and not each.written_to]
             self._desired.fail([each for each in records if each not in done], error, hidden=False)
             return [Step(Action.NOTHING, record, None, None) for record in done]
+        self._desired.note_answer()
+        for record in records:
+            if not record.was_listed:
+                listing = listings.get(record.key)
+                self._desired.note_listing(record, listing.record if listing else None)
         steps = (plan(record, listings.get(record.key), session) for record in records)
         return [step for step in steps if not step.record.released]
 
-    def _each(
-        self, steps: list[Step], needs: Callable[[Step], bool], request: Callable[[Step], bool]
+    def _in_batches(
+        self,
+        connection: Connection,
+        steps: list[Step],
+        needs: Callable[[Step], bool],
+        request: Request,
     ) -> list[Step]:
-        """Make a request for each step that needs it. Drop those that fail, to be tried again."""
-        failed = set()
-        for step in filter(needs, steps):
-            try:
-                if not request(step):
-                    failed.add(step.record)
-                    self._desired.mark_dirty(step.record)
-            except (AccessDenied, Refused, SessionExpired) as error:  # of this one record
-                failed.add(step.record)
-                self._desired.fail([step.record], error, hidden=True)
-            self._desired.note_answer()
+        """Make the request for the steps that need it. Drop those that fail, to be tried again."""
+        # Those that failed before go last, so that they cannot use up the others' time.
+        due = sorted(filter(needs, steps), key=lambda step: step.record.error is not None)
+        done = {
+            step.record
+            for batch in batches(due, connection.write_batch)
+            for step in self._attempt(batch, request)
+        }
+        failed = {step.record for step in due} - done
+        for record in failed:
+            if not record.dirty:  # an error has made it so, and waits for the backoff
+                self._desired.mark_dirty(record)
         return [step for step in steps if step.record not in failed]
 
-    def _withdraw(self, connection: Connection, step: Step) -> bool:
-        assert step.listing
-        connection.withdraw(step.record.key, step.listing)
-        return True
+    def _attempt(self, batch: list[Step], request: Request) -> list[Step]:
+        try:
+            return request(batch)
+        except (AccessDenied, Refused, SessionExpired) as error:
+            if len(batch) > 1 and not isinstance(error, SessionExpired):  # it may concern only one
+                half = len(batch) // 2
+                return self._attempt(batch[:half], request) + self._attempt(batch[half:], request)
+            self._desired.fail([step.record for step in batch], error, hidden=True)
+            return []
+        finally:
+            self._desired.note_answer()
 
-    def _publish(self, link: Link, session: str | None, until: float, step: Step) -> bool:
-        assert step.wanted
-        if step.record.wanted != step.wanted or now() > until:
-            return False
-        self._desired.note_write(step.record, link.endpoint)
-        return link.connection.publish(step.wanted, session, step.listing)
+    def _withdraw(self, connection: Connection, steps: list[Step]) -> list[Step]:
+        connection.withdraw_many({step.record.key: step.listing for step in steps if step.listing})
+        return steps
+
+    def _publish(
+        self, link: Link, session: str | None, until: float, steps: list[Step]
+    ) -> list[Step]:
+        steps = [step for step in steps if step.record.wanted == step.wanted and now() <= until]
+        writes = []
+        for step in steps:
+            assert step.wanted
+            self._desired.note_write(step.record, link.endpoint, step.wanted)
+            writes.append((step.wanted, step.listing))
+        written = link.connection.publish_many(writes, session) if writes else []
+        return list(itertools.compress(steps, written))
 
     def _without_writes(self, steps: list[Step]) -> list[Step]:
         """Nothing can be published without a session, so its error is reported on each write.
@@ -176,6 +214,8 @@ class Reconciler:
             with self._desired.changed:
                 ours = self._heartbeat.holds(session)  # not if records were handed over on it
                 orphans = [key for key in attached if ours and not self._desired.get(key)]
-            for key, listing in connection.listings(orphans).items() if orphans else ():
-                if listing.record and listing.session == session:
-                    connection.withdraw(key, listing)
+            for keys in batches(orphans, connection.write_batch):
+                found = connection.listings(keys).items()
+                connection.withdraw_many(
+                    {key: each for key, each in found if each.record and each.session == session}
+                )

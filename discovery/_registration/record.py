@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Iterable
 
 import attrs
 
@@ -39,6 +40,10 @@ class DesiredRecord:
     """Whether it should be reconciled before the next periodic round."""
     written_to: frozenset[Endpoint] = frozenset()
     """The endpoints that may hold a copy."""
+    written: Record | None = None
+    """What was last sent to one of them, until all copies are known to be gone."""
+    was_listed: bool = False
+    """Whether the registry has been asked about its key."""
     confirmed: Record | None = None
     confirmed_at: float = -math.inf
     superseded: bool = False
@@ -84,6 +89,16 @@ class DesiredRecord:
         else:
             state = RegistrationState.VISIBLE
         return RegistrationStatus(state=state, last_error=error)
+
+
+def outranking(incarnation: int, found: Iterable[Record | None], wall_clock: int) -> int:
+    """The incarnation for a process that finds these records at its first contact.
+
+    An incarnation is a wall-clock time. One that lies in the future cannot be a later process's:
+    the clock has stepped back since it was written.
+    """
+    future = [each.incarnation + 1 for each in found if each and each.incarnation > wall_clock]
+    return max([incarnation, *future])
 
 
 class Action(enum.Enum):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from .._model import Closed, Instance, check_name
+from .._model import Closed, Instance, check_name, check_service_name
 from .._threads import now
 from .check import Check
 from .manager import RegistrationManager
@@ -33,7 +33,7 @@ class Registrar:
 
     def deregister(self, name: str, id: str) -> None:
         """Remove one of the owner's records, declared or inherited, even on probation."""
-        key = check_name(name), check_name(id, "an instance's id")
+        key = check_service_name(name), check_name(id, "an instance's id")
         self._open().withdraw(self._ownership.deregister(key, now()))
 
     def restored(self) -> None:

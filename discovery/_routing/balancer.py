@@ -111,10 +111,11 @@ class Balancer:
             and max_age is None
         ):
             # The pid is read first: under gevent, this call may end in a forked child.
-            pid, store = Process().pid, self._watch().store
+            pid, watch = Process().pid, self._watch()
             traffic = self._traffic.get()
             plan = traffic.plan(self._watcher.snapshot(max_age))
-            self._cached = pid, store, traffic
+            if watch.started_at is not None:  # or each call must try again to start it
+                self._cached = pid, watch.store, traffic
         if not plan.best:
             raise self._no_instances(plan)
         if key is None:

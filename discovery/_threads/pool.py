@@ -1,13 +1,16 @@
 """Threads for work that may block: state listeners, health checks and the disk cache."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from .._model import Unavailable
 from .clock import now
 from .process import Process
 from .scheduler import Scheduler, Task
+from .thread import AFTER_FAILURE, start_thread
 
 log = logging.getLogger("discovery")
 T = TypeVar("T")
@@ -29,10 +32,12 @@ class CallbackPool:
 
     It has no thread while idle and one while tasks are quick. It adds another whenever the
     queue has stood still for `MAX_STALL` seconds, or its head has waited for `MAX_WAIT`. A task is
-    queued at most once, which bounds the queue.
+    queued at most once, which bounds the queue. If no thread can be started, the tasks wait.
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
+        self.shortage: Unavailable | None = None
+        """Why the last thread that was needed could not be started."""
         self._scheduler = scheduler
         self._process = Process()
         self._lock = threading.RLock()
@@ -57,16 +62,21 @@ class CallbackPool:
 
     def _grow(self) -> None:
         with self._lock:
+            before = self.shortage
             if not self._waiting:
+                self.shortage = None
                 return
             waited = now() - next(iter(self._waiting.values()))
             stuck = min(waited, now() - self._last_taken) >= MAX_STALL or waited >= MAX_WAIT
             if not self._threads or (stuck and len(self._threads) < MAX_THREADS):
-                thread = threading.Thread(target=self._work, name="discovery-callback", daemon=True)
-                thread.start()
-                self._threads.add(thread)
-                self._last_taken = now()
+                try:
+                    self._threads.add(start_thread("callback", self._work))
+                    self._last_taken, self.shortage = now(), None
+                except Unavailable as error:
+                    self.shortage = error
         self._scheduler.after(MAX_STALL, self._grow)
+        if self.shortage and not before:
+            log.warning("listeners and checks have to wait: %s", self.shortage)
 
     def _work(self) -> None:
         while True:
@@ -78,4 +88,8 @@ class CallbackPool:
                 task = next(iter(self._waiting))
                 del self._waiting[task]
                 self._last_taken = now()
-            task()
+            try:
+                task()
+            except Exception:
+                log.exception("the task %r failed, and will be run again", task)
+                self._scheduler.after(AFTER_FAILURE, functools.partial(self.submit, task))

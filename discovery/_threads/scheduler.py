@@ -1,21 +1,33 @@
 """Timers that fire on time, whatever the network and the application are doing."""
 
+import contextlib
+import logging
 import threading
 from collections.abc import Callable
 
+from .._model import Unavailable
 from .clock import now
-from .thread import StepThread
+from .thread import AFTER_FAILURE, StepThread
+
+log = logging.getLogger("discovery")
 
 Task = Callable[[], None]
 
+RELAUNCH = 0.05
+
 
 class Scheduler:
-    """Runs the library's own short tasks. A task never blocks and never calls user code."""
+    """Runs the library's own short tasks. A task never blocks and never calls user code.
+
+    Its thread is the first that a client starts, because it keeps trying to start the others
+    while the process is short of threads.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._due: dict[Task, float] = {}  # one slot per task bounds the queue
         self._next = float("inf")
+        self._unstarted: set[StepThread] = set()
         self.thread = StepThread("scheduler", self._step)
 
     def after(self, seconds: float, task: Task) -> None:
@@ -26,9 +38,28 @@ class Scheduler:
             sooner = when < self._next
             if sooner:
                 self._next = when
+        if not self.thread.started:
+            with contextlib.suppress(Unavailable):  # the task waits for a later call to start it
+                self.thread.start()
         if sooner:
-            self.thread.start()
             self.thread.wake()
+
+    def launch(self, thread: StepThread) -> Unavailable | None:
+        """Start a thread now. If that fails, return why, and start it as soon as possible."""
+        try:
+            thread.start()
+        except Unavailable as error:
+            with self._lock:
+                self._unstarted.add(thread)
+            self.after(RELAUNCH, self._relaunch)
+            return error
+        return None
+
+    def _relaunch(self) -> None:
+        with self._lock:
+            threads, self._unstarted = self._unstarted, set()
+        for thread in threads:
+            self.launch(thread)
 
     def _step(self) -> float | None:
         moment = now()
@@ -37,7 +68,11 @@ class Scheduler:
             for task in tasks:
                 del self._due[task]
         for task in tasks:
-            task()
+            try:
+                task()
+            except Exception:
+                log.exception("the task %r failed, and will be run again", task)
+                self.after(AFTER_FAILURE, task)
         with self._lock:
             self._next = min(self._due.values(), default=float("inf"))
             return max(0.0, self._next - now()) if self._due else None

@@ -4,10 +4,26 @@ import logging
 import threading
 from collections.abc import Callable
 
+from .._model import Unavailable
 from .clock import now
 from .process import Process
 
 log = logging.getLogger("discovery")
+
+AFTER_FAILURE = 1.0  # seconds until a step or a task that raised is run again
+
+
+def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
+    """Start a named daemon thread. Raise `Unavailable` if the process cannot have another."""
+    thread = threading.Thread(target=target, name=f"discovery-{name}", daemon=True)
+    try:
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise Unavailable(
+            f"cannot start the thread {thread.name!r} ({error}). Check this process's limits on"
+            " threads and memory."
+        ) from None
+    return thread
 
 
 class StepThread:
@@ -22,12 +38,14 @@ class StepThread:
         step: Callable[[], float | None],
         finish: Callable[[], None] = lambda: None,
     ) -> None:
+        self._name = name
         self._step = step
         self._finish = finish
         self._process = Process()
         self._woken = self._stopped = False
         self._changed = threading.Condition()  # unlike an Event, safe to re-enter from a signal
-        self._thread = threading.Thread(target=self._run, name=f"discovery-{name}", daemon=True)
+        self._started = False
+        self._thread: threading.Thread | None = None
 
     @property
     def stopped(self) -> bool:
@@ -35,13 +53,18 @@ class StepThread:
 
     @property
     def started(self) -> bool:
-        return self._thread.ident is not None
+        return self._started
 
     def start(self) -> None:
-        """Start the thread, unless it runs already or was stopped."""
+        """Start the thread, unless it runs already or was stopped. Raises `Unavailable`."""
         with self._changed:
-            if not self.started and not self.stopped:
-                self._thread.start()
+            if not self._started and not self.stopped:
+                self._started = True  # first, because a signal handler may call this again
+                try:
+                    self._thread = start_thread(self._name, self._run)
+                except Unavailable:
+                    self._started = False
+                    raise
 
     def wake(self) -> None:
         """End the current sleep between steps. If a step is running, skip the sleep after it."""
@@ -60,7 +83,7 @@ class StepThread:
             self._changed.notify()
 
     def join(self, deadline: float) -> None:
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if self._thread and self._thread is not threading.current_thread():
             self._thread.join(max(0.0, deadline - now()))
 
     def _run(self) -> None:
@@ -69,8 +92,8 @@ class StepThread:
             try:
                 delay = self._step()
             except Exception:
-                log.exception("%s failed, and will carry on", self._thread.name)
-                self.pause(1.0)
+                log.exception("%s failed, and will carry on", threading.current_thread().name)
+                self.pause(AFTER_FAILURE)
             else:
                 with self._changed:
                     self._changed.wait_for(lambda: self._woken or self._stopped, delay)

@@ -27,6 +27,7 @@ class Cache(Observer):
         scheduler: Scheduler,
         pool: CallbackPool,
     ) -> None:
+        self.was_tried = False
         self._file = file
         self._store = store
         self._settings = settings
@@ -37,14 +38,10 @@ class Cache(Observer):
         self._encoded: tuple[Snapshot[Any], bytes, str] | None = None
         self._failing = False
 
-    def started(self) -> None:
-        """Wait a moment for the first sync, so that a healthy boot never serves the file."""
-        self._scheduler.after(min(1.0, self._settings.ready_timeout / 2), self._restore_soon)
-
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        self._restore_soon()
+        self.restore_soon()
 
-    def _restore_soon(self) -> None:
+    def restore_soon(self) -> None:
         if self._store.snapshot is None and self._restoring.acquire(blocking=False):
             self._pool.submit(self._restore)
 
@@ -67,6 +64,8 @@ class Cache(Observer):
             log.warning("not using the cache file %s: %s", self._file.path, error)
         else:
             self._store.restore(snapshot, now() - max(0.0, age))
+        self.was_tried = True
+        self._store.wake_waiters()
 
     def _save(self) -> None:
         if not self._saving.acquire(blocking=False):

@@ -1,218 +1,204 @@
-"""Freshness proofs. Only a proof or a full read makes a watcher LIVE.
+"""Running the proofs of all of a client's watches, each about four times per `ttl`.
 
-At time T the checker takes a mark: the registry's revision, from a quorum. Once the watch's cursor
-reaches the mark, the snapshot is known to have been current at T. The cursor of a quiet target
-never gets there, so the registry is then asked to confirm that the target has not changed. If it
-has changed and the cursor still does not move, the stream is dead.
+Proofs that need the same request go in one batch, and a few batches run at once. So a round takes
+about as long for 500 watches as for one, and a long read holds up no other watch.
 """
 
-import contextlib
-import enum
+import functools
 import math
 import threading
-from collections.abc import Iterator
-from typing import Any
 
-import attrs
+from .._connection import Failover
+from .._model import DiscoveryError, Overloaded, Unavailable, as_discovery_error
+from .._threads import Scheduler, StepThread, jitter, now
+from .follower import Follower
+from .proof import LARGE, Mark, Phase, Proof
 
-from .._connection import Link
-from .._model import DiscoveryError, Diverged, Overloaded, Unavailable, as_discovery_error
-from .._threads import StepThread, jitter, now
-from ..backend import Position, Stream, Target
-from .store import Store
-
-LARGE = 1000  # from this many entries on, a confirmation is costly for the server
-
-
-class Verdict(enum.Enum):
-    REACHED = enum.auto()
-    MOVING = enum.auto()
-    STILL = enum.auto()
-    STUCK = enum.auto()
-
-
-@attrs.define
-class Mark:
-    taken_at: float
-    revision: int
-    _last_seen: int | None = None
-    _stalls: int = 0
-
-    def judge(self, revision: int, *, busy: bool = False) -> Verdict:
-        """Say how a watch whose cursor is now at `revision` is doing. Call it once per check.
-
-        One that is `busy` with its listeners may have events waiting, so it is not standing still.
-        """
-        if revision >= self.revision:
-            return Verdict.REACHED
-        self._stalls = self._stalls + 1 if revision == self._last_seen and not busy else 0
-        self._last_seen = revision
-        return (Verdict.MOVING, Verdict.STILL, Verdict.STUCK)[min(self._stalls, 2)]
-
-
-@attrs.define(eq=False)
-class OpenStream:
-    """One stream, for as long as a watch follows it."""
-
-    target: Target
-    store: Store[Any]
-    link: Link
-    batches: Stream
-    audit_at: float
-    interrupted: bool = False
-    reason: DiscoveryError | None = None
-
-    @property
-    def position(self) -> Position:
-        assert self.store.position is not None
-        return self.store.position
-
-    def interrupt(self, reason: DiscoveryError | None) -> None:
-        """End the stream. With a reason the watch recovers from that, and without one it audits."""
-        if not self.interrupted:
-            self.reason, self.interrupted = reason, True
-            self.batches.close()
-
-
-@attrs.define(eq=False)
-class _Proof:
-    """The checker's progress with one stream."""
-
-    stream: OpenStream
-    mark: Mark | None = None
-    check_at: float = 0.0
-    ever_proven: bool = False
-
-    @property
-    def audit_at(self) -> float:
-        """Each stream is proven once first, so frequent audits cannot starve the proofs."""
-        return self.stream.audit_at if self.ever_proven else math.inf
+MAX_THREADS = 8
+MAX_LONG_READS = 4  # so that the other threads are always there for quick requests
+PATIENCE = 0.05  # how long a due proof waits for a busy thread before another is called
+GATHER = 0.02  # how long a new watch's first proof waits for others, to share their batch
 
 
 class FreshnessChecker:
-    """One thread that proves all of a client's watches, each about four times per `ttl`."""
+    """It has one thread, and up to `MAX_THREADS` once proofs have had to wait."""
 
-    def __init__(self, period: float, endpoints: int) -> None:
-        self._endpoints = endpoints
+    def __init__(self, period: float, failover: Failover, scheduler: Scheduler) -> None:
         self._period = period
-        self._lock = threading.Lock()
-        self._proofs: set[_Proof] = set()
-        self._shared: tuple[Link, Mark] | None = None
-        self._pace = period
-        self.thread = StepThread("freshness", self._step)
+        self._failover = failover
+        self._scheduler = scheduler
+        self._lock = threading.RLock()
+        self._proofs: dict[Follower, Proof] = {}
+        self._claimed: dict[int, list[Proof]] = {}  # by the index of the thread that is busy
+        self._long_reads: set[int] = set()
+        self.threads = [
+            StepThread("freshness", functools.partial(self._step, index))
+            for index in range(MAX_THREADS)
+        ]
 
-    @contextlib.contextmanager
-    def checking(self, stream: OpenStream) -> Iterator[None]:
-        proof = _Proof(stream)
+    def check(self, follower: Follower) -> None:
+        """Prove it until it ends, and interrupt its stream on time. Call this for each stream."""
         with self._lock:
-            self._proofs.add(proof)
-        self.thread.start()
-        self.thread.wake()
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._proofs.remove(proof)
+            if follower not in self._proofs:
+                self._proofs[follower] = Proof(follower, self._period, now() + GATHER)
+        self._wake()
 
     def hurry(self) -> None:
         """Start each watch's next proof now. One that is under way keeps its pace."""
-        for proof in self._active():
-            if proof.mark is None:
-                proof.check_at = 0.0
-        self.thread.wake()
-
-    def _active(self) -> list[_Proof]:
         with self._lock:
-            return [proof for proof in self._proofs if not proof.stream.interrupted]
+            for proof in self._proofs.values():
+                proof.hurry()
+        self._wake()
 
-    def _step(self) -> float | None:
-        # Proofs that are nearly due start now. So they fall into step, and share a wake-up.
-        self._pace, self._shared = jitter(self._period), None
-        for proof in sorted(self._active(), key=lambda proof: proof.check_at):
-            early = 0.0 if proof.mark else self._period / 4
-            if proof.audit_at <= now():
-                proof.stream.interrupt(None)
-            elif proof.check_at - early <= now() and not proof.stream.interrupted:
-                try:
-                    delay = self._check(proof)
-                    proof.check_at = now() + delay
-                except Exception as error:
-                    self._failed(proof, as_discovery_error(error))
-        times = [min(proof.check_at, proof.audit_at) for proof in self._active()]
-        return max(0.0, min(times) - now()) if times else None
+    # Threads
 
-    def _check(self, proof: _Proof) -> float:
-        """Take one step of a proof. Return the seconds until the next."""
-        stream = proof.stream
-        busy_since = stream.store.listeners.busy_since
-        if busy_since is not None and now() - busy_since > self._period:
-            proof.mark = None
-            stream.store.fail(
-                DiscoveryError("a listener is blocking the watch: use changes() for slow work")
-            )
-            return self._period / 2
-        if proof.mark is None:
-            held = stream.position
-            proof.mark = self._take_mark(stream, held)
-            if proof.mark.revision < held.revision:
-                if self._confirm(proof):
-                    return self._pace
-                raise Diverged(
-                    f"{stream.link.endpoint} went back from revision {held.revision} to"
-                    f" {proof.mark.revision}: the cluster was wiped or restored. Reading it again."
-                )
-        mark = proof.mark
-        verdict = mark.judge(stream.position.revision, busy=busy_since is not None)
-        if verdict is Verdict.REACHED:
-            if not stream.interrupted:
-                proof.mark, proof.ever_proven = None, True
-                stream.store.prove(mark.taken_at)
-            return self._pace - (now() - mark.taken_at)
-        asked = now()
-        if verdict is not Verdict.MOVING and self._confirm(proof):
-            # etcd reads every key for that, so a large target rests longer, if there is time.
-            spare = self._pace - 2 * (now() - asked) if stream.position.size >= LARGE else 0.0
-            return self._pace / 2 + max(0.0, spare)
-        if verdict is Verdict.STUCK:
-            raise Diverged(
-                f"the stream from {stream.link.endpoint} is open, but does not deliver the changes"
-                f" up to revision {mark.revision}. Reading them instead."
-            )
-        return self._period / 2
+    def _wake(self) -> None:
+        """Have an idle thread look at the proofs, or else get help if that stays so."""
+        with self._lock:
+            idle = self._idle_thread()
+        if idle and (idle.started or idle is self.threads[0]):
+            self._scheduler.launch(idle)
+            idle.wake()
+        else:
+            self._scheduler.after(PATIENCE, self._get_help)
 
-    def _take_mark(self, stream: OpenStream, held: Position) -> Mark:
-        """Reuse another watch's recent mark, unless this watch's cursor is already past it."""
-        if self._shared:
-            link, mark = self._shared
-            recent = now() - mark.taken_at < self._period / 4
-            if link is stream.link and recent and mark.revision >= held.revision:
-                return Mark(mark.taken_at, mark.revision)
-        mark = Mark(now(), stream.link.connection.probe(stream.target))
-        if stream.link.connection.has_one_revision:
-            self._shared = stream.link, mark
-        return mark
+    def _idle_thread(self) -> StepThread | None:
+        idle = (each for index, each in enumerate(self.threads) if index not in self._claimed)
+        return next(idle, None)
 
-    def _confirm(self, proof: _Proof) -> bool:
-        """Ask if the target is unchanged. That moves the cursor up, ahead of any compaction."""
-        stream = proof.stream
-        position, asked = stream.position, now()
-        revision = stream.link.connection.confirm(stream.target, position)
-        if revision is not None and not stream.interrupted:
-            proof.mark, proof.ever_proven = None, True
-            stream.store.confirm(position, revision, asked)
-        return revision is not None
+    def _get_help(self) -> None:
+        with self._lock:
+            idle, due_at = self._idle_thread(), self._next_due()
+        if not self._claimed or idle is None or due_at == math.inf:
+            return  # a thread that finishes looks at the proofs itself
+        if idle.started or due_at + PATIENCE <= now():
+            self._scheduler.launch(idle)
+            idle.wake()
+        else:
+            self._scheduler.after(due_at + PATIENCE - now(), self._get_help)
 
-    def _failed(self, proof: _Proof, error: DiscoveryError) -> None:
-        stream = proof.stream
-        if stream.interrupted:
+    def _step(self, index: int = 0) -> float | None:
+        while not self.threads[index].stopped:
+            for follower in list(self._proofs):
+                if follower.interrupt_at <= now():
+                    follower.interrupt()
+            if not (batch := self._claim(index)):
+                break
+            try:
+                self._run(batch)
+            finally:
+                with self._lock:
+                    del self._claimed[index]
+                    self._long_reads.discard(index)
+        with self._lock:
+            due_at = self._next_due()
+        return None if due_at == math.inf else max(0.0, due_at - now())
+
+    # Batches
+
+    def _waiting(self) -> list[Proof]:
+        """The proofs that a free thread could take. Those whose watch has moved on are dropped."""
+        for follower in [each for each in self._proofs if each.ended]:
+            del self._proofs[follower]
+        claimed = {proof for batch in self._claimed.values() for proof in batch}
+        waiting = [proof for proof in self._proofs.values() if proof not in claimed]
+        if len(self._long_reads) < MAX_LONG_READS:
+            return waiting
+        return [proof for proof in waiting if not _is_long_read(proof)]
+
+    def _next_due(self) -> float:
+        times = [proof.due_at for proof in self._waiting()]
+        return min([math.inf, *times, *(each.interrupt_at for each in self._proofs)])
+
+    def _claim(self, index: int) -> list[Proof]:
+        with self._lock:
+            waiting = sorted(self._waiting(), key=lambda proof: proof.due_at)
+            if not waiting or waiting[0].due_at > now():
+                return []
+            batch = self._claimed[index] = self._batch(waiting)
+            if _is_long_read(batch[0]):
+                self._long_reads.add(index)
+        if len(batch) < len(waiting) and batch[0].phase is not Phase.JUDGE:
+            self._scheduler.after(PATIENCE, self._get_help)
+        return batch
+
+    def _batch(self, waiting: list[Proof]) -> list[Proof]:
+        """The proof that is due first, and those that can share its request."""
+        first = waiting[0]
+        phase, link = first.phase, first.follower.link
+        # Proofs that are nearly due start now. So they fall into step, and stay in one batch.
+        until = now() + (self._period / 4 if phase is Phase.MARK else 0.0)
+        alike = [
+            proof
+            for proof in waiting
+            if proof.phase is phase and proof.follower.link is link and proof.due_at <= until
+        ] or [first]
+        if phase is Phase.JUDGE or (phase is Phase.MARK and link.connection.has_one_revision):
+            return alike
+        if phase is Phase.MARK:
+            return alike[: link.connection.proof_batch]
+        batch, bulk = [first], first.follower.store.bulk
+        for proof in [] if first.is_large else [each for each in alike[1:] if not each.is_large]:
+            bulk += proof.follower.store.bulk
+            if len(batch) == link.connection.proof_batch or bulk > 2 * LARGE:
+                break
+            batch.append(proof)
+        return batch
+
+    # Requests
+
+    def _run(self, batch: list[Proof]) -> None:
+        request = {Phase.MARK: self._mark, Phase.JUDGE: self._judge, Phase.CONFIRM: self._confirm}
+        try:
+            request[batch[0].phase](batch)
+        except Exception as exception:
+            self._failed(batch, as_discovery_error(exception))
+
+    def _mark(self, batch: list[Proof]) -> None:
+        link = batch[0].follower.link
+        targets = [proof.follower.target for proof in batch]
+        cursors, asked = [proof.follower.position.revision for proof in batch], now()
+        if link.connection.has_one_revision:
+            revisions = [link.connection.probe(targets[0])] * len(batch)
+        else:
+            revisions = link.connection.probe_many(targets)
+        pace, answered = jitter(self._period), now()
+        for proof, cursor, revision in zip(batch, cursors, revisions, strict=True):
+            proof.marked(Mark(asked, revision), cursor, pace, answered)
+        if self._failover.has_better_than(link):  # the watches move there one by one
+            for proof in batch:
+                proof.follower.interrupt_by(answered + jitter(2 * self._period, spread=1.0))
+
+    def _judge(self, batch: list[Proof]) -> None:
+        moment = now()
+        for proof in batch:
+            proof.judge(moment)
+
+    def _confirm(self, batch: list[Proof]) -> None:
+        held, asked = [(each.follower.target, each.follower.position) for each in batch], now()
+        revisions, answered = batch[0].follower.link.connection.confirm_many(held), now()
+        for proof, (_, position), revision in zip(batch, held, revisions, strict=True):
+            proof.confirmed(position, revision, asked, answered)
+
+    def _failed(self, batch: list[Proof], error: DiscoveryError) -> None:
+        followers = [proof.follower for proof in batch if not proof.follower.ended]
+        if not followers:
             return
-        if isinstance(error, Overloaded) and self._endpoints == 1:
-            stream.store.fail(error)  # a new stream would only add to the load
-            proof.check_at = now() + self._period
+        if isinstance(error, Overloaded) and len(self._failover) == 1:
+            for proof in batch:  # a new stream would only add to the load
+                proof.follower.store.fail(error)
+                proof.postpone(now() + self._period)
         elif isinstance(error, Unavailable):
             # All watches leave the endpoint now, or each would wait for a timeout of its own.
-            for other in self._active():
-                if other.stream.link.endpoint == stream.link.endpoint:
-                    other.stream.interrupt(Unavailable(str(error)))
+            for follower in list(self._proofs):
+                if follower.link.endpoint == followers[0].link.endpoint:
+                    follower.end(Unavailable(str(error)))
+        elif len(batch) > 1:  # such as a denial, which may concern only one of them
+            self._run(batch[: len(batch) // 2])
+            self._run(batch[len(batch) // 2 :])
         else:
-            stream.interrupt(error)
+            followers[0].end(error)
+
+
+def _is_long_read(proof: Proof) -> bool:
+    return proof.phase is Phase.CONFIRM and proof.is_large

@@ -26,6 +26,11 @@ class KeyIndex:
     def malformed(self) -> int:
         return len(self._malformed)
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of a prefix's values. For a service it is 0."""
+        return self._bytes
+
     def apply(self, batch: Batch, held: Mapping[str, Any]) -> dict[str, Any]:
         """Index a batch, and return its usable values. `held` is the snapshot before it.
 

@@ -40,10 +40,14 @@ class ChangeListeners(Generic[V]):
         if self._latest is not None and self.subscribers:
             self._pool.submit(self._catch_up)
 
-    def inherit(self, parent: "ChangeListeners[V]", snapshot: Snapshot[V] | None) -> None:
+    def inherit(self, parent: "ChangeListeners[V]") -> None:
         """After a fork, each listener goes on from what it had seen in the parent."""
         self.subscribers = {t: attrs.evolve(each) for t, each in list(parent.subscribers.items())}
+
+    def begin_with(self, snapshot: Snapshot[V]) -> None:
+        """Give the listeners a first snapshot from the pool, instead of delivering it."""
         self._latest = snapshot
+        self.catch_up()
 
     def idle(self, snapshot: object) -> bool:
         """Whether every listener has finished with this snapshot."""

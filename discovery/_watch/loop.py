@@ -6,15 +6,17 @@
 
 After an error in any state the loop backs off, takes whichever endpoint is then current, and
 starts again at RESUME. It starts at READ if there is no copy yet, or the copy cannot be continued.
+It also goes to RESUME, instead of an audit, when a preferred endpoint has recovered.
 
 A stream that is silent looks the same as one that is dead, so this thread never judges its own.
 The freshness checker does, and interrupts the stream with the reason.
 """
 
 import enum
+import math
 from typing import Any
 
-from .._connection import Failover, Link
+from .._connection import Failover
 from .._model import (
     Batch,
     Diverged,
@@ -27,7 +29,8 @@ from .._model import (
 )
 from .._threads import Backoff, StepThread, jitter, now
 from ..backend import Backend, Connection, Position
-from .freshness import FreshnessChecker, OpenStream
+from .follower import Follower
+from .freshness import FreshnessChecker
 from .store import Store
 
 IDLE_REPLY_PAUSE = 0.05
@@ -64,7 +67,7 @@ class WatchLoop:
         self._checker = checker
         self._backoff = Backoff(reset_after=backend.settings.ttl, longest=backend.max_backoff)
         self._state = LoopState.READ
-        self._stream: OpenStream | None = None
+        self._follower: Follower | None = None
         self._audit_at = self._next_audit()
         self.thread = StepThread(f"watch {target}", self._run_until_error)
 
@@ -74,11 +77,12 @@ class WatchLoop:
 
     def stop(self) -> None:
         self.thread.stop()
-        if stream := self._stream:
-            stream.interrupt(None)
+        if follower := self._follower:
+            follower.end(None)
 
-    def _step(self, state: LoopState, link: Link) -> LoopState:
+    def _step(self, state: LoopState, follower: Follower) -> LoopState:
         """Do one state's work, and return the next state."""
+        link = follower.link
         match state:
             case LoopState.READ:
                 self._read(link.connection)
@@ -88,11 +92,14 @@ class WatchLoop:
                 self._store.note_resume()
                 return LoopState.FOLLOW_RESUMED
             case LoopState.FOLLOW:
-                self._follow(link)
+                self._follow(follower)
                 return LoopState.AUDIT
             case LoopState.FOLLOW_RESUMED:
-                self._follow(link)
+                self._follow(follower)
                 return LoopState.AUDIT_VALUES
+            case LoopState.AUDIT | LoopState.AUDIT_VALUES if self._failover.has_better_than(link):
+                follower.end(None)
+                return LoopState.RESUME
             case LoopState.AUDIT | LoopState.AUDIT_VALUES:
                 self._audit(link.connection, values=state is LoopState.AUDIT_VALUES)
                 self._audit_at = self._next_audit()
@@ -103,9 +110,18 @@ class WatchLoop:
         try:
             with self._failover.use() as link:
                 self._store.note_endpoint(link.endpoint)
-                while not self.thread.stopped:
-                    self._state = self._step(self._state, link)
-                    self._backoff.succeeded(now())
+                follower = self._follower = Follower(self._target, self._store, link)
+                try:
+                    while not (self.thread.stopped or follower.ended):
+                        self._state = self._step(self._state, follower)
+                        if not follower.reason:
+                            self._backoff.succeeded(now())
+                finally:
+                    follower.end(None)
+                if follower.reason:
+                    if isinstance(follower.reason, Diverged):
+                        self._failover.move_on(link)
+                    raise follower.reason
         except Exception as exception:
             if not self.thread.stopped:
                 return self._recover(exception)
@@ -143,28 +159,25 @@ class WatchLoop:
         elif batch.revision < position.revision:  # the same contents under a lower number
             self._store.confirm(position, batch.revision, asked)
 
-    def _follow(self, link: Link) -> None:
-        """Apply the stream's batches. Return when an audit is due, or the loop was stopped."""
-        batches = link.connection.follow(self._target, self._position.revision)
-        stream = self._stream = OpenStream(self._target, self._store, link, batches, self._audit_at)
+    def _follow(self, follower: Follower) -> None:
+        """Apply the stream's batches. Return when an audit is due, or the follower has ended."""
+        link = follower.link
+        stream = link.connection.follow(self._target, self._position.revision)
+        ends_itself = stream.end_within(self._audit_at - now())
+        follower.follow(stream, math.inf if ends_itself else self._audit_at)
+        self._checker.check(follower)
         try:
-            with self._checker.checking(stream):
-                if not self.thread.stopped:
-                    for batch in batches:
-                        if stream.interrupted or self.thread.stopped:
-                            break
-                        self._receive(link.connection, batch)
-            if not stream.interrupted and not self.thread.stopped:
+            for batch in stream if follower.stream is stream else ():
+                if follower.stream is not stream:
+                    break
+                self._receive(link.connection, batch)
+            if follower.stream is stream and not ends_itself:
                 raise Unavailable(f"{link.endpoint} ended the watch stream")
         except Unavailable:
-            if not stream.interrupted:
+            if follower.stream is stream:
                 raise
         finally:
-            stream.interrupt(None)  # a proof that is still under way no longer counts
-        if stream.reason:
-            if isinstance(stream.reason, Diverged):
-                self._failover.move_on(link)
-            raise stream.reason
+            follower.interrupt()
 
     def _receive(self, connection: Connection, batch: Batch) -> None:
         if not batch.complete:

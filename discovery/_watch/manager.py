@@ -1,11 +1,11 @@
 """A client's watches in one process."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .._connection import Failover, Heartbeat
-from .._model import Members, Target
+from .._model import Members, Target, Unavailable
 from .._threads import CallbackPool, Scheduler
 from ..backend import Backend
 from .cache import Cache
@@ -24,14 +24,16 @@ class WatchManager:
         self,
         backend: Backend,
         failover: Failover,
+        new_failover: Callable[[], Failover],
         heartbeat: Heartbeat,
         scheduler: Scheduler,
         pool: CallbackPool,
     ) -> None:
         self.settings = backend.settings
-        self.checker = FreshnessChecker(self.settings.period, len(failover))
+        self.checker = FreshnessChecker(self.settings.period, failover, scheduler)
         self._backend = backend
         self._failover = failover
+        self._new_failover = new_failover
         self._heartbeat = heartbeat
         self._scheduler = scheduler
         self._pool = pool
@@ -49,7 +51,8 @@ class WatchManager:
         if parent:
             store.inherit(parent.store)
         if isinstance(target, Members):
-            return Watch(target, store, MembersLoop(store, self._backend), None)
+            members = MembersLoop(store, self.settings, self._new_failover())
+            return Watch(target, store, members, None)
         cache = None
         if folder := self.settings.cache_dir:
             file = CacheFile(folder, self._backend.identity(), target)
@@ -58,12 +61,18 @@ class WatchManager:
         return Watch(target, store, loop, cache)
 
     def start(self, watch: Watch[Any]) -> None:
+        """If no thread at all can be had, the watch says so, and stays unstarted."""
+        try:
+            if not (self._closed or watch.store.closed):
+                self._heartbeat.start()
+        except Unavailable as shortage:
+            watch.store.fail(shortage)
+            return
         with self._lock:
             if wanted := not (self._closed or watch.store.closed):
                 self._running.add(watch)
         if wanted:
-            watch.start()
-            self._heartbeat.thread.start()
+            watch.start(self._scheduler, self.settings)
         else:
             watch.close()
 

@@ -10,11 +10,12 @@ from .._model import (
     Overloaded,
     Refused,
     Roster,
+    Settings,
     Unavailable,
     as_discovery_error,
 )
 from .._threads import Backoff, StepThread, now
-from ..backend import Backend, Batch, Entry
+from ..backend import Batch, Entry
 from .store import Store
 
 
@@ -25,15 +26,15 @@ class MembersLoop:
     endpoint in turn has found no quorum. Then the snapshot says "no leader", and goes STALE.
     """
 
-    def __init__(self, store: Store[Member], backend: Backend) -> None:
-        ttl = backend.settings.ttl
+    def __init__(self, store: Store[Member], settings: Settings, failover: Failover) -> None:
+        """The failover must be its own, so that its short timeouts move no other watch."""
+        ttl = settings.ttl
         self._store = store
         self._interval = min(0.5, ttl / 4)
         # The timeout is short, to get past a frozen endpoint. It grows while all are too slow.
-        self._longest = backend.settings.timeout
+        self._longest = settings.timeout
         self._timeout = self._shortest = min(0.5, self._longest)
-        # A failover of its own, so that those short timeouts move no other watch.
-        self._failover = Failover(backend)
+        self._failover = failover
         self._backoff = Backoff(reset_after=ttl)
         self._failures = 0
         self._leaderless: Roster | None = None
@@ -49,7 +50,7 @@ class MembersLoop:
     def _poll(self) -> float:
         asked = now()
         try:
-            with self._failover.use() as link:
+            with self._failover.use(self._timeout) as link:
                 self._store.note_endpoint(link.endpoint)
                 roster = link.connection.members(self._timeout)
                 if roster.revision is None:

@@ -15,11 +15,14 @@ from .._model import (
     Members,
     Settings,
     Snapshot,
+    State,
     Status,
     Target,
+    Unavailable,
     V,
     difference,
     edit,
+    overdue,
     replace,
     state_of,
 )
@@ -66,6 +69,8 @@ class Store(Generic[V]):
         self.first_sync_at = math.inf
         self.error: DiscoveryError | None = None
         self.closed = self.from_cache = False
+        self.inherited: tuple[Snapshot[V], float, bool] | None = None
+        """A parent's snapshot, `proven_at` and `from_cache`, until there is a snapshot."""
         self._target = target
         self._ttl = settings.ttl
         self._clock = clock
@@ -88,10 +93,11 @@ class Store(Generic[V]):
         # The caller works out the age, so a watch whose thread is stuck cannot look healthy.
         with self._changed:
             age, ttl = self._clock() - self.proven_at, 0.0 if self.from_cache else self._ttl
+            state = state_of(age, ttl, known=self.snapshot is not None, closed=self.closed)
             return Status(
-                state=state_of(age, ttl, known=self.snapshot is not None, closed=self.closed),
+                state=state,
                 age=age,
-                last_error=self.error,
+                last_error=self.error or (self._why_stale(age) if state is State.STALE else None),
                 endpoint=self._endpoint,
                 revision=self.position.revision if self.position else 0,
                 entries=len(self.snapshot or ()),
@@ -101,11 +107,21 @@ class Store(Generic[V]):
                 repairs=self._repairs,
             )
 
+    @property
+    def bulk(self) -> int:
+        """What reading the target costs: one for each entry, and for each kilobyte of values."""
+        return len(self._index) + self._index.value_bytes // 1000
+
     def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Block until `condition` holds, the store is closed, or the deadline has passed."""
         with self._changed:
             while not (self.closed or condition()) and (left := deadline - self._clock()) > 0:
                 self._changed.wait(min(left, 3600))
+
+    def wake_waiters(self) -> None:
+        """For a condition of `wait_for` that depends on more than this store."""
+        with self._changed:
+            self._changed.notify_all()
 
     def matches(self, batch: Batch) -> bool:
         assert self.snapshot is not None
@@ -145,10 +161,23 @@ class Store(Generic[V]):
     def inherit(self, parent: "Store[V]") -> None:
         """Take over from the parent process. Its locks may be held for ever, so none is taken."""
         proven_at, snapshot = parent.proven_at, parent.snapshot
-        if snapshot is not None:
-            self._seed(snapshot, proven_at, from_cache=parent.from_cache)
-        self.listeners.inherit(parent.listeners, snapshot)
+        self.inherited = (
+            parent.inherited if snapshot is None else (snapshot, proven_at, parent.from_cache)
+        )
+        self.listeners.inherit(parent.listeners)
         self.notifier.inherit(parent.notifier)
+
+    def serve_inherited(self, max_age: float = math.inf) -> None:
+        """Serve the parent's snapshot, unless the registry has answered. This never blocks."""
+        if (inherited := self.inherited) and self._committing.acquire(blocking=False):
+            try:
+                snapshot, proven_at, from_cache = inherited
+                if self.snapshot is None and self._clock() - proven_at < max_age:
+                    self.listeners.begin_with(snapshot)
+                    self._seed(snapshot, proven_at, from_cache=from_cache)
+                    self.notifier.check()
+            finally:
+                self._committing.release()
 
     # Freshness
 
@@ -191,6 +220,7 @@ class Store(Generic[V]):
             self._repairs += isinstance(self.error, Diverged)
 
     def fail(self, error: DiscoveryError) -> None:
+        self.serve_inherited()
         with self._changed:
             first, self.error = type(self.error) is not type(error), error
             self._changed.notify_all()
@@ -222,7 +252,7 @@ class Store(Generic[V]):
                 # they are replayed, the snapshot is not the one that was confirmed.
                 self.proven_at = min(self.proven_at, self._proven_before_skip)
             self._proven_before_skip = math.inf
-            self.snapshot = snapshot
+            self.snapshot, self.inherited = snapshot, None
             self.position = Position(batch.revision, snapshot, len(self._index))
             if read_at is not None:
                 self.proven_at, self.error, self.from_cache = read_at, None, False
@@ -232,9 +262,16 @@ class Store(Generic[V]):
     def _seed(self, snapshot: Snapshot[V], proven_at: float, *, from_cache: bool) -> None:
         with self._changed:
             self.snapshot, self.proven_at, self.from_cache = snapshot, proven_at, from_cache
+            self.inherited = None
             self._changed.notify_all()
         for observer in self._observers if from_cache else ():
             observer.restored(snapshot)
+
+    def _why_stale(self, age: float) -> DiscoveryError:
+        if self.position is not None:
+            return overdue("freshness proof", age)
+        source = "the disk cache" if self.from_cache else "the parent process"
+        return Unavailable(f"the registry has not answered yet, so the snapshot is from {source}")
 
     def _report_proof(self) -> None:
         self.notifier.check()

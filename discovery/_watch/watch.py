@@ -2,8 +2,8 @@
 
 from typing import Generic
 
-from .._model import Members, Target, V
-from .._threads import now
+from .._model import AccessDenied, Members, Refused, Settings, Target, V
+from .._threads import Scheduler, now
 from .cache import Cache
 from .loop import WatchLoop
 from .members import MembersLoop
@@ -28,13 +28,25 @@ class Watch(Generic[V]):
         self.started_at: float | None = None
         self._cache = cache
 
-    def start(self) -> None:
-        self.loop.thread.start()
+    @property
+    def is_hopeless(self) -> bool:
+        """Whether waiting for a first snapshot is of no use."""
+        error = self.store.error
+        may_restore = self._cache is not None and not self._cache.was_tried
+        return isinstance(error, AccessDenied) or (isinstance(error, Refused) and not may_restore)
+
+    def start(self, scheduler: Scheduler, settings: Settings) -> None:
+        """An old snapshot, a parent's or the disk's, is served only if the first sync is late."""
+        self.store.serve_inherited(max_age=settings.ttl)
+        if shortage := scheduler.launch(self.loop.thread):
+            self.store.fail(shortage)
         self.started_at = self.started_at or now()
-        self.store.listeners.catch_up()
         self.store.notifier.check()
-        if self._cache:
-            self._cache.started()
+        late = min(1.0, settings.ready_timeout / 2)
+        if self.store.inherited:
+            scheduler.after(late, self.store.serve_inherited)
+        elif self._cache:
+            scheduler.after(late, self._cache.restore_soon)
 
     def close(self) -> None:
         if self._cache and not self.store.closed:

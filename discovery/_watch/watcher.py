@@ -1,5 +1,6 @@
 """What an application holds to read a service, a prefix or the members."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -9,11 +10,14 @@ from .._model import (
     Closed,
     Members,
     NotReady,
+    Refused,
     Snapshot,
     StaleSnapshot,
     Status,
     Target,
+    Unavailable,
     V,
+    WatchRefused,
     check_callable,
     difference,
     explain,
@@ -25,6 +29,8 @@ from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
 
 W = TypeVar("W")
+
+RETRY_START = 0.05
 
 
 class Watcher(Generic[V]):
@@ -60,9 +66,12 @@ class Watcher(Generic[V]):
         return self._started().store.status()
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
-        """Wait for the first sync. Raise `NotReady` with its cause, or `AccessDenied` at once."""
+        """Wait for the first sync, or raise `NotReady` with its cause.
+
+        `AccessDenied` and `WatchRefused` are raised at once.
+        """
         deadline = deadline_after(timeout)
-        self._await_snapshot(self._started().store, deadline)
+        self._await_snapshot(self._started_by(deadline), deadline)
 
     def snapshot(self, max_age: float | None = None) -> Snapshot[V]:
         """The last known state. Raise `StaleSnapshot` if it is older than `max_age` seconds.
@@ -73,7 +82,7 @@ class Watcher(Generic[V]):
         watch = self._started()
         store = watch.store
         if store.snapshot is None or store.closed:
-            self._await_snapshot(store, (watch.started_at or 0.0) + self._ready_timeout)
+            self._await_snapshot(watch, (watch.started_at or 0.0) + self._ready_timeout)
         if max_age is not None and (age := store.status().age) > parse_seconds("max_age", max_age):
             raise StaleSnapshot(
                 f"{self._target} was last known to be current {age:.1f} s ago, which is more"
@@ -90,16 +99,14 @@ class Watcher(Generic[V]):
         check_callable(listener, "a listener")
         token = object()
         self._open_store().listeners.add(token, listener)
-        self._started()
-        return Subscription(lambda: self._watch.get().store.listeners.remove(token))
+        return self._subscribed(lambda: self._watch.get().store.listeners.remove(token))
 
     def subscribe_state(self, listener: Callable[[Status], object]) -> Subscription:
         """Call `listener` with the status now, and whenever its state changes."""
         check_callable(listener, "a listener")
         token = object()
         self._open_store().notifier.add(token, listener)
-        self._started()
-        return Subscription(lambda: self._watch.get().store.notifier.remove(token))
+        return self._subscribed(lambda: self._watch.get().store.notifier.remove(token))
 
     def changes(self) -> Iterator[Change[V]]:
         """Yield changes on the caller's thread until the watcher is closed.
@@ -141,6 +148,22 @@ class Watcher(Generic[V]):
                 self._manager().start(watch)
         return watch
 
+    def _started_by(self, deadline: float) -> Watch[V]:
+        """Keep trying while the process cannot start any thread."""
+        watch = self._started()
+        while watch.started_at is None and not watch.store.closed and now() < deadline:
+            watch.store.wait_for(lambda: False, min(deadline, now() + RETRY_START))
+            self._started()
+        return watch
+
+    def _subscribed(self, cancel: Callable[[], object]) -> Subscription:
+        """With no thread at all, nothing would ever call the listener, so that is an error."""
+        watch = self._started()
+        if watch.started_at is None and not watch.store.closed:
+            cancel()
+            raise Unavailable(f"cannot watch {self._target}: {watch.store.error}")
+        return Subscription(cancel)
+
     def _open_store(self) -> Store[V]:
         store = self._watch.get().store
         if self._closed or store.closed:
@@ -149,17 +172,17 @@ class Watcher(Generic[V]):
 
     def _next_snapshot(self, seen: Snapshot[V] | None) -> Snapshot[V] | None:
         """None once the watcher is closed."""
-        store = self._started().store
+        store = self._started_by(math.inf).store
         store.wait_for(lambda: store.snapshot is not seen)
         return None if store.closed else store.snapshot
 
-    def _await_snapshot(self, store: Store[V], deadline: float) -> None:
-        store.wait_for(
-            lambda: store.snapshot is not None or isinstance(store.error, AccessDenied), deadline
-        )
+    def _await_snapshot(self, watch: Watch[V], deadline: float) -> None:
+        store = watch.store
+        store.wait_for(lambda: store.snapshot is not None or watch.is_hopeless, deadline)
         error = store.error
         self._open_store()
         if store.snapshot is None:
             if isinstance(error, AccessDenied):
                 raise AccessDenied(f"cannot watch {self._target}: {error}") from error
-            raise NotReady(f"{self._target} is not known yet: {explain(error)}") from error
+            kind = WatchRefused if isinstance(error, Refused) else NotReady
+            raise kind(f"{self._target} is not known yet: {explain(error)}") from error

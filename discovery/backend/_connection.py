@@ -1,12 +1,12 @@
 """The requests that the core makes of a registry."""
 
 import abc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
-from .._model import Batch, Key, Malformed, Record, Refused, Roster, Service, Target
+from .._model import Batch, Key, Malformed, Record, Refused, Roster, Service, SessionExpired, Target
 
 
 class Position(NamedTuple):
@@ -17,6 +17,11 @@ class Position(NamedTuple):
     snapshot: Mapping[str, Any]
     size: int
     """The number of keys, malformed ones included."""
+
+    def holds(self, batch: Batch) -> bool:
+        """Whether a complete batch has the snapshot's contents."""
+        values = {key: value for key, value, _ in batch.entries if not isinstance(value, Malformed)}
+        return values == dict(self.snapshot)
 
 
 @attrs.frozen
@@ -42,6 +47,17 @@ class Stream(abc.ABC):
     def close(self) -> None:
         """Make the iterator end or raise at once. Called from any thread, maybe repeatedly."""
 
+    def is_receiving(self) -> bool:
+        """Whether a batch has begun to arrive. The core then waits for it, however long it is."""
+        return False
+
+    def end_within(self, seconds: float) -> bool:
+        """Return True to promise that the iterator ends or raises when that time is about over.
+
+        The core says so before it iterates, and otherwise closes the stream for the next audit.
+        """
+        return False
+
 
 class Connection(abc.ABC):
     """A connection to one endpoint, used by several threads at once.
@@ -51,6 +67,10 @@ class Connection(abc.ABC):
 
     has_one_revision: ClassVar[bool] = False
     """Whether a probe's result holds for every target, so that watches can share it."""
+    proof_batch: ClassVar[int] = 1
+    """The most targets that `probe_many` and `confirm_many` get at once."""
+    write_batch: ClassVar[int] = 1
+    """The most records that `publish_many` and its kin get at once."""
 
     # Watching
 
@@ -69,8 +89,14 @@ class Connection(abc.ABC):
     def confirm(self, target: Target, position: Position) -> int | None:
         """The current revision if, by a quorum, the target is still as `position` has it."""
         batch = self.read(target)
-        values = {key: value for key, value, _ in batch.entries if not isinstance(value, Malformed)}
-        return batch.revision if values == dict(position.snapshot) else None
+        return batch.revision if position.holds(batch) else None
+
+    def probe_many(self, targets: Sequence[Target]) -> list[int]:
+        """After an error that may concern only one of a batch, the core repeats it in halves."""
+        return [self.probe(target) for target in targets]
+
+    def confirm_many(self, held: Sequence[tuple[Target, Position]]) -> list[int | None]:
+        return [self.confirm(target, position) for target, position in held]
 
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
         """The complete state at `revision`, or the current one if the registry keeps no history.
@@ -83,6 +109,13 @@ class Connection(abc.ABC):
     def ping(self) -> None:
         """Get any answer from a quorum. It is the heartbeat of a client that has no session."""
         self.probe(Service("discovery-ping"))
+
+    def registry_id(self, timeout: float) -> str | None:
+        """Which registry this endpoint belongs to, in words for an error. It needs no quorum.
+
+        The core does not fail over from one registry to another. None says that it is unknown.
+        """
+        return None
 
     def version(self) -> tuple[str, str | None]:
         """The server's version, and what an operator should know about it."""
@@ -137,6 +170,15 @@ class Connection(abc.ABC):
         """Remove the record, unless it has been replaced since `listing` was read."""
         raise _missing("withdraw")
 
+    def publish_many(
+        self, writes: Sequence[tuple[Record, Listing | None]], session: str | None
+    ) -> list[bool]:
+        return [self.publish(record, session, replacing) for record, replacing in writes]
+
+    def withdraw_many(self, listings: Mapping[Key, Listing]) -> None:
+        for key, listing in listings.items():
+            self.withdraw(key, listing)
+
     # Capability.MEMBERS
 
     def members(self, timeout: float) -> Roster:
@@ -160,8 +202,27 @@ class AgentConnection(Connection):
 
     @abc.abstractmethod
     def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        """This agent's records as other clients see them, from a quorum."""
+        """This agent's records as other clients see them, from a quorum.
+
+        Where watchers prefer another agent's newer record with the same key, give that one.
+        """
 
     @abc.abstractmethod
     def evict(self, record: Record) -> None:
         """Take other agents' copies that `record.covers` out of the catalog."""
+
+    def heartbeat_many(self, records: Sequence[Record]) -> list[bool]:
+        """Say for each whether it was still there."""
+        known = []
+        for record in records:
+            try:
+                self.heartbeat(record)
+                known.append(True)
+            except SessionExpired:
+                known.append(False)
+        return known
+
+    def evict_many(self, records: Sequence[Record], *, everywhere: bool) -> None:
+        """Any number of them. With `everywhere`, this agent's copies go too."""
+        for record in records:
+            self.evict(record)

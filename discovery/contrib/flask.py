@@ -1,10 +1,12 @@
 """A Flask extension. docs/deployment.md lists its `DISCOVERY_*` settings."""
 
-import flask
-
 from discovery import Client, ConfigError
 
+from ._extras import needing
 from ._webapp import WebApp
+
+with needing("flask"):
+    import flask
 
 __all__ = ["Discovery"]
 

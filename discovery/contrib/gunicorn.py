@@ -4,6 +4,7 @@ import logging
 import mmap
 import os
 from collections.abc import Callable, MutableMapping
+from datetime import timedelta
 from typing import Any
 
 import attrs
@@ -41,8 +42,13 @@ def install(
     if not isinstance(register, Instance):
         raise ConfigError(f"register must be a discovery.Instance, not {register!r}")
     if check is not None:
+        if not isinstance(check, str):
+            raise ConfigError(
+                "check must be a URL, such as 'http://127.0.0.1:8000/health', not a"
+                f" {type(check).__name__}: it is run in another process, which cannot be given code"
+            )
         Check.http(check)
-    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in options.items()}
+    given = {name: _as_json(name, value) for name, value in options.items()}
     wanted = RegistrationConfig(
         attrs.asdict(register), check, url, given, parse_seconds("drain", drain)
     )
@@ -64,6 +70,17 @@ def install(
         worker.discovery_booted = mmap.mmap(-1, 1)  # shared with the master
 
     config["pre_fork"] = pre_fork
+
+
+def _as_json(name: str, value: object) -> object:
+    """The options go to another process."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, timedelta):
+        return value.total_seconds()
+    if not isinstance(value, str | int | float | None):
+        raise ConfigError(f"{name} must be text or a number here, not a {type(value).__name__}")
+    return value
 
 
 def _chain(config: MutableMapping[str, Any], name: str, ours: Callable[[Any], None]) -> None:

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import httpx
-
 from discovery import Attempt, Balancer, Client, DiscoveryError, Instance
 from discovery.toolkit import PerProcess
 
+from ._extras import needing
 from ._http import FAILING, Fault, Router, may_retry
+
+with needing("httpx", is_extra=True):
+    import httpx
 
 __all__ = ["ServiceTransport", "ServiceUnavailable"]
 

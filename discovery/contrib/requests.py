@@ -6,14 +6,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-import requests
-import urllib3
-from requests.adapters import HTTPAdapter
-
 from discovery import Balancer, Client, DiscoveryError, Instance
 from discovery.toolkit import PerProcess
 
+from ._extras import needing
 from ._http import FAILING, Fault, Router, may_retry
+
+with needing("requests", is_extra=True):
+    import requests
+    import urllib3
+    from requests.adapters import HTTPAdapter
 
 __all__ = ["ServiceAdapter", "ServiceUnavailable", "session"]
 

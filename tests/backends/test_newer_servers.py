@@ -9,7 +9,8 @@ import re
 import grpc
 import pytest
 
-from discovery import Instance, Refused, Unavailable
+from discovery import Instance, Refused, State, Unavailable
+from discovery._cli.local.http import request
 from discovery.backend import Endpoint, Overloaded
 from discovery_backends.etcd.errors import from_text
 from discovery_backends.etcd.versions import caveats
@@ -17,16 +18,23 @@ from testbed.etcd import Etcd
 from tests.support.commands import running
 from tests.support.proxies import ConsulMeddler, EtcdMeddler
 from tests.support.upstreams import reserve_port
-from tests.support.waiting import TTL, crash, eventually, reaches
+from tests.support.waiting import TTL, Recorder, crash, eventually, reaches, throughout
 
 
-def test_etcds_grpc_proxy_is_named_as_the_cause(etcd, keep, connect, name, tmp_path):
+def test_everything_works_through_etcds_grpc_proxy(etcd, keep, connect, name, tmp_path):
     address = f"127.0.0.1:{reserve_port(keep)}"
     options = f"--endpoints={etcd.server.address}", f"--listen-addr={address}"
     keep(running([etcd.program, "grpc-proxy", "start", *options], cwd=tmp_path))
-    watcher = connect(f"etcd://{address}").watch_prefix(name)
-    watcher.wait_ready(30)
-    eventually(lambda: "grpc-proxy" in str(watcher.status.last_error), within=2 * TTL)
+    eventually(lambda: request(int(address.split(":")[1]), "/health")[0] == 200)
+    client = connect(f"etcd://{address}")
+    service, quiet = Recorder(client.watch_service(name)), Recorder(client.watch_prefix(name))
+    registration = client.register(instance := Instance(name, "127.0.0.1", 80, id="a"))
+    service.heard([({"a": instance}, {}, {})])
+    throughout(TTL * 1.5, lambda: client.session.status.last_error is None)
+    registration.close()
+    service.heard([({"a": instance}, {}, {}), ({}, {}, {"a": instance})])
+    assert service.states == quiet.states == [State.LIVE]
+    assert [(w.status.resumes, w.status.resyncs) for w in client.watchers.values()] == [(0, 0)] * 2
 
 
 def test_a_refusal_from_a_shared_address_does_not_make_a_dead_member_healthy(etcd, keep, connect):

@@ -16,11 +16,12 @@ def test_a_short_schedule_breaks_no_promise(kind):
 
 
 def test_without_the_proofs_the_campaign_fails(monkeypatch):
-    def take_on_trust(self, proof):
-        proof.stream.store.prove(now())
-        return 0.2
+    def take_on_trust(self, batch):
+        for proof in batch:
+            proof.follower.store.prove(now())
+            proof.postpone(now() + 0.2)
 
-    monkeypatch.setattr(FreshnessChecker, "_check", take_on_trust)
+    monkeypatch.setattr(FreshnessChecker, "_run", take_on_trust)
     with pytest.raises(AssertionError, match=r"seed 1.*meddled: LIVE with state"):
         Campaign("etcd", seed=1).run(1, only="mute")
 

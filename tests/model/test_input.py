@@ -51,7 +51,7 @@ def test_a_password_may_be_percent_encoded(written):
         ("etcd://app@a", "no password"),
         ("etcd://a?token=x", "no option 'token'"),
         ("etcd://a?audit-interval=5", "Did you mean 'audit_interval'"),
-        ("etcd://a?ttl=10s", "number of seconds"),
+        ("etcd://a?ttl=10 parsecs", "number of seconds"),
         ("etcd://a?cert_file=x", "key_file"),
         ("consul://a?verify=maybe", "true or false"),
     ],

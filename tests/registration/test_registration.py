@@ -205,14 +205,14 @@ def test_a_write_never_replaces_a_record_that_it_has_not_seen(registry, connect,
     registration = old.register(web)
     registration.wait_ready()
     with old._runtime.get().registrations.reconciler.failover.use() as link:
-        publish = link.connection.publish
+        publish = link.connection.publish_many
 
     def overtaken(*arguments):  # between the old process's read and its write
-        link.connection.publish = publish
+        link.connection.publish_many = publish
         connect(registry, ttl=60).register(web).wait_ready()
         return publish(*arguments)
 
-    link.connection.publish = overtaken
+    link.connection.publish_many = overtaken
     registration.drain()
     registration.wait_ready()
     old.close()

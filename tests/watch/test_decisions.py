@@ -8,7 +8,8 @@ import pytest
 from discovery import State
 from discovery._model import Settings
 from discovery._watch import Store, freshness
-from discovery._watch.freshness import Mark, Verdict
+from discovery._watch.follower import Follower
+from discovery._watch.proof import LARGE, Mark, Verdict
 from discovery.backend import Batch, Entry, Malformed, Service
 
 
@@ -78,7 +79,7 @@ def test_late_events_undo_a_confirmation_that_had_skipped_them():
 
 
 @pytest.mark.parametrize("duration", [0.0, 1.0, 3.3])
-@pytest.mark.parametrize("size", [1, freshness.LARGE])
+@pytest.mark.parametrize("size", [1, LARGE])
 def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duration, monkeypatch):
     time, ages = [0.0], []
     monkeypatch.setattr(freshness, "now", lambda: time[0])
@@ -86,15 +87,17 @@ def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duratio
     store = new_store(clock=lambda: time[0])
     store.commit(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), read_at=0)
 
-    def confirm(target, position):
+    def confirm(held):
         time[0] += duration
         ages.append(store.status().age)
-        return position.revision + 1
+        return [position.revision + 1 for _, position in held]
 
-    connection = mock.Mock(confirm=confirm, probe=lambda target: store.position.revision + 1)
-    stream = freshness.OpenStream("target", store, mock.Mock(connection=connection), None, math.inf)
-    checker = freshness.FreshnessChecker(period=2.5, endpoints=1)
-    checker._proofs.add(freshness._Proof(stream))
+    connection = mock.Mock(confirm_many=confirm, probe=lambda target: store.position.revision + 1)
+    follower = Follower("target", store, mock.Mock(connection=connection))
+    follower.follow(mock.Mock(is_receiving=lambda: False), interrupt_at=math.inf)
+    failover = mock.Mock(has_better_than=lambda link: False)
+    checker = freshness.FreshnessChecker(2.5, failover, scheduler=mock.Mock())
+    checker.check(follower)
     while time[0] < 100:
         delay = checker._step()
         time[0] += delay

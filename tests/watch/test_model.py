@@ -69,11 +69,9 @@ class World(RuleBasedStateMachine):
             Prefix("k/"), backend.settings, mock.Mock(), mock.Mock(), lambda: self.time
         )
         self.held.listeners.add(self, self.replay)
-        self.checker = freshness.FreshnessChecker(backend.settings.period, endpoints=1)
-        self.checker.thread = mock.Mock()
-        self.loop = loop.WatchLoop(
-            Prefix("k/"), self.held, backend, Failover(backend), self.checker
-        )
+        failover = Failover(backend)
+        self.checker = freshness.FreshnessChecker(backend.settings.period, failover, mock.Mock())
+        self.loop = loop.WatchLoop(Prefix("k/"), self.held, backend, failover, self.checker)
         self.attempt, self.retry_at = None, 0.0
 
     def replay(self, change):

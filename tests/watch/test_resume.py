@@ -121,7 +121,7 @@ def test_a_delete_at_the_compaction_revision_is_not_lost(own_etcd, keep, connect
         cable.mend()
     else:
         loop = watcher._watch.get().loop
-        eventually(lambda: loop._stream and loop._stream.batches._call)
+        eventually(lambda: loop._follower and loop._follower.stream and loop._follower.stream._call)
         audit = loop._audit
         loop._audit = lambda *args, **kwargs: (audit(*args, **kwargs), delete_and_compact())
         cable.drop_connections()

@@ -1,8 +1,11 @@
 """A Django app. Add "discovery.contrib.django" to INSTALLED_APPS, and set DISCOVERY."""
 
-from django.http import HttpRequest, JsonResponse
-
 from discovery import Client
+
+from .._extras import needing
+
+with needing("django"):
+    from django.http import HttpRequest, JsonResponse
 
 from ._setting import BadSetting, get_web_app
 

@@ -1,0 +1,102 @@
+"""Keeping a client to one registry, even if its URL names endpoints of several."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterable
+
+from .._model import Endpoint, Unavailable
+from .._threads import CallbackPool, Scheduler, jitter
+from ..backend import Backend
+from .failover import Failover, Link
+
+log = logging.getLogger("discovery")
+
+MAX_SURVEY_PAUSE = 600.0
+
+
+class IdentityGuard:
+    """The registry of the first endpoint that answers is the client's, and others are refused.
+
+    A rebuilt registry may have a new id. It is followed if an endpoint that had the old id now has
+    the new one, and more endpoints say so than not. To know which had the old id, each is asked
+    once in the background.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        scheduler: Scheduler,
+        pool: CallbackPool,
+        parent: "IdentityGuard | None",
+    ) -> None:
+        self.registry: str | None = parent.registry if parent else None
+        self.ours: frozenset[Endpoint] = parent.ours if parent else frozenset()
+        """The endpoints that have been seen to belong to the client's registry."""
+        self._foreign: frozenset[Endpoint] = frozenset()
+        self._links = Failover(backend)
+        self._timeout = backend.settings.timeout
+        self._scheduler = scheduler
+        self._pool = pool
+        self._lock = threading.RLock()
+        self._surveying = False
+        self._survey_pause = backend.settings.ttl
+
+    def admit(self, link: Link, timeout: float) -> None:
+        """Raise `Unavailable` if the link leads to another registry."""
+        found = link.connection.registry_id(timeout) if len(self._links) > 1 else None
+        if found is None:
+            return
+        if found != self.registry and link.endpoint in self.ours and self._most_say(link, found):
+            log.warning("%s has been replaced by %s: following that", self.registry, found)
+            self.registry = found
+        if refusal := self._note(link.endpoint, found):
+            raise Unavailable(refusal)
+        if not self._surveying and self._scheduler.thread.started:
+            self._surveying = True
+            self._survey_soon()
+
+    def close(self) -> None:
+        self._links.close()
+
+    def _note(self, endpoint: Endpoint, found: str) -> str | None:
+        """Return why the endpoint must not be used, if it must not."""
+        with self._lock:
+            self.registry = self.registry or found
+            if found == self.registry:
+                self.ours |= {endpoint}
+                return None
+            news, self._foreign = endpoint not in self._foreign, self._foreign | {endpoint}
+        refusal = (
+            f"{endpoint} is not used, because it belongs to {found} and this client follows"
+            f" {self.registry}. Name only one registry's endpoints in the URL."
+        )
+        if news:
+            log.warning("%s", refusal)
+        return refusal
+
+    def _most_say(self, link: Link, found: str) -> bool:
+        others = [each for each in self._links.endpoints if each != link.endpoint]
+        answers = [found, *self._ask(each for each in others if each in self.ours).values()]
+        return answers.count(found) > answers.count(self.registry)
+
+    def _survey_soon(self) -> None:
+        self._pool.submit(self._survey)
+
+    def _survey(self) -> None:
+        unknown = set(self._links.endpoints) - self.ours - self._foreign
+        answers = self._ask(unknown)
+        for endpoint, found in answers.items():
+            if found:
+                self._note(endpoint, found)
+        if len(answers) < len(unknown) and not self._links.closed:
+            self._scheduler.after(jitter(self._survey_pause), self._survey_soon)
+            self._survey_pause = min(2 * self._survey_pause, MAX_SURVEY_PAUSE)
+
+    def _ask(self, endpoints: Iterable[Endpoint]) -> dict[Endpoint, str | None]:
+        """The ids of those that answer."""
+        answers = {}
+        for endpoint in endpoints:
+            with contextlib.suppress(Exception), self._links.direct(endpoint) as link:
+                answers[endpoint] = link.connection.registry_id(self._timeout)
+        return answers

@@ -1,0 +1,131 @@
+"""One watch's freshness proof. Only a proof or a full read makes a watcher LIVE.
+
+At time T the checker takes a mark: the registry's revision, from a quorum. Once the watch's cursor
+reaches the mark, the snapshot is known to have been current at T. The cursor of a quiet target
+never gets there, so the registry is then asked to confirm that the target has not changed. If it
+has changed and the cursor still does not move, the stream is dead.
+
+    MARK -> JUDGE -> CONFIRM -> MARK, or JUDGE again
+
+A proof only decides. The requests are made by the checker, for many proofs at once.
+"""
+
+import enum
+
+import attrs
+
+from .._model import DiscoveryError, Diverged
+from ..backend import Position
+from .follower import Follower
+
+LARGE = 1000  # from this many entries or kilobytes on, a confirmation is costly
+
+
+class Phase(enum.Enum):
+    MARK = enum.auto()
+    JUDGE = enum.auto()
+    CONFIRM = enum.auto()
+
+
+class Verdict(enum.Enum):
+    REACHED = enum.auto()
+    MOVING = enum.auto()
+    STILL = enum.auto()
+    STUCK = enum.auto()
+
+
+@attrs.define
+class Mark:
+    taken_at: float
+    revision: int
+    _last_seen: int | None = None
+    _stalls: int = 0
+
+    def judge(self, revision: int, *, busy: bool = False, auditing: bool = False) -> Verdict:
+        """Say how a watch whose cursor is now at `revision` is doing. Call it once per check.
+
+        One that is `busy` with a batch is not standing still. One that is `auditing` has no
+        stream, so it stands still through no fault of a stream.
+        """
+        if revision >= self.revision:
+            return Verdict.REACHED
+        still = revision == self._last_seen and not busy
+        self._stalls = self._stalls + 1 if still and not auditing else 0
+        self._last_seen = revision
+        return Verdict.STUCK if self._stalls > 1 else Verdict.STILL if still else Verdict.MOVING
+
+
+class Proof:
+    """`phase` is what the proof needs next, at the time `due_at`."""
+
+    def __init__(self, follower: Follower, period: float, due_at: float) -> None:
+        self.follower = follower
+        self.phase, self.due_at = Phase.MARK, due_at
+        self._period = self._pace = period
+        self._mark = Mark(0.0, 0)
+        self._if_changed: str | None = None
+        """What is wrong if the confirmation fails. With None, the stream gets more time."""
+
+    @property
+    def is_large(self) -> bool:
+        return self.follower.store.bulk >= LARGE
+
+    def hurry(self) -> None:
+        """Start now, unless it is under way."""
+        if self.phase is Phase.MARK:
+            self.due_at = 0.0
+
+    def postpone(self, until: float) -> None:
+        self.phase, self.due_at = Phase.MARK, until
+
+    def marked(self, mark: Mark, cursor: int, pace: float, now: float) -> None:
+        """`cursor` is from before the mark was taken. `pace` is the period with its jitter."""
+        self._mark, self._pace = mark, pace
+        if mark.revision >= cursor:
+            self.judge(now)
+        else:
+            self.phase, self.due_at = Phase.CONFIRM, now
+            self._if_changed = (
+                f"{self.follower.link.endpoint} went back from revision {cursor} to"
+                f" {mark.revision}: the cluster was wiped or restored. Reading it again."
+            )
+
+    def judge(self, now: float) -> None:
+        follower, mark, stream = self.follower, self._mark, self.follower.stream
+        busy_since = follower.store.listeners.busy_since
+        if busy_since is not None and now - busy_since > self._period:
+            follower.store.fail(
+                DiscoveryError("a listener is blocking the watch: use changes() for slow work")
+            )
+            self.postpone(now + self._period / 2)
+            return
+        busy = busy_since is not None or (stream is not None and stream.is_receiving())
+        verdict = mark.judge(follower.position.revision, busy=busy, auditing=stream is None)
+        if verdict is Verdict.REACHED:
+            if not follower.ended:
+                follower.store.prove(mark.taken_at)
+            self.postpone(max(now, mark.taken_at + self._pace))
+        elif verdict is Verdict.MOVING:
+            self.phase, self.due_at = Phase.JUDGE, now + self._period / 2
+        else:
+            self.phase, self.due_at, self._if_changed = Phase.CONFIRM, now, None
+        if verdict is Verdict.STUCK:
+            self._if_changed = (
+                f"the stream from {follower.link.endpoint} is open, but does not deliver the"
+                f" changes up to revision {mark.revision}. Reading them instead."
+            )
+
+    def confirmed(self, position: Position, revision: int | None, asked: float, now: float) -> None:
+        """A confirmation moves the cursor up, which keeps a quiet target ahead of compaction."""
+        if revision is not None:
+            if not self.follower.ended:
+                self.follower.store.confirm(position, revision, asked)
+            # etcd reads every key for it, so a large target rests longer, if there is time.
+            spare = self._pace - 2 * (now - asked) if self.is_large else 0.0
+            self.postpone(now + self._pace / 2 + max(0.0, spare))
+        elif self._if_changed and self.follower.position is position:
+            self.follower.end(Diverged(self._if_changed))
+        elif self._if_changed:  # the cursor moved during the request, so the answer says nothing
+            self.postpone(now)
+        else:
+            self.phase, self.due_at = Phase.JUDGE, now + self._period / 2

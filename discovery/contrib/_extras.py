@@ -1,0 +1,21 @@
+"""Saying what to install when an integration's library is missing."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needing(package: str, *, is_extra: bool = False) -> Iterator[None]:
+    """Put the imports of that library inside."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"pip install {package}"
+        if is_extra:
+            remedy = (
+                f"install discovery-watch with its {package!r} extra, by"
+                f' pip install ".[{package}]" in its checkout'
+            )
+        raise ModuleNotFoundError(
+            f"{error}. This integration needs {package}: {remedy}.", name=error.name
+        ) from None
