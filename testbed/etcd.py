@@ -41,6 +41,11 @@ class Etcd(RealCluster, EtcdCluster):
         request = etcdrpc.AuthRoleGrantPermissionRequest(name=role, perm=permission)
         self.call("Auth", "RoleGrantPermission", request)
 
+    def revoke(self, role: str, prefix: str) -> None:
+        end = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        request = etcdrpc.AuthRoleRevokePermissionRequest(role=role, key=prefix, range_end=end)
+        self.call("Auth", "RoleRevokePermission", request)
+
     def url_for(self, user: str, password: str = "pw") -> str:
         return self.url.replace("://", f"://{user}:{password}@")
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from discovery.backend import Key, Listing, Record
+from discovery.backend import Key, Listing, Record, SessionExpired
 
 from .api import Api, Request, prepare
 from .maintenance import DRAINING, OperatorMaintenance
@@ -46,7 +46,7 @@ class Agent:
                 as_declared = drain is not None or not record.instance.draining
                 listings[record.key] = Listing(record, passing and as_declared)
                 if wanted:
-                    self._maintenance.note(record, drain)
+                    self._maintenance.note(record, drain, passing=passing)
         return listings
 
     def node_name(self) -> str | None:
@@ -55,20 +55,21 @@ class Agent:
             self.listings(())
         return self._node
 
-    def publish(self, writes: Sequence[tuple[Record, Record | None]]) -> list[bool]:
-        """Write each record where the agent still has what it is to replace."""
-        held = self._holding({record.key: replacing for record, replacing in writes})
-        steps = {
-            record.key: self._registration(record, replacing)
-            for record, replacing in writes
-            if record.key in held
-        }
-        replies = iter(self._api.send_all([each for some in steps.values() for each in some]))
-        last = {key: [next(replies) for _ in some][-1] for key, some in steps.items()}
-        return [
-            record.key in last and self._was_known(last[record.key], record.key)
-            for record, _ in writes
-        ]
+    def publish(self, writes: Sequence[tuple[Record, Listing | None]]) -> list[bool]:
+        """Write each record where the agent still has what it is to replace.
+
+        A pipeline goes on after a failure, so what depends on a request is sent only after it.
+        """
+        held = self._holding({new.key: old.record if old else None for new, old in writes})
+        due = [(new, old) for new, old in writes if new.key in held]
+        self._api.send_all(
+            [_maintenance(new, None) for new, old in due if self._undrains(new, old)]
+        )
+        self._api.send_all([each for new, old in due for each in self._registration(new, old)])
+        # A new check starts critical, and an old one keeps its status.
+        if not all(self.heartbeat(held)):
+            raise SessionExpired(f"{self._api.name} has lost a check that it has just been given")
+        return [new.key in held for new, _ in writes]
 
     def heartbeat(self, keys: Sequence[Key]) -> list[bool]:
         replies = self._api.send_all([_heartbeat(key) for key in keys])
@@ -80,11 +81,12 @@ class Agent:
         self._api.send_all([_agent(key).service.deregister(service_id(key)) for key in held])
         return held
 
-    def _registration(self, record: Record, replacing: Record | None) -> list[Request]:
+    def _undrains(self, new: Record, old: Listing | None) -> bool:
+        drained = old is not None and old.record is not None and old.record.instance.draining
+        return drained and not new.instance.draining and self._maintenance.reason(new.key) is None
+
+    def _registration(self, record: Record, old: Listing | None) -> list[Request]:
         instance, id, services = record.instance, service_id(record.key), _agent(record.key).service
-        reason, requests = self._maintenance.reason(record.key), []
-        if replacing and replacing.instance.draining and not instance.draining and reason is None:
-            requests.append(services.maintenance(id, "false"))
         # Without replace-existing-checks, which would end an operator's maintenance mode.
         register = services.register(
             instance.name,
@@ -101,13 +103,15 @@ class Agent:
                 "DeregisterCriticalServiceAfter": REAP_AFTER,
             },
         )
-        requests.append(register._replace(expected=(200,)))
-        if reason is not None and replacing is None:
-            requests.append(services.maintenance(id, "true", reason=reason))
+        requests, reason = (
+            [register._replace(expected=(200,))],
+            self._maintenance.reason(record.key),
+        )
+        if reason is not None and not (old and old.alive):
+            requests.append(_maintenance(record, reason))
         elif instance.draining:  # so that DNS and other clients avoid it too
-            requests.append(services.maintenance(id, "true", reason=DRAINING))
-        # A new check starts critical, and an old one keeps its status.
-        return [*requests, _heartbeat(record.key)]
+            requests.append(_maintenance(record, DRAINING))
+        return requests
 
     def _was_known(self, heartbeat: Reply, key: Key) -> bool:
         if heartbeat.code == 500:  # older agents answer so for a lost check, current ones with 404
@@ -130,6 +134,13 @@ class Agent:
 
 def _agent(key: Key) -> Any:
     return prepare(write_right(key)).agent
+
+
+def _maintenance(record: Record, reason: str | None) -> Request:
+    """Begin it, or with None end it."""
+    services, enable = _agent(record.key).service, "false" if reason is None else "true"
+    request: Request = services.maintenance(service_id(record.key), enable, reason=reason)
+    return request
 
 
 def _heartbeat(key: Key) -> Request:

@@ -38,7 +38,8 @@ class Catalog:
     def __init__(self, api: Api, ttl: float) -> None:
         self._api = api
         self._ttl = ttl
-        self._rivals: dict[Record, tuple[float, Record | None]] = {}  # with when it was looked for
+        self._rivals: dict[Record, tuple[float, Record | None]] = {}
+        """For each of our records, when a rival was last looked for, and which was found."""
 
     def listings(self, node: str, keys: Collection[Key]) -> dict[Key, Listing]:
         # An agent accepts records and heartbeats even when it has no server to pass them on to.
@@ -92,7 +93,7 @@ class Catalog:
         """For each record, the one on another node that watchers show in its place, if any.
 
         The server goes through the whole service for this. So it is asked only twice per `ttl`,
-        and not about an id that is the address: a rival would lead to the same place.
+        and never about the default id, `host:port`, whose rival would have the same address.
         """
         now = time.monotonic()
         known = {k: v for k, v in self._rivals.items() if now - v[0] < self._ttl / 2}

@@ -141,7 +141,7 @@ class ConsulConnection(AgentConnection):
     def publish_many(
         self, writes: Sequence[tuple[Record, Listing | None]], session: str | None
     ) -> list[bool]:
-        return self._agent.publish([(new, old.record if old else None) for new, old in writes])
+        return self._agent.publish(writes)
 
     def heartbeat(self, record: Record) -> None:
         if not self.heartbeat_many([record])[0]:
@@ -157,7 +157,7 @@ class ConsulConnection(AgentConnection):
         here = self._agent.node_name() if listings else None
         gone = self._agent.withdraw({key: each.record for key, each in listings.items()})
         records = [record for key in gone if (record := listings[key].record)]
-        # A current agent passes this on with its own token, and says nothing if that is
+        # A current agent passes a withdrawal on with its own token, and says nothing if that is
         # denied. The entry would then stay in the catalog, passing, for ever.
         with contextlib.suppress(DiscoveryError):
             self._catalog.remove(records, lambda ours, *copy: copy == (here, ours), STALE)
@@ -166,10 +166,14 @@ class ConsulConnection(AgentConnection):
         self.evict_many([record], everywhere=False)
 
     def evict_many(self, records: Sequence[Record], *, everywhere: bool) -> None:
-        spared = None if everywhere else self._agent.node_name()
-        self._catalog.remove(
-            records, lambda ours, node, copy: node != spared and ours.covers(copy), CONSISTENT
-        )
+        here = None if everywhere else self._agent.node_name()
+
+        def unwanted(ours: Record, node: str, copy: Record) -> bool:
+            if everywhere:  # an older process's copy stays, and takes over
+                return (copy.incarnation, copy.owner) == (ours.incarnation, ours.owner)
+            return node != here and ours.covers(copy)
+
+        self._catalog.remove(records, unwanted, CONSISTENT)
 
     def close(self) -> None:
         self._api.pool.close()

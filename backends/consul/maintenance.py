@@ -17,10 +17,11 @@ class OperatorMaintenance:
     def __init__(self) -> None:
         self._reasons: dict[Key, str] = {}
 
-    def note(self, record: Record, check: LocalCheck | None) -> None:
+    def note(self, record: Record, check: LocalCheck | None, *, passing: bool) -> None:
         """Take in what an agent holds: a record, and its maintenance check if it has one."""
         if check is None:
-            self._reasons.pop(record.key, None)
+            if passing:  # otherwise it may be half registered, and its maintenance still to come
+                self._reasons.pop(record.key, None)
         elif record.key in self._reasons or not (
             record.instance.draining and check.notes == DRAINING
         ):

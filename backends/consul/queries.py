@@ -39,10 +39,10 @@ class Query(abc.ABC):
 
     def batch(self, reply: Reply, *, consistent: bool) -> Batch:
         index, entries = self.api.index(reply), self.entries(reply)
-        # Not every agent sends this header with a blocking query, so only a read's absence counts.
+        # Not every agent sends the header with a blocking query, so only consistent reads count.
         if consistent:
             (self._filtered.add if _is_filtered(reply) else self._filtered.discard)(self._target)
-        if self._target in self._filtered:
+        if entries and self._target in self._filtered:  # an empty batch makes the core read again
             reason = f"Consul's ACLs hide a part of it. The token needs {self.right}."
             entries.append(Entry("hidden by ACLs", Malformed(reason)))
         return Batch(index, entries, complete=True)

@@ -21,6 +21,7 @@ from discovery.toolkit import Process, at_fork
 from .wire import Message, Reply, ReplyReader, TooSlow, encode
 
 MAX_IDLE = 10  # an agent allows 200 connections per client address, for all processes together
+IN_FLIGHT = 128  # requests; with too many, both sides would block in sending
 
 
 class HttpConnection:
@@ -49,7 +50,7 @@ class HttpConnection:
             self.close()
 
     def exchange(self, messages: Sequence[Message], timeout: float, wait: float) -> list[Reply]:
-        """Send all requests at once, and then read their replies, which takes one round trip.
+        """Send the requests at once, and then read their replies, which takes one round trip.
 
         Each must be safe to repeat. If the other side closes the connection after some replies,
         as a proxy may, the rest are sent again on a new one.
@@ -59,8 +60,10 @@ class HttpConnection:
             if self._process.inherited:
                 raise ConnectionAbortedError("the connection belongs to the parent process")
             while (done := len(replies)) < len(messages):
+                if replies and replies[-1].code == 429:  # the rest would only add to the load
+                    return replies + [replies[-1]] * (len(messages) - done)
                 try:
-                    self._pipeline(messages[done:], replies, timeout, wait)
+                    self._pipeline(messages[done : done + IN_FLIGHT], replies, timeout, wait)
                 except TooSlow:
                     self._pool.note_slow()
                     self.close()

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 MAX_PATIENCE = 60.0
-MIN_RATE = 10_000  # each so many bytes of a reply give it one more second
+MIN_RATE = 10_000  # bytes per second: a reply that comes more slowly runs out of time
 
 
 class Message(NamedTuple):

@@ -6,7 +6,7 @@ resumes, and spins while the server is down.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -141,6 +141,18 @@ class Channel:
             finally:
                 call.cancel()
                 free_cancelled(call)
+
+    def call_all(self, method: str, requests: Sequence[Any], right: str) -> list[Any]:
+        """Send the requests side by side, so that they share one round trip."""
+        if len(requests) > 1:
+            with self.translating(right), contextlib.ExitStack() as stack:
+                calls = [self.stream(method, request, self._timeout) for request in requests]
+                try:
+                    return [next(call) for call in list(map(stack.enter_context, calls))]
+                except grpc.RpcError as error:
+                    if not self.forget_bad_token(error.details() or ""):
+                        raise
+        return [self.call(method, request, right) for request in requests]
 
     def keep_alive(self, lease: int) -> int:
         """Renew a lease, and return its TTL.

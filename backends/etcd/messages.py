@@ -17,7 +17,9 @@ def _load() -> Any:
     package = importlib.util.find_spec("etcd3")
     folder = Path(package.origin).with_name("etcdrpc") if package and package.origin else None
     if folder is None or not folder.is_dir():
-        raise ModuleNotFoundError("python3-etcd3 is not installed", name="etcd3")
+        raise ModuleNotFoundError(
+            "python-etcd3 (the package python3-etcd3) is missing", name="etcd3"
+        )
     pool = descriptor_pool.DescriptorPool()
     for name in ("auth", "kv", "rpc"):
         pool.AddSerializedFile(_descriptor(folder / f"{name}_pb2.py"))

@@ -50,7 +50,10 @@ class Pager:
         return revision or first.header.revision, itertools.chain(first.kvs, rest)
 
     def _pages(self, prefix: str, revision: int, values: bool) -> Iterator[Any]:
-        """After a timeout the next attempt has smaller pages, and at one key a longer deadline."""
+        """Each timeout makes later attempts start smaller, and each easy one takes that back.
+
+        Once a page of one key has timed out too, such a page gets ever more time.
+        """
         start, end = key_range(prefix)
         setbacks, timeout = self._setbacks.get((prefix, values), 0), self._settings.timeout
         if setbacks:  # a frozen server must still be noticed as soon as ever
@@ -58,16 +61,15 @@ class Pager:
         limit = max(1, FIRST_PAGE // SHRINK**setbacks)
         if values:
             limit = min(limit, self._settings.max_bytes // MAX_VALUE + 1)
-        if setbacks > 2:
-            timeout = max(timeout, min(timeout * 2 ** min(setbacks - 2, 10), MAX_PATIENCE))
+        patience = max(timeout, min(timeout * 2 ** min(setbacks - 3, 10), MAX_PATIENCE))
         size, total, quickest, slowest = 0, 0, timeout, 0.0
         while True:
             request = etcdrpc.RangeRequest(
                 key=start, range_end=end, revision=revision, limit=limit, keys_only=not values
             )
-            asked = time.monotonic()
+            asked, deadline = time.monotonic(), patience if limit == 1 else timeout
             try:
-                page = self._channel.call("KV/Range", request, read_right(prefix), timeout=timeout)
+                page = self._channel.call("KV/Range", request, read_right(prefix), timeout=deadline)
             except Unavailable as error:
                 if is_timeout(error):
                     self._setbacks[prefix, values] = setbacks + 1
@@ -78,13 +80,13 @@ class Pager:
             size += (page_size := page.ByteSize())
             self._settings.check_size(f"the prefix {prefix!r}", entries=total, size=size)
             done = not page.more or not page.kvs
-            if done and setbacks and slowest < self._settings.timeout / SHRINK:
-                self._setbacks.pop((prefix, values), None)
+            if done and setbacks and slowest < timeout / 2:
+                self._setbacks[prefix, values] = min(setbacks - 1, 2)
             yield page
             if done:
                 return
             # The quickest page stands for the round trip, which a smaller page would not shorten.
-            spare = quickest + max(0.0, self._settings.timeout - quickest) / 5
+            spare = quickest + max(0.0, timeout - quickest) / 5
             count = len(page.kvs)
             in_time = int(count * min(spare / max(seconds, 1e-6), 2 if setbacks else MAX_GROWTH))
             fitting = MAX_PAGE_BYTES * count // page_size

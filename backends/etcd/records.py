@@ -10,6 +10,7 @@ from .keys import to_bytes, to_text
 from .messages import etcdrpc
 
 OPERATIONS_PER_TXN = 100  # etcd's default limit is 128
+TXNS_AT_ONCE = 20
 
 Operation = tuple[int, dict[str, Any]]  # the version that the key must have, and what to do then
 
@@ -27,16 +28,19 @@ class Records:
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
         reads = [etcdrpc.RangeRequest(key=self._path(key)) for key in keys]
         right, rows = self._right(keys), []
-        for start in range(0, len(reads), OPERATIONS_PER_TXN):
-            some = reads[start : start + OPERATIONS_PER_TXN]
-            request = etcdrpc.TxnRequest(success=[{"request_range": read} for read in some])
+        step = OPERATIONS_PER_TXN * TXNS_AT_ONCE
+        for some in (reads[start : start + step] for start in range(0, len(reads), step)):
+            operations = [{"request_range": read} for read in some]
+            requests = [
+                etcdrpc.TxnRequest(success=operations[start : start + OPERATIONS_PER_TXN])
+                for start in range(0, len(some), OPERATIONS_PER_TXN)
+            ]
             try:
-                replies = self._channel.call("KV/Txn", request, right).responses
-                rows += [row for reply in replies for row in reply.response_range.kvs]
+                txns = self._channel.call_all("KV/Txn", requests, right)
+                replies = [each.response_range for txn in txns for each in txn.responses]
             except Refused:
-                rows += [
-                    r for read in some for r in self._channel.call("KV/Range", read, right).kvs
-                ]
+                replies = [self._channel.call("KV/Range", read, right) for read in some]
+            rows += [row for reply in replies for row in reply.kvs]
         return self.decode(rows)
 
     def decode(self, rows: list[Any]) -> dict[Key, Listing]:

@@ -7,6 +7,7 @@ or thread to start with, it aborts the whole process.
 import contextlib
 import os
 import threading
+import weakref
 
 from discovery.backend import Unavailable
 from discovery.toolkit import PerProcess
@@ -14,7 +15,7 @@ from discovery.toolkit import PerProcess
 DESCRIPTORS = 8
 THREADS = min(max(os.cpu_count() or 1, 4), 16) + 3  # its pool, and a few for timers
 
-_channels: PerProcess[set[object]] = PerProcess(lambda parent: set())
+_channels: "PerProcess[weakref.WeakSet[object]]" = PerProcess(lambda parent: weakref.WeakSet())
 
 
 def opening(channel: object) -> None:

@@ -77,7 +77,6 @@ class Runtime:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
         started, watches = now(), self.watches.close()
         deadline = self.registrations.close(deregister=deregister)
-        self.heartbeat.thread.stop()
         self.heartbeat.thread.join(deadline)
         self.halt()
         self.heartbeat.notifier.check()

@@ -45,9 +45,9 @@ class Failback:
 
     def _look_later(self) -> None:
         # A client that only writes keys has no thread, and gets none for this.
-        if self.failover.preferred and not self.failover.closed and self._scheduler.thread.started:
+        if self.failover.preferred and not self.failover.closed:
             self._look_at = now() + jitter(self._pause, spread=0.5)
-            self._scheduler.after(self._look_at - now(), self._look_when_due)
+            self._scheduler.after(self._look_at - now(), self._look_when_due, start=False)
 
     def _look_when_due(self) -> None:
         if (left := self._look_at - now()) > 0:

@@ -52,9 +52,10 @@ class IdentityGuard:
             self.registry = found
         if refusal := self._note(link.endpoint, found):
             raise Unavailable(refusal)
-        if not self._surveying and self._scheduler.thread.started:
+        if not self._surveying:
             self._surveying = True
-            self._survey_soon()
+            # A client that only writes keys has no thread, and gets none for this.
+            self._scheduler.after(0, self._survey_soon, start=False)
 
     def close(self) -> None:
         self._links.close()

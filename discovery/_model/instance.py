@@ -42,7 +42,7 @@ def check_name(value: object, what: str) -> str:
 
 
 def check_service_name(name: str) -> str:
-    """Space around it is dropped. It comes from settings files, and nobody can see it."""
+    """Drops space around the name, which is easily left in a settings file and hard to see."""
     return check_name(name.strip() if isinstance(name, str) else name, "a service name")
 
 

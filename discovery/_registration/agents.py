@@ -67,6 +67,22 @@ class AgentPublisher:
             self._desired.fail(lost, error, hidden=True)
         return list(itertools.compress(steps, known))
 
+    def within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
+        """Hold back new records if this round's heartbeats took `seconds` of too short a `ttl`.
+
+        Each record makes an agent slower. One too many, and all of them would expire in turn.
+        """
+        kept = [step for step in steps if step.needs_heartbeat() or not step.needs_write()]
+        if seconds < self._ttl / 3 or len(kept) <= link.connection.write_batch:
+            return steps
+        error = Refused(
+            f"the agent at {link.endpoint} takes {seconds:.1f} s to renew {len(kept)} records, so"
+            " it is given no more. Raise ttl, or spread them over more agents."
+        )
+        new = [step.record for step in steps if step.needs_write() and not step.needs_heartbeat()]
+        self._desired.fail(new, error, hidden=True)
+        return kept
+
     def evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
         """One address may lead to several agents, so a copy can be on any node of the catalog."""
         written = (step.record.written for step in steps if step.wanted is None)
@@ -92,41 +108,50 @@ class AgentPublisher:
         return done
 
     def _in_catalog(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
-        catalog, visible = agent.catalog([step.record.key for step in steps]), []
+        catalog = agent.catalog([step.record.key for step in steps])
+        visible, missing, failing = [], [], []
         for step in steps:
             seen, standing_by = catalog.get(step.record.key), step.action is Action.STAND_BY
             expected = step.listing.record if step.listing and standing_by else step.wanted
             if seen and seen.record and expected and seen.record.incarnation > expected.incarnation:
-                visible.append(
-                    attrs.evolve(step, action=Action.STAND_BY)
-                )  # such as on another host
+                # Watchers show a newer process's record instead, which may be on another node.
+                visible.append(attrs.evolve(step, action=Action.STAND_BY))
             elif seen is None or seen.record != expected:
-                self._missing_from_catalog(agent, step)
+                missing.append(step)
             elif not seen.alive:
-                reason = f"the agent at {link.endpoint} has it, but its node is not healthy"
-                self._desired.fail([step.record], DiscoveryError(reason), hidden=True)
+                failing.append(step.record)
             else:
                 self._republish_at.pop(step.record, None)
                 visible.append(step)
+        self._missing_from_catalog(agent, missing)
+        reason = (
+            f"the agent at {link.endpoint} has it, but its node is not healthy, or its heartbeat"
+            " came too late"
+        )
+        self._desired.fail(failing, DiscoveryError(reason), hidden=True)
         # Other agents' copies go only now that this one is visible, so there is no gap.
-        moved = [each.wanted for each in visible if each.record.written_to - {link.endpoint}]
-        if moved:
+        moved = (each.wanted for each in visible if each.record.written_to - {link.endpoint})
+        if records := [record for record in moved if record]:
             with contextlib.suppress(AccessDenied, Refused):  # they still expire
-                agent.evict_many([record for record in moved if record], everywhere=False)
+                agent.evict_many(records, everywhere=False)
         return visible
 
-    def _missing_from_catalog(self, agent: AgentConnection, step: Step) -> None:
+    def _missing_from_catalog(self, agent: AgentConnection, steps: list[Step]) -> None:
         """An agent mends the catalog only about once a minute, unless a record is new to it.
 
         So after a moment the record is taken off the agent, and the next round publishes it anew.
         That is done only once, because it may be just this client that cannot see the record.
         """
-        republish_at = self._republish_at.setdefault(step.record, now() + self._ttl / 8)
-        if now() >= republish_at and step.action is Action.KEEP and step.listing:
-            self._republish_at[step.record] = math.inf
-            agent.withdraw(step.record.key, step.listing)
-        reason = "the agent has it, but the catalog does not yet"
-        self._desired.fail([step.record], DiscoveryError(reason), hidden=True)
+        overdue = []
+        for step in steps:
+            republish_at = self._republish_at.setdefault(step.record, now() + self._ttl / 8)
+            if now() >= republish_at and step.action is Action.KEEP and step.listing:
+                self._republish_at[step.record] = math.inf
+                overdue.append((step.record.key, step.listing))
+        for batch in batches(overdue, agent.write_batch):
+            agent.withdraw_many(dict(batch))
+        error = DiscoveryError("the agent has it, but the catalog does not yet")
+        self._desired.fail([step.record for step in steps], error, hidden=True)
 
     def _note_no_servers(self, link: Link) -> None:
         """Leave an agent that has lost its servers for longer than an election takes."""

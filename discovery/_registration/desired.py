@@ -159,7 +159,10 @@ class DesiredState:
             record.written = written
 
     def note_listing(self, record: DesiredRecord, found: Record | None) -> None:
-        """The first one may show that the clock has stepped back. An owner sees to that itself."""
+        """What is first found under a record's key may show that the clock has stepped back.
+
+        `Ownership` does the same for all of an owner's records at once.
+        """
         with self.changed:
             if not record.was_listed and record.owner is None and not record.written_to:
                 record.incarnation = outranking(record.incarnation, [found], time.time_ns())

@@ -105,12 +105,13 @@ class RegistrationManager:
             return self.desired.owned_by(ownership.owner)
 
     def close(self, *, deregister: bool) -> float:
-        """Withdraw or hand over everything. Return the deadline for the rest of the shutdown."""
+        """Withdraw or hand over everything, and end the session. Return the shutdown's deadline."""
         with self.desired.changed:
             self._closed = True
             for ownership in list(self._ownerships.values()):
                 self.close_ownership(ownership, deregister=deregister)
-            records = self.desired.all()
+            self.desired.close(records := self.desired.all())
+        self._heartbeat.thread.stop()  # at once, because that removes all records on the session
         return self.withdraw(records)
 
     def _start(self, ownership: Ownership | None) -> Unavailable | None:

@@ -17,7 +17,7 @@ from .record import Action, DesiredRecord, Step, plan
 
 log = logging.getLogger("discovery")
 
-MANY_WITHDRAWALS = 8
+FEW = 8
 
 Request = Callable[[list[Step]], list[Step]]
 """Carries out a batch of steps, and returns those that it did."""
@@ -50,6 +50,7 @@ class Reconciler:
         self._backoff = Backoff(reset_after=0.0)
         self._session: str | None = None
         self._round_at = 0.0
+        self._write_seconds = 1e-6
 
     def registry_answered(self) -> None:
         if self._heartbeat.session != self._session:
@@ -106,7 +107,7 @@ class Reconciler:
         send = partial(self._in_batches, connection)
         # An agent withdraws one record at a time. The catalog can drop many at once, but not
         # without a leader, so it comes first only where the agent would take long.
-        catalog_first = sum(map(Step.needs_withdrawal, steps)) > MANY_WITHDRAWALS
+        catalog_first = sum(map(Step.needs_withdrawal, steps)) > FEW
         if agent and catalog_first:
             self._agents.evict_withdrawn(agent, steps)
         steps = send(steps, Step.needs_withdrawal, partial(self._withdraw, connection))
@@ -114,6 +115,7 @@ class Reconciler:
             self._agents.evict_withdrawn(agent, steps)
         if agent:
             steps = send(steps, Step.needs_heartbeat, partial(self._agents.heartbeat, link, agent))
+            steps = self._agents.within_capacity(link, steps, now() - asked)
         elif session is None:
             steps = self._without_writes(steps)
         # Writing is limited in time, so that hundreds of new records cannot delay a heartbeat.
@@ -162,7 +164,7 @@ class Reconciler:
         }
         failed = {step.record for step in due} - done
         for record in failed:
-            if not record.dirty:  # an error has made it so, and waits for the backoff
+            if not record.dirty:  # after an error it is dirty already, and waits for the backoff
                 self._desired.mark_dirty(record)
         return [step for step in steps if step.record not in failed]
 
@@ -185,13 +187,19 @@ class Reconciler:
     def _publish(
         self, link: Link, session: str | None, until: float, steps: list[Step]
     ) -> list[Step]:
-        steps = [step for step in steps if step.record.wanted == step.wanted and now() <= until]
-        writes = []
+        """Write as many as are likely to be done by the time `until`."""
+        started, writes = now(), []
+        fitting = max(FEW, int((until - started) / self._write_seconds))
+        steps = [step for step in steps if step.record.wanted == step.wanted][:fitting]
+        if started > until or not steps:
+            return []
         for step in steps:
             assert step.wanted
             self._desired.note_write(step.record, link.endpoint, step.wanted)
             writes.append((step.wanted, step.listing))
-        written = link.connection.publish_many(writes, session) if writes else []
+        written = link.connection.publish_many(writes, session)
+        if len(writes) >= FEW:  # with fewer, the time is mostly the round trip's
+            self._write_seconds = max(1e-6, (now() - started) / len(writes))
         return list(itertools.compress(steps, written))
 
     def _without_writes(self, steps: list[Step]) -> list[Step]:

@@ -30,15 +30,18 @@ class Scheduler:
         self._unstarted: set[StepThread] = set()
         self.thread = StepThread("scheduler", self._step)
 
-    def after(self, seconds: float, task: Task) -> None:
-        """Run `task` in `seconds`, or earlier if it is already due earlier."""
+    def after(self, seconds: float, task: Task, *, start: bool = True) -> None:
+        """Run `task` in `seconds`, or earlier if it is already due earlier.
+
+        Without `start`, the task waits until something else has started the thread.
+        """
         when = now() + seconds
         with self._lock:
             self._due[task] = min(when, self._due.get(task, when))
             sooner = when < self._next
             if sooner:
                 self._next = when
-        if not self.thread.started:
+        if start and not self.thread.started:
             with contextlib.suppress(Unavailable):  # the task waits for a later call to start it
                 self.thread.start()
         if sooner:

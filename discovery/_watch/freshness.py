@@ -193,7 +193,7 @@ class FreshnessChecker:
             for follower in list(self._proofs):
                 if follower.link.endpoint == followers[0].link.endpoint:
                     follower.end(Unavailable(str(error)))
-        elif len(batch) > 1:  # such as a denial, which may concern only one of them
+        elif len(batch) > 1:  # a denial may concern only one of them, so each half is tried
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])
         else:

@@ -14,6 +14,7 @@ The freshness checker does, and interrupts the stream with the reason.
 
 import enum
 import math
+import traceback
 from typing import Any
 
 from .._connection import Failover
@@ -129,6 +130,7 @@ class WatchLoop:
 
     def _recover(self, exception: Exception) -> float:
         error = as_discovery_error(exception)
+        traceback.clear_frames(exception.__traceback__)  # or the status would keep what was read
         # After `Refused`, a resumed stream would offer the same oversized batch for ever.
         must_read = self._state is LoopState.READ or isinstance(error, HistoryGone | Refused)
         self._state = LoopState.READ if must_read else LoopState.RESUME
@@ -178,6 +180,7 @@ class WatchLoop:
                 raise
         finally:
             follower.interrupt()
+            stream.close()  # a follower that had already ended has not taken it
 
     def _receive(self, connection: Connection, batch: Batch) -> None:
         if not batch.complete:

@@ -223,6 +223,10 @@ class AgentConnection(Connection):
         return known
 
     def evict_many(self, records: Sequence[Record], *, everywhere: bool) -> None:
-        """Any number of them. With `everywhere`, this agent's copies go too."""
-        for record in records:
+        """`evict` any number of them.
+
+        With `everywhere` they have been withdrawn instead: take their own incarnation's copies out
+        of the catalog, on any node. That only hastens their expiry, so by default it is left out.
+        """
+        for record in () if everywhere else records:
             self.evict(record)

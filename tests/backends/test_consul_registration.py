@@ -1,9 +1,14 @@
 """On Consul a record lives on one agent, which may not be telling the catalog."""
 
+import contextlib
+import itertools
+
 import pytest
 
-from discovery import ConfigError, Instance, NotReady
+from discovery import Check, ConfigError, Instance, NotReady
 from discovery import RegistrationState as Is
+from discovery.backend import Record
+from discovery_backends.consul.services import own_meta, service_id
 from testbed.cable import Cable
 from testbed.consul import Consul
 from tests.support.proxies import ConsulMeddler
@@ -179,3 +184,140 @@ def test_a_catalog_that_hides_a_record_does_not_make_it_flap(consul, keep, conne
     throughout(3, lambda: sum("deregister" in line for line in proxy.requests) <= 1)
     eventually(lambda: consul.query(f"/v1/health/service/{name}?passing"))
     assert registration.status.state is Is.PENDING  # the agent's word is not enough
+
+
+@pytest.mark.parametrize("event", ["its check flaps", "it drains and undrains"])
+@pytest.mark.parametrize("reason", ["", "draining", "disk"])
+def test_only_an_operator_ends_the_maintenance_that_an_operator_set(
+    consul, connect, name, event, reason
+):
+    client, healthy = connect(consul), [True]
+    check = Check(lambda: healthy[0], interval=0.02)
+    registration = client.register(Instance(name, "127.0.0.1", 80, id="a"), check)
+    registration.wait_ready()
+    switch = f"/v1/agent/service/maintenance/{name}:a"
+    consul.http("PUT", f"{switch}?enable=true&reason={reason}")
+    recorder = Recorder(watcher := connect(consul).watch_service(name))
+    if event == "its check flaps":
+        healthy[0] = False
+        reaches(watcher, {})
+        healthy[0] = True
+    else:
+        registration.drain()
+        registration.wait_ready()
+        registration.update(draining=False)
+    registration.wait_ready()
+    reaches(watcher, {"a"})
+    throughout(TTL / 3, lambda: watcher.snapshot()["a"].draining)
+    assert all(each.draining for change in recorder.changes for each in change.snapshot.values())
+    consul.http("PUT", f"{switch}?enable=false")
+    eventually(lambda: not watcher.snapshot()["a"].draining)
+    throughout(TTL / 3, lambda: not watcher.snapshot()["a"].draining)
+
+
+def test_of_two_hosts_with_one_id_only_the_one_that_watchers_see_is_visible(keep, connect):
+    cluster = keep(Consul(3))
+    older, newer = (
+        connect(cluster.url_of(server)).register(Instance("web", host, 80, id="web"))
+        for server, host in zip(cluster.servers, ["10.0.0.1", "10.0.0.2"], strict=False)
+    )
+    newer.wait_ready()
+    becomes(older, Is.SUPERSEDED, within=TTL)
+    watcher = connect(cluster).watch_service("web")
+    assert (watcher.select().host, newer.status.state) == ("10.0.0.2", Is.VISIBLE)
+    newer.close()
+    becomes(older, Is.VISIBLE, within=TTL)
+    assert watcher.select().host == "10.0.0.1"
+
+
+def test_behind_one_address_for_several_agents_a_close_leaves_no_ghost(keep, connect):
+    cluster = keep(Consul(3))
+    balancer = keep(ConsulMeddler(cluster.server))
+    client = connect(balancer, ttl=10)
+    registration = client.register(WEB)
+    for count, server in enumerate(cluster.servers, 1):
+        balancer.ports = itertools.repeat(server.port)
+        balancer.drop_connections()
+        registration.update(weight=count)
+        eventually(lambda n=count: len(cluster.query("/v1/health/service/web?passing")) == n)
+    balancer.ports = itertools.cycle(server.port for server in cluster.servers)
+    balancer.requests_per_connection = 1
+    balancer.drop_connections()
+    client.close()
+    assert cluster.query("/v1/health/service/web?passing&consistent") == []
+
+
+def test_a_session_takes_the_servers_minimum_ttl(keep, connect):
+    consul = keep(Consul(session_ttl_min="1m30s"))
+    client = connect(consul)
+    session = eventually(lambda: client.session.status.id, within=TTL)
+    assert consul.query(f"/v1/session/info/{session}")[0]["TTL"] == "90s"
+
+
+def test_many_copies_leave_the_catalog_without_the_right_to_a_transaction(keep, connect):
+    consul = keep(Consul.secured())
+    token = consul.token('service "web" { policy = "write" } node_prefix "" { policy = "read" }')
+    backend = connect(consul, token=token).backend
+    records = [Record(Instance("web", "127.0.0.1", port), 1) for port in (1, 2, 3)]
+    for record in records:
+        fields = {"Address": "127.0.0.1", "Meta": own_meta(record)}
+        consul.add_instance("web", service_id(record.key), record.instance.port, **fields)
+    with contextlib.closing(backend.connect(backend.endpoints[0])) as connection:
+        connection.evict_many(records, everywhere=True)
+    assert consul.query("/v1/catalog/service/web") == []
+
+
+def fail_once(proxy, part):
+    """The next request with this in its URL gets a 502, and does not reach the agent."""
+    forward = proxy._forward
+
+    def failing(method, url, *rest):
+        if part not in url:
+            return forward(method, url, *rest)
+        proxy._forward = forward
+        return 502, {}, b"bad gateway"
+
+    proxy._forward = failing
+    return lambda: proxy._forward is not failing
+
+
+def test_one_failed_request_does_not_drain_an_instance_for_good(consul, keep, connect, name):
+    proxy = keep(ConsulMeddler(consul.server))
+    registration = connect(proxy).register(Instance(name, "127.0.0.1", 80, id="a", draining=True))
+    registration.wait_ready()
+    watcher, failed = connect(consul).watch_service(name), fail_once(proxy, "enable=false")
+    registration.update(draining=False)
+    eventually(lambda: failed() and not watcher.snapshot()["a"].draining, within=TTL)
+
+
+def test_one_failed_request_does_not_end_an_operators_maintenance(consul, keep, connect, name):
+    proxy, healthy = keep(ConsulMeddler(consul.server)), [True]
+    check = Check(lambda: healthy[0], interval=0.02)
+    connect(proxy).register(Instance(name, "127.0.0.1", 80, id="a"), check).wait_ready()
+    consul.http("PUT", f"/v1/agent/service/maintenance/{name}:a?enable=true")
+    recorder = Recorder(watcher := connect(consul).watch_service(name))
+    healthy[0] = False
+    reaches(watcher, {})
+    failed, healthy[0] = fail_once(proxy, "enable=true"), True
+    reaches(watcher, {"a"})
+    assert failed()
+    assert all(each.draining for change in recorder.changes for each in change.snapshot.values())
+
+
+def test_a_check_that_is_lost_at_once_is_reported_and_retried_slowly(consul, keep, connect, name):
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.meddle = lambda url, *reply: "/check/pass/" in url and (404, {}, b"")
+    registration = connect(proxy).register(Instance(name, "127.0.0.1", 80))
+    throughout(1.5, lambda: sum("service/register" in line for line in proxy.requests) < 12)
+    assert "has lost" in str(registration.status.last_error)
+
+
+def test_a_newer_registrars_withdrawal_spares_the_older_ones_copy(keep, connect):
+    cluster = keep(Consul(3))
+    registrars = []
+    for server in cluster.servers[:2]:
+        registrars.append(connect(cluster.url_of(server)).registrar("node-7"))
+        registrars[-1].register(WEB).wait_ready()
+    recorder = Recorder(connect(cluster).watch_service("web"))
+    registrars[1].close()
+    throughout(1, lambda: recorder.steps == [])

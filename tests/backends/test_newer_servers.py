@@ -9,13 +9,13 @@ import re
 import grpc
 import pytest
 
-from discovery import Instance, Refused, State, Unavailable
+from discovery import AccessDenied, Instance, Refused, State, Unavailable
 from discovery._cli.local.http import request
 from discovery.backend import Endpoint, Overloaded
 from discovery_backends.etcd.errors import from_text
 from discovery_backends.etcd.versions import caveats
 from testbed.etcd import Etcd
-from tests.support.commands import running
+from tests.support.commands import run, running
 from tests.support.proxies import ConsulMeddler, EtcdMeddler
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, crash, eventually, reaches, throughout
@@ -152,3 +152,51 @@ def test_a_service_with_several_ports_is_reached_at_its_default(consul, keep, co
 
     proxy.meddle = add_ports
     assert connect(proxy).watch_service(name).select().port == 82
+
+
+@pytest.mark.parametrize("left", [0, 1])
+def test_results_that_acls_have_filtered_are_reported(consul, keep, connect, name, left, caplog):
+    for n in range(left):
+        consul.add_instance(name, f"{name}{n}")
+    proxy = keep(ConsulMeddler(consul.server))
+    filtered = {"X-Consul-Results-Filtered-By-ACLs": "true"}
+    proxy.meddle = lambda url, status, headers, body: (
+        "index=" not in url and (status, headers | filtered, body)
+    )
+    watcher = connect(proxy, audit_interval=0.5).watch_service(name)
+    if not left:
+        with pytest.raises(AccessDenied, match=r"hides all of .* node:read"):
+            watcher.wait_ready()
+        return
+    assert len(watcher.snapshot()) == 1
+    throughout(1.5, lambda: (watcher.status.skipped, watcher.status.resyncs) == (1, 0))
+    assert caplog.text.count("ACLs hide a part") == 1
+    assert "warning" in run("doctor", "--url", proxy.url, "--service", name).stdout
+
+
+def test_an_empty_blocking_reply_to_a_filtered_watch_is_checked_too(consul, keep, connect, name):
+    consul.add_instance(name, name)
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.meddle = lambda url, status, headers, body: (
+        (status, headers, b"[]")
+        if "index=" in url
+        else (status, headers | {"X-Consul-Results-Filtered-By-ACLs": "true"}, body)
+    )
+    recorder = Recorder(watcher := connect(proxy).watch_service(name))
+    consul.add_instance(name, f"{name}-2")
+    reaches(watcher, {name, f"{name}-2"}, within=TTL)
+    assert all(change.snapshot for change in recorder.changes)
+
+
+def test_a_renewal_that_is_denied_over_one_key_costs_the_other_records_nothing(
+    etcd, keep, connect, name
+):
+    proxy = keep(EtcdMeddler(etcd))
+    client = connect(proxy)
+    client.register(Instance(name, "127.0.0.1", 80)).wait_ready()
+    recorder, session = Recorder(connect(etcd).watch_service(name)), client.session.status.id
+    denial = grpc.StatusCode.PERMISSION_DENIED, "etcdserver: permission denied"
+    proxy.refusals["Lease/LeaseKeepAlive"] = denial
+    eventually(lambda: client.session.status.id != session)
+    del proxy.refusals["Lease/LeaseKeepAlive"]
+    throughout(TTL + 1, lambda: recorder.steps == [])

@@ -26,7 +26,8 @@ def main(kinds, seed, faults):
         samples = sum(judge.live_samples for judge in campaign.judges)
         changes = sum(judge.changes for judge in campaign.judges)
         click.echo(
-            f"{kind}: passed {dict(campaign.faults)}, {samples} LIVE readings, {changes} changes"
+            f"{kind}: passed {dict(campaign.faults)}, {samples} LIVE readings, {changes} changes,"
+            f" {campaign.quiet_spells} quiet spells"
         )
 
 

@@ -9,48 +9,87 @@ import time
 import grpc
 from etcd3 import etcdrpc
 
-from discovery import Client, Instance
+from discovery import Client, Instance, State
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
 from tests.support.proxies import meddler_for
+from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
 
 from .history import History, Judge, contents, state
 
 TTL = 2.0
-REFUSAL = (AssertionError, StopIteration, grpc.RpcError)  # how an operator's call fails
-WEIGHTS = {"kill": 3, "freeze": 3, "cut": 3, "mute": 3, "compact": 3, "expire": 3, "leader": 2}
+REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError)  # how an operator's call fails
+
+# Up to three of these are laid over each other, and then lifted.
+TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
+# These need the whole cluster, and last until the clients have recovered from them.
+SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1}
+# Each of these lies under a third of all other faults, and under the recovery from them.
+CONDITIONS = ("slow", "threads")
 
 
 class Campaign:
     def __init__(self, kind, seed):
         self.faults = collections.Counter()
         self.judges = []
+        self.quiet_spells = 0
         self._kind, self._seed, self._random = kind, seed, random.Random(seed)
         self._history, self._number, self._writing = History(), 0, threading.RLock()
 
     def run(self, count, only=None):
         """Raises AssertionError, which names the seed, at the first fault that breaks a promise."""
-        weights = {**WEIGHTS, "restore": 1}
-        if self._kind == "consul":
-            del weights["compact"]  # it keeps no history
         with contextlib.ExitStack() as stack:
             self._set_up(stack.enter_context, limit=60 + 30 * count)
-            for step in range(count):
-                (fault,) = self._random.choices(list(weights), list(weights.values()))
-                fault = only or fault
-                self.faults[fault] += 1
+            while self.faults.total() < count:
+                faults = [only] if only else self._draw()
+                self.faults.update(faults)
                 try:
                     try:
-                        getattr(self, f"_{fault}")()
-                        self._converge()
+                        self._inflict(faults)
+                        if self.faults.total() >= count or self._random.random() < 0.25:
+                            self._rest()
                     finally:
                         complaints = [text for judge in self.judges for text in judge.complaints]
                         assert not complaints, complaints[:3]
                 except AssertionError as error:
-                    where = f"{self._kind}, seed {self._seed}, fault {step + 1} ({fault})"
+                    where = f"{self._kind}, seed {self._seed}, fault {self.faults.total()} {faults}"
                     raise AssertionError(f"{where}: {error}") from error
+
+    def _draw(self):
+        weights = {**TIMED, **SOLO}
+        if self._kind == "consul":
+            del weights["compact"]  # it keeps no history
+        drawn = self._random.choices(list(weights), list(weights.values()), k=3)
+        timed = [each for each in dict.fromkeys(drawn) if each in TIMED]
+        timed.sort(key="descriptors".__eq__)  # the other faults need some, so it comes last
+        conditions = [each for each in CONDITIONS if self._random.random() < 1 / 3]
+        return conditions + (timed if drawn[0] in TIMED else drawn[:1])
+
+    def _inflict(self, faults):
+        with contextlib.ExitStack() as conditions:
+            with contextlib.ExitStack() as timed:
+                for fault in faults:
+                    begin = getattr(self, f"_{fault}")
+                    if fault in SOLO:
+                        begin()
+                    elif fault in TIMED:
+                        timed.enter_context(begin())
+                        time.sleep(self._random.choice([0.05, 0.2, 0.5, 0.5, 1, 1.3 * TTL]))
+                    else:
+                        conditions.enter_context(begin())
+            self._converge()
+
+    def _rest(self):
+        """After a quiet `ttl` on a healthy registry, nothing is STALE."""
+        self.quiet_spells += 1
+        time.sleep(TTL)
+        subjects = [self._service, self._owner.session, *(each.watcher for each in self.judges)]
+        for _ in range(50):
+            stale = [s for each in subjects if (s := each.status).state is not State.LIVE]
+            assert not stale, f"after a quiet ttl: {stale}"
+            time.sleep(0.02)
 
     def _set_up(self, keep, limit):
         autopilot = {"cleanup_dead_servers": False}
@@ -97,29 +136,51 @@ class Campaign:
                 reaches(judge.watcher, contents(number), within=15)
             reaches(self._service, set("abc"), within=20)
 
-    def _hold(self):
-        time.sleep(self._random.choice([0.05, 0.2, 0.5, 0.5, 1, 1.3 * TTL]))
-
     def _some(self, things):
         return self._random.sample(things, self._random.choice([1, 1, 1, 2, 3]))
 
+    @contextlib.contextmanager
     def _kill(self):
         for server in self._some(self._cluster.servers):
             server.kill()
-        self._hold()
+        yield
 
+    @contextlib.contextmanager
     def _freeze(self):
-        for server in (frozen := self._some(self._cluster.servers)):
-            server.freeze()
-        self._hold()
-        for server in frozen:
-            server.thaw()
+        chosen = self._some(self._cluster.servers)
+        for server in chosen:
+            if server.running:
+                server.freeze()
+        yield
+        for server in chosen:
+            if server.frozen:
+                server.thaw()
 
+    @contextlib.contextmanager
     def _cut(self):
         for cable in self._some(self._cables):
             self._random.choice([cable.cut, cable.swallow])()
-        self._hold()
+        yield
         self._mend()
+
+    @contextlib.contextmanager
+    def _slow(self):
+        for cable in self._cables:
+            cable.slow(self._random.choice([0.01, 0.04, 0.1]), self._random.choice([None, 100_000]))
+        yield
+        for cable in self._cables:
+            cable.slow()
+
+    def _threads(self):
+        return no_threads()
+
+    @contextlib.contextmanager
+    def _descriptors(self):
+        """The cables' connections are dropped too, so that the clients need new ones."""
+        with no_descriptors():
+            for cable in self._some(self._cables):
+                cable.drop_connections()
+            yield
 
     def _mend(self):
         for cable in self._cables:
@@ -142,11 +203,13 @@ class Campaign:
             self._mend()
             self._converge(number)
 
+    @contextlib.contextmanager
     def _expire(self):
-        session = eventually(lambda: self._owner.session.status.id)
-        with contextlib.suppress(*REFUSAL):  # an earlier fault may have seen to it
-            self._cluster.expire_session(session)
-        self._hold()
+        has_quorum = sum(server.running for server in self._cluster.servers) > 1
+        if has_quorum and (session := self._owner.session.status.id):
+            with contextlib.suppress(*REFUSAL):  # an earlier fault may have seen to it
+                self._cluster.expire_session(session)
+        yield
 
     def _leader(self):
         leader, heir = self._cluster.leader(), self._random.choice(self._cluster.followers())

@@ -46,7 +46,10 @@ class Judge:
 
     def sample(self):
         asked = time.monotonic()
-        if self.watcher.status.state.value == "live":
+        status = self.watcher.status
+        if status.state.value == "stale" and status.last_error is None:
+            self._complain("STALE without a reason")
+        if status.state.value == "live":
             self.live_samples += 1
             number = int(self.watcher.snapshot().get("k/number", -1))
             gone_at = self._history.certainly_gone_at(number)

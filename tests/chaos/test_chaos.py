@@ -3,6 +3,7 @@
 import pytest
 
 from discovery._threads import now
+from discovery._watch import freshness
 from discovery._watch.freshness import FreshnessChecker
 from discovery._watch.loop import WatchLoop
 from tests.chaos.campaign import Campaign
@@ -11,7 +12,7 @@ from tests.chaos.campaign import Campaign
 @pytest.mark.parametrize("kind", ["etcd", "consul"])
 def test_a_short_schedule_breaks_no_promise(kind):
     campaign = Campaign(kind, seed=1)
-    campaign.run(8)
+    campaign.run(16)
     assert all(judge.live_samples and judge.changes > 8 for judge in campaign.judges)
 
 
@@ -24,6 +25,12 @@ def test_without_the_proofs_the_campaign_fails(monkeypatch):
     monkeypatch.setattr(FreshnessChecker, "_run", take_on_trust)
     with pytest.raises(AssertionError, match=r"seed 1.*meddled: LIVE with state"):
         Campaign("etcd", seed=1).run(1, only="mute")
+
+
+def test_with_proofs_that_come_too_rarely_the_campaign_fails(monkeypatch):
+    monkeypatch.setattr(freshness, "jitter", lambda seconds, spread=0: 10 * seconds)
+    with pytest.raises(AssertionError, match="after a quiet ttl"):
+        Campaign("etcd", seed=1).run(1, only="slow")
 
 
 def test_without_the_resync_the_campaign_fails(monkeypatch):

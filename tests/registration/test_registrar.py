@@ -195,3 +195,38 @@ def test_a_supervisor_that_crashes_as_it_starts_removes_nothing(memory, connect,
     memory.start()
     watcher = connect(memory).watch_service(name)
     throughout(TTL / 2, lambda: "a" in watcher.snapshot())
+
+
+def test_a_slow_check_and_an_early_end_of_probation_cause_no_flap(
+    registry, predecessor, connect, name
+):
+    predecessor(registry, "a")
+    recorder, client = Recorder(connect(registry).watch_service(name)), connect(registry)
+    with client._runtime.get().registrations.desired.changed:  # all before the first scan
+        registrar = client.registrar(name)
+        slow = Check(lambda: time.sleep(TTL + 1) or True, timeout=2 * TTL)
+        registrar.register(web(name, "a"), slow)
+        registrar.restored()
+    throughout(TTL + 1.5, lambda: recorder.steps == [])
+
+
+@pytest.mark.parametrize("owned", [True, False])
+def test_the_later_process_wins_although_the_clock_has_stepped_back(
+    registry, connect, name, monkeypatch, owned
+):
+    def life(port):
+        client = connect(registry, ttl=30)
+        subject = client.registrar(name) if owned else client
+        for id in ["a", "leftover"][: 1 + (owned and port == 80)]:
+            subject.register(Instance(name, "127.0.0.1", port, id=id)).wait_ready()
+        return client, subject
+
+    crash(life(80)[0])
+    wall_clock = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: wall_clock() - 3600 * 10**9)
+    _, subject = life(81)
+    if owned:
+        subject.restored()
+    reaches(
+        connect(registry).watch_service(name), {"a": Instance(name, "127.0.0.1", 81, id="a")}, 3
+    )

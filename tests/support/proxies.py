@@ -1,6 +1,8 @@
 """Things that stand between a client and a real server, and misbehave on request."""
 
 import http.client
+import itertools
+import math
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -32,8 +34,10 @@ class ConsulMeddler(Listener):
         self.url = f"consul://{self.address}"
         self.muted = False
         self.requests = []
+        self.requests_per_connection, self.announces_close = math.inf, True
         self.meddle = lambda url, status, headers, body: None
-        self._port = server.port
+        self.ports = itertools.repeat(server.port)
+        """It gives the server's port for each new connection."""
 
     def drop_next_event(self):
         """Pass on the next index with the contents from before, until someone reads in full."""
@@ -51,22 +55,27 @@ class ConsulMeddler(Listener):
 
     def serve(self, client):
         with client.makefile("rb") as file:
-            while request := read_request(file):
+            served, port = 0, next(self.ports)
+            while served < self.requests_per_connection and (request := read_request(file)):
+                served += 1
                 line, headers, body = request
                 method, url, _ = line.split(" ")
                 self.requests.append(f"{method} {url}")
-                reply = self._forward(method, url, headers, body)
+                reply = self._forward(method, url, headers, body, port)
                 if reply and not (self.muted and "index=" in url):
                     status, fields, body = self.meddle(url, *reply) or reply
+                    if served == self.requests_per_connection and self.announces_close:
+                        fields = {**fields, "Connection": "close"}
                     client.sendall(http_reply(status, body, fields.items()))
                     if ("recurse" in url or "/health/service" in url) and "filter" not in url:
                         self._last_state = body
                 elif not reply:
                     return
 
-    def _forward(self, method, url, headers, body):
+    def _forward(self, method, url, headers, body, port):
+        del headers["Accept-Encoding"]
         with self.tracked(socket.socket()) as sock:
-            sock.connect(("127.0.0.1", self._port))
+            sock.connect(("127.0.0.1", port))
             upstream = http.client.HTTPConnection("127.0.0.1")
             upstream.sock = sock
             upstream.request(method, url, body, dict(headers))

@@ -1,0 +1,82 @@
+"""Many registrations keep the promises that one does, also from far away."""
+
+import time
+
+import pytest
+
+from discovery import Instance, Refused
+from discovery import RegistrationState as Is
+from discovery.backend import Record
+from testbed.cable import Cable
+from tests.support.waiting import TTL, eventually, throughout
+
+
+def register(client, name, count):
+    made = [client.register(Instance(name, "127.0.0.1", port + 1)) for port in range(count)]
+    for registration in made:
+        registration.wait_ready(30)
+    return made
+
+
+def test_all_are_back_within_ttl_of_a_wipe(single, keep, connect):
+    count = 200 if single.kind == "etcd" else 30
+    cable = keep(Cable(single.kind, single.server))
+    cable.slow(round_trip=0.04)
+    register(connect(cable), "web", count)
+    single.wipe()
+    client = connect(single)
+    eventually(lambda: len(client.watch_service("web").snapshot()) == count, within=TTL)
+
+
+@pytest.mark.parametrize("closing", ["client", "registrar"])
+def test_all_are_gone_within_the_second_of_a_close(real, keep, connect, name, closing):
+    cable = keep(Cable(real.kind, real.server))
+    cable.slow(round_trip=0.05)
+    client = connect(cable, ttl=30)
+    subject = client if closing == "client" else client.registrar(name)
+    register(subject, name, 60)
+    started = time.monotonic()
+    subject.close()
+    assert time.monotonic() - started < 1
+    assert len(connect(real).watch_service(name).snapshot()) == 0
+
+
+def test_a_close_keeps_its_second_with_a_registry_that_answers_slowly(real, keep, connect, name):
+    cable = keep(Cable(real.kind, real.server))
+    client = connect(cable, ttl=30)
+    register(client, name, 3)
+    cable.slow(round_trip=0.5)
+    started = time.monotonic()
+    client.close()
+    assert time.monotonic() - started < 1
+
+
+def test_a_record_that_has_changed_costs_its_batch_nothing(real, connect, name):
+    client = connect(real)
+    records = [Record(Instance(name, "127.0.0.1", port), 1) for port in range(1, 6)]
+    connection = client.backend.connect(client.backend.endpoints[0])
+    session = connection.open_session()
+    assert connection.publish(taken := Record(records[2].instance, 2), session, None)
+    written = connection.publish_many([(record, None) for record in records], session)
+    assert written == [True, True, False, True, True]
+    listings = connection.listings([record.key for record in records])
+    assert listings[taken.key].record == taken
+    assert connection.publish(Record(records[0].instance, 3), session, listings[records[0].key])
+    connection.withdraw_many(listings)
+    assert list(connection.listings(listings)) == [records[0].key]
+    connection.close_session(session)
+    connection.close()
+
+
+def test_an_agent_that_can_hardly_renew_its_records_is_given_no_more(consul, connect, name):
+    client = connect(consul, ttl=6)
+    held = register(client, name, 70)
+    with client._runtime.get().registrations.reconciler.failover.use() as link:
+        listings = link.connection.listings
+    link.connection.listings = lambda keys: time.sleep(2.1 * (len(keys) > 1)) or listings(keys)
+    throughout(2, lambda: held[0].status.state is Is.VISIBLE)
+    late = client.register(Instance(name, "127.0.0.1", 999))
+    error = eventually(lambda: late.status.last_error)
+    assert isinstance(error, Refused) and "Raise ttl" in str(error)
+    link.connection.listings = listings
+    late.wait_ready(10)
