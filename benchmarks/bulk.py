@@ -13,7 +13,7 @@ from .results import Series
 
 TTL = 3.0
 ROUND_TRIP = 0.04
-SIZES = {"etcd": (200, 2_000, 5_000), "consul": (30, 200, 500, 2_000)}
+SIZES = {"etcd": (200, 2_000, 5_000), "consul": (30, 100, 500)}
 PATIENCE = 60.0
 
 

@@ -49,7 +49,7 @@ _REPLIES = {
     "Watch/Watch": etcdrpc.WatchResponse,
 }
 
-REPLY_SLACK = 4 * 2**20  # beyond max_bytes, for what is not a watch's values
+MIN_REPLY_LIMIT = 4 * 2**20  # a small max_bytes must leave room for what is not a watch's
 
 # Makes a member without a quorum fail requests and end watches, instead of falling silent.
 _HAS_LEADER = ("hasleader", "true")
@@ -80,7 +80,7 @@ class Channel:
         self._process = Process()
         target = f"dns:///{endpoint}"  # without "dns:", a host called "unix" would be a scheme
         # gRPC refuses a longer reply from its first bytes, before it has taken any memory.
-        longest = min(settings.max_bytes + REPLY_SLACK, 2**31 - 1)
+        longest = min(max(settings.max_bytes, MIN_REPLY_LIMIT), 2**31 - 1)
         options: list[tuple[str, object]] = [
             *_OPTIONS,
             ("grpc.max_receive_message_length", longest),

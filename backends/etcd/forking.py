@@ -6,6 +6,7 @@ afterwards from where they were.
 
 In the child, gRPC starts its threads again at once. `subprocess` then closes every descriptor, and
 a thread that only now comes to poll aborts the child. So the child waits until they all sleep.
+That cannot help with `user=` or `group=`, which run no hook, and whose system call wakes them.
 """
 
 import contextlib

@@ -89,6 +89,6 @@ class Pager:
             spare = quickest + max(0.0, timeout - quickest) / 5
             count = len(page.kvs)
             in_time = int(count * min(spare / max(seconds, 1e-6), 2 if setbacks else MAX_GROWTH))
-            fitting = MAX_PAGE_BYTES * count // page_size
+            fitting = min(MAX_PAGE_BYTES, self._settings.max_bytes - size) * count // page_size
             limit = max(1, min(in_time, fitting, max(FULL_PAGE, total // PAGES)))
             start = page.kvs[-1].key + b"\0"
