@@ -8,6 +8,7 @@ from pathlib import Path
 import attrs
 
 from discovery.backend import ConfigError, Unavailable
+from discovery.toolkit import parse_flag
 
 OPTIONS = ("ca_file", "cert_file", "key_file", "server_name")
 
@@ -16,15 +17,6 @@ def with_environment(options: Mapping[str, str], variables: Mapping[str, str]) -
     """Fill in options from the variables that stand for them. An empty variable is unset."""
     found = {name: os.environ.get(variable, "") for name, variable in variables.items()}
     return {**{name: value for name, value in found.items() if value}, **options}
-
-
-def flag(name: str, text: str) -> bool:
-    """Read a boolean as the registries' own tools do, and yes, no, on and off too."""
-    word = text.strip().lower()
-    yes = word in ("1", "t", "true", "yes", "on")
-    if not yes and word not in ("0", "f", "false", "no", "off"):
-        raise ConfigError(f"{name} must be true or false, not {text!r}")
-    return yes
 
 
 @attrs.frozen
@@ -43,8 +35,12 @@ class Tls:
         if ("cert_file" in options) != ("key_file" in options):
             raise ConfigError("a client certificate needs both cert_file and key_file")
         names = (*OPTIONS, "ca_path")
-        verify = flag("verify", options.get("verify", "true"))
+        verify = parse_flag("verify", options.get("verify", "true"))
         return cls(verify=verify, **{name: options[name] for name in names if name in options})
+
+    def fingerprint(self) -> list[object]:
+        paths = (self.ca_file, self.ca_path, self.cert_file, self.key_file)
+        return [self.server_name, self.verify, *(path and os.path.abspath(path) for path in paths)]
 
     def context(self) -> ssl.SSLContext:
         try:

@@ -9,7 +9,7 @@ import click
 from discovery import DiscoveryError
 from discovery._model.url import parse_url
 
-from . import bulk, faults, load, memory, recovery, routing, speed, stalls, stress
+from . import bulk, faults, load, memory, recovery, routing, sharing, speed, stalls, stress
 from .bench import FULL, QUICK, Bench
 from .plots import plot
 from .registries import KINDS
@@ -24,11 +24,12 @@ SECTIONS = {
     "stalls": stalls.run,
     "memory": memory.run,
     "routing": routing.run,
+    "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,
     "bulk": bulk.run,
 }
-SLOW = ("faults", "stress", "bulk")
+SLOW = ("sharing", "faults", "stress", "bulk")
 
 
 @click.command()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from . import sharing
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -30,6 +31,15 @@ def _ours(measure: str, backend: str, case: int) -> Series:
 
 def _beside(peer: str, what: str, limit: float, ours: Series) -> Target:
     return Target(f"{what}, over {peer}", limit, ours, ours._replace(contender=peer))
+
+
+def _shared(what: str, limit: float, measure: str, kind: str, ours: int, theirs: int) -> Target:
+    return Target(
+        f"{kind}: {what}, {ours} shared over {theirs} direct",
+        limit,
+        Series(measure, kind, sharing.SHARED, ours),
+        Series(measure, kind, sharing.DIRECT, theirs),
+    )
 
 
 _DELAY, _SYNC = "delay p50, ms", "first sync, ms"
@@ -90,5 +100,21 @@ TARGETS = [
         Target(f"{kind}: % STALE, {each.name}", 0, Series(MEASURE, kind, "discovery", each.name))
         for each in SET_UPS
         for kind in each.kinds
+    ),
+    *(
+        _shared(what, limit, measure, kind, ours, theirs)
+        for what, limit, measure, kinds, ours, theirs in [
+            ("connections", 1.25, sharing.CONNECTIONS, _BARE, 16, 1),
+            ("connections", 1.25, sharing.CONNECTIONS, _BARE, 64, 1),
+            ("requests", 1.25, sharing.REQUESTS, _BARE, 16, 1),
+            ("requests", 1.25, sharing.REQUESTS, _BARE, 64, 1),
+            ("idle CPU", 0.25, sharing.IDLE, _BARE, 16, 16),
+            ("CPU per change", 0.3, sharing.CHANGE, ["consul"], 16, 16),
+            ("write to listener", 1.3, sharing.DELAY, _BARE, 1, 1),
+            ("a new worker", 0.2, sharing.BOOT, _BARE, 16, 16),
+            ("memory", 0.85, sharing.MEMORY, ["etcd"], 16, 16),
+            ("select()", 1.05, sharing.SELECT, _BARE, 1, 1),
+        ]
+        for kind in kinds
     ),
 ]

@@ -2,7 +2,7 @@
 
 from ._client import Harness, open_clients
 from ._model import export as _export
-from ._model import join_address, parse_count, parse_seconds, split_address
+from ._model import join_address, parse_count, parse_flag, parse_seconds, split_address
 from ._threads import PerProcess, Process, at_fork
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "join_address",
     "open_clients",
     "parse_count",
+    "parse_flag",
     "parse_seconds",
     "split_address",
 ]

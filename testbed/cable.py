@@ -16,6 +16,7 @@ from discovery._cli.local import Server
 L = TypeVar("L", bound="Listener")
 
 IN_FLIGHT = 64  # chunks in each direction of a connection
+HTTP2_PREFACE, HTTP2_DATA = 24, 0  # its length, and a type of frame
 
 
 class Listener(abc.ABC):
@@ -162,3 +163,23 @@ class Cable(Listener):
             start = max(self._free_at, time.monotonic() - 0.005)  # a sleep always overruns a little
             sent_at = self._free_at = start + size * self._seconds_per_byte
         time.sleep(max(0.0, sent_at - time.monotonic()))
+
+
+class CountingCable(Cable):
+    """Counts the requests that pass: HTTP requests to Consul, and gRPC messages to etcd."""
+
+    requests = 0
+
+    def _delayed(self, source: socket.socket) -> Iterator[bytes]:
+        from_client, unread, skip = source.getsockname()[1] == self.port, b"", HTTP2_PREFACE
+        for data in super()._delayed(source):
+            count = data.count(b" HTTP/1.1\r\n") * from_client
+            if from_client and self.url.startswith("etcd"):
+                unread += data
+                while len(header := unread[skip : skip + 9]) == 9:  # of an HTTP/2 frame
+                    length = int.from_bytes(header[:3], "big")
+                    count += header[3] == HTTP2_DATA and length > 0
+                    unread, skip = unread[skip + 9 :], length
+            with self._lock:
+                self.requests += count
+            yield data

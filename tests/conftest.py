@@ -14,6 +14,7 @@ pytest.register_assert_rewrite("testbed", "tests.support")
 
 from testbed.consul import Consul  # noqa: E402
 from testbed.etcd import Etcd  # noqa: E402
+from testbed.host import Host  # noqa: E402
 from tests.support.registries import KINDS  # noqa: E402
 from tests.support.waiting import TTL, eventually  # noqa: E402
 
@@ -66,6 +67,12 @@ def connect(keep):
         return keep(discovery.Client(url, **{"ttl": TTL, **options}))
 
     return connect
+
+
+@pytest.fixture
+def host(keep):
+    """A directory for relays. Ask for it before making clients, so that it outlasts them."""
+    return keep(Host())
 
 
 @pytest.fixture

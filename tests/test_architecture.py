@@ -20,12 +20,12 @@ LAYERS = [
     {"backend"},
     {"_connection"},
     {"_watch"},
-    {"_registration", "_routing"},
+    {"_registration", "_routing", "_sharing"},
     {"_client"},
-    {"", "toolkit"},  # "" is discovery/__init__.py
+    {"", "relay", "toolkit"},  # "" is discovery/__init__.py
 ]
 ROW = {package: row for row, packages in enumerate(LAYERS) for package in packages}
-PUBLIC = ("discovery", "discovery.backend", "discovery.toolkit")
+PUBLIC = ("discovery", "discovery.backend", "discovery.relay", "discovery.toolkit")
 
 
 def modules(*folders):

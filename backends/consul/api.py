@@ -24,6 +24,7 @@ Callback = Callable[[Reply], Any]
 CONSISTENT = ("consistent", "")
 STALE = ("stale", "")
 _LISTING = "no right to list datacenters"
+_SHARE = "With share=True, a host's workers need only one set of connections."
 
 
 class Request(NamedTuple):
@@ -187,6 +188,7 @@ class Api:
             return Unavailable(
                 f"{self.name} dropped the connection. It may have stopped or restarted, or else"
                 " this address may be at the agent's limits.http_max_conns_per_client."
+                f" {_SHARE}"
             )
         return Unavailable(
             f"{self.name}: {_describe(error)}. Check that it is up and can be reached."
@@ -203,6 +205,7 @@ class Api:
             return Overloaded(
                 f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
                 " servers' limits.request_limits."
+                f" {_SHARE}"
             )
         if reply.code in (400, 413) or "invalid key name" in text:  # 1.21.5 says so with a 500
             return Refused(said)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 import attrs
@@ -17,15 +18,15 @@ from discovery.backend import (
     Settings,
     Target,
 )
+from discovery.toolkit import parse_flag
 
 from .. import tls
+from ..deferred import Deferred
 from . import limits
-from .api import Api
-from .connection import ConsulConnection
 from .credentials import Credentials
-from .maintenance import OperatorMaintenance
-from .members import MemberPoller
-from .transport import ConnectionPool
+
+if TYPE_CHECKING:
+    from .dialer import Dialer
 
 _VARIABLES = {
     "ca_file": "CONSUL_CACERT",
@@ -53,7 +54,7 @@ class ConsulBackend(Backend):
                 "consul:// takes no decode=: Consul gives every instance in its own format"
             )
         hosts, self._base_path = (url.hosts, "") if url.hosts else _address_variable()
-        secure = tls.flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
+        secure = parse_flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
         secure |= any(name in given for name in (*tls.OPTIONS, "ca_path"))
         options = tls.with_environment(given, _VARIABLES)
         super().__init__(
@@ -62,16 +63,15 @@ class ConsulBackend(Backend):
         )
         self._tls = tls.Tls.of(options)
         self._credentials = Credentials(given)
-        self._members = MemberPoller()
-        self._maintenance = OperatorMaintenance()
+        self._dialer = Deferred(self._load_dialer, "consul", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        context = self._tls.context() if endpoint.transport == "https" else None
-        pool = ConnectionPool(
-            endpoint, context, self._tls.server_name, self.settings.max_bytes, self.settings.ttl
-        )
-        api = Api(pool, self.settings, self._credentials, self._base_path)
-        return ConsulConnection(api, self.settings, self._members, self._maintenance)
+        return self._dialer.get().connect(endpoint)
+
+    def fingerprint(self) -> str:
+        endpoints = sorted(map(attrs.astuple, self.endpoints))
+        access = self._credentials.fingerprint(), self._tls.fingerprint()
+        return repr([self.identity(), endpoints, access])
 
     def identity(self) -> str:
         return super().identity() + self._base_path
@@ -84,6 +84,11 @@ class ConsulBackend(Backend):
             limits.check_path(subject.prefix, "prefix")
         else:
             limits.check_path(subject.name, "service name")
+
+    def _load_dialer(self) -> "Dialer":
+        from .dialer import Dialer
+
+        return Dialer(self.settings, self._credentials, self._tls, self._base_path)
 
 
 def _address_variable() -> tuple[str, str]:

@@ -17,11 +17,15 @@ class Credentials:
                 "token_file": os.environ.get("CONSUL_HTTP_TOKEN_FILE", ""),
             }
         self._file = options.get("token_file")
-        self.token = options.get("token", "").strip()
+        self.token = self._given_token = options.get("token", "").strip()
         if not _fits_a_header(self.token):
             raise ConfigError("the token has characters that no Consul token has")
         login = os.environ.get("CONSUL_HTTP_AUTH")
         self._basic = login and base64.b64encode(os.fsencode(login + ":" * (":" not in login)))
+
+    def fingerprint(self) -> list[object]:
+        """A file counts by its path, so that it stays the same when the token in it is rotated."""
+        return [self._given_token, self._file and os.path.abspath(self._file), self._basic or None]
 
     def headers(self) -> dict[str, str]:
         if self._file:

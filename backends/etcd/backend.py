@@ -1,6 +1,7 @@
 """Settings for etcd."""
 
 import os
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -15,13 +16,16 @@ from discovery.backend import (
     Settings,
     Target,
 )
+from discovery.toolkit import parse_flag
 
 from .. import tls
-from .channel import Channel, Login
-from .connection import EtcdConnection
+from ..deferred import Deferred
+from . import forking  # noqa: F401  # its hooks must be in place before any thread imports gRPC
 from .keys import to_bytes
-from .members import MemberPoller
-from .pages import Pager, Setbacks
+from .login import find_login
+
+if TYPE_CHECKING:
+    from .dialer import Dialer
 
 _VARIABLES = {"ca_file": "ETCDCTL_CACERT", "cert_file": "ETCDCTL_CERT", "key_file": "ETCDCTL_KEY"}
 _SKIP_VERIFY = "ETCDCTL_INSECURE_SKIP_TLS_VERIFY"
@@ -43,19 +47,23 @@ class EtcdBackend(Backend):
             default_transport="https" if options.keys() & tls.OPTIONS else "http",
         )
         secure = any(endpoint.transport == "https" for endpoint in self.endpoints)
-        if secure and tls.flag(_SKIP_VERIFY, os.environ.get(_SKIP_VERIFY) or "false"):
+        if secure and parse_flag(_SKIP_VERIFY, os.environ.get(_SKIP_VERIFY) or "false"):
             raise ConfigError(f"gRPC cannot skip verification: unset {_SKIP_VERIFY}, give ca_file")
         self._tls = tls.Tls.of(options)
-        self._login = _login(url.username, url.password)
+        self._login = find_login(url.username, url.password)
         self._layout = Layout(settings)
-        self._misses: dict[int, int] = {}
-        self._setbacks: Setbacks = {}
+        self._dialer = Deferred(self._load_dialer, "grpc", "etcd3", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        channel = Channel(endpoint, self.settings, self._login, self._tls)
-        members = MemberPoller(channel, self._misses)
-        pager = Pager(channel, self.settings, self._setbacks)
-        return EtcdConnection(channel, self._layout, self.settings, members, pager)
+        return self._dialer.get().connect(endpoint)
+
+    def fingerprint(self) -> str:
+        login = self._login and attrs.astuple(self._login)
+        endpoints = sorted(map(attrs.astuple, self.endpoints))
+        return repr(["etcd", endpoints, self._layout.root, login, self._tls.fingerprint()])
+
+    def service_layout(self) -> Layout:
+        return self._layout
 
     def check(self, subject: Target | Record) -> None:
         super().check(subject)
@@ -64,15 +72,7 @@ class EtcdBackend(Backend):
         else:
             to_bytes(self._layout.prefix(subject))
 
+    def _load_dialer(self) -> "Dialer":
+        from .dialer import Dialer
 
-def _login(user: str | None, password: str | None) -> Login | None:
-    if password is None:
-        password = os.environ.get("ETCDCTL_PASSWORD") or None
-    if user is None and (user := os.environ.get("ETCDCTL_USER")) and password is None:
-        user, colon, rest = user.partition(":")
-        password = rest if colon else None
-    if not user:
-        return None
-    if password is None:
-        raise ConfigError("etcd has a user but no password: write user:password@host in the URL")
-    return Login(user, password)
+        return Dialer(self.settings, self._layout, self._login, self._tls)

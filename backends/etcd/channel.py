@@ -9,7 +9,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import attrs
 import grpc
 
 from discovery.backend import AccessDenied, Endpoint, Settings, Unavailable
@@ -21,6 +20,7 @@ from .errors import from_rpc, is_bad_token
 from .forking import ActiveCall, fork_barrier
 from .greenlets import adapt_to_gevent, reserve_gevent_thread
 from .internals import free_cancelled, start_half_open
+from .login import Login
 from .messages import etcdrpc
 
 Metadata = tuple[tuple[str, str], ...]
@@ -57,12 +57,6 @@ _HAS_LEADER = ("hasleader", "true")
 
 class PausedForFork(Exception):
     """The stream was cancelled so that the process could fork. It may be opened again."""
-
-
-@attrs.frozen
-class Login:
-    user: str
-    password: str = attrs.field(repr=False)
 
 
 class Channel:

@@ -7,6 +7,7 @@ from .doctor import doctor
 from .members import members
 from .options import Commands
 from .register import register
+from .relay import relay, status
 from .watch import list_, watch
 
 
@@ -16,7 +17,7 @@ def main() -> None:
     """Look at, and take part in, service discovery on etcd or Consul."""
 
 
-for command in (watch, list_, members, register, doctor, demo):
+for command in (watch, list_, members, register, relay, status, doctor, demo):
     main.add_command(command)
 
 __all__ = ["main"]

@@ -25,7 +25,7 @@ def members(
     fail_after: float | None,
 ) -> None:
     """Print the registry's own servers, their health and their leader."""
-    with Client(url, ttl=ttl) as client:
+    with Client(url, ttl=ttl, share=None if watch else False) as client:
         if watch:
             follow(client.watch_members(), Output(as_json), fail_after)
         else:

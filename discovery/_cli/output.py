@@ -15,7 +15,7 @@ import click
 from discovery import Change, Instance, Member, State, Status
 
 _MARKS = {"added": ("+", "green"), "updated": ("~", "yellow"), "removed": ("-", "red")}
-_STATE_COLOURS = {State.LIVE: "green", State.STALE: "red"}
+STATE_COLOURS = {State.LIVE: "green", State.STALE: "red"}
 
 
 def printable(text: str) -> str:
@@ -69,6 +69,10 @@ class Output:
         with self._lock:
             click.echo(text)
 
+    def note(self, text: str) -> None:
+        """For people only, so on standard error."""
+        click.echo(printable(text), err=True)
+
     def event(self, event: str, text: str, colour: str | None = None, **fields: object) -> None:
         time = datetime.datetime.now().astimezone()
         stamp = time.isoformat(timespec="milliseconds")
@@ -89,13 +93,13 @@ class Output:
     def status(self, status: Status) -> None:
         text = status.state.name
         if status.state is State.LIVE:
-            text += f" from {status.endpoint}"
+            text += f" from {status.endpoint}" + " through the relay" * status.shared
         elif status.last_error:
             text += f": {status.last_error}"
         self.event(
             "state",
             text,
-            _STATE_COLOURS.get(status.state, "yellow"),
+            STATE_COLOURS.get(status.state, "yellow"),
             state=status.state.value,
             age=None if status.age == math.inf else round(status.age, 3),
             endpoint=status.endpoint,

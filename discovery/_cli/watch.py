@@ -53,7 +53,7 @@ def list_(
 ) -> None:
     """Print the instances of SERVICE."""
     choose = _target(service, prefix)
-    with Client(url) as client:
+    with Client(url, share=False) as client:  # one read is not worth a relay
         show(choose(client), Output(as_json), timeout)
 
 
@@ -75,9 +75,9 @@ def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
     for key, value in snapshot.items():
         output.entry(key, value)
     if skipped := watcher.status.skipped:
-        click.echo(f"(malformed records left out: {skipped})", err=True)
+        output.note(f"(malformed records left out: {skipped})")
     elif not snapshot:
-        click.echo("(empty)", err=True)
+        output.note("(empty)")
     if (status := watcher.status).state is not State.LIVE:
         raise StaleSnapshot(f"this may be out of date: {_reason(status)}")
 

@@ -2,5 +2,6 @@
 
 from .client import Client, open_clients
 from .harness import Harness
+from .sharing import open_relay
 
-__all__ = ["Client", "Harness", "open_clients"]
+__all__ = ["Client", "Harness", "open_clients", "open_relay"]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
-from .._connection import Session, load_backend
+from .._connection import Session, load_backend, registry_url
 from .._model import (
     Closed,
     ConfigError,
@@ -29,6 +29,7 @@ from .._threads import PerProcess
 from .._watch import Watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
+from .sharing import find_launcher
 
 W = TypeVar("W", bound=Watcher[Any])
 
@@ -58,6 +59,7 @@ class Client:
     audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
     ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
     cache_dir: where to keep snapshots, for a process that starts during an outage.
+    share: whether watches go through one relay process per host, or its socket's directory.
     options: the others in docs/configuration.md, such as `token=` for Consul.
     """
 
@@ -69,17 +71,17 @@ class Client:
         audit_interval: float | str | timedelta | None = None,
         ready_timeout: float | str | timedelta | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        share: bool | str | os.PathLike[str] | None = None,
         **options: object,
     ) -> None:
-        url = os.environ.get("DISCOVERY_URL") if url is None else url
-        if not url:
-            raise ConfigError(
-                "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
-            )
+        url = registry_url(url)
         options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
-        options.update(cache_dir=cache_dir)
+        options.update(cache_dir=cache_dir, share=share)
         self._backend = backend = load_backend(url, options)
-        self._runtime: PerProcess[Runtime] = PerProcess(lambda parent: Runtime(backend, parent))
+        launcher = find_launcher(backend, url, options)
+        self._runtime: PerProcess[Runtime] = PerProcess(
+            lambda parent: Runtime(backend, parent, launcher)
+        )
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
         _open[self] = self._runtime

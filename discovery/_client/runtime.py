@@ -3,12 +3,16 @@
 import logging
 import threading
 import weakref
+from typing import TYPE_CHECKING
 
 from .._connection import Failback, Failover, Heartbeat, IdentityGuard
 from .._registration import RegistrationManager
 from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, now
 from .._watch import JOIN_TIMEOUT, WatchManager
 from ..backend import Backend
+
+if TYPE_CHECKING:
+    from .._sharing import Launcher
 
 log = logging.getLogger("discovery")
 
@@ -45,7 +49,9 @@ def warn_of_unclosed_clients(backend: Backend) -> None:
 class Runtime:
     """Making one starts nothing: each thread starts when it first has work."""
 
-    def __init__(self, backend: Backend, parent: "Runtime | None") -> None:
+    def __init__(
+        self, backend: Backend, parent: "Runtime | None" = None, launcher: "Launcher | None" = None
+    ) -> None:
         self.closed = False
         self.lock = threading.RLock()
         """For the client's table of watchers. It is here so that a forked child gets a new one."""
@@ -60,8 +66,15 @@ class Runtime:
 
         self.failover = new_failover()
         self.heartbeat = Heartbeat(backend, self.failover, scheduler, pool, self._registry_answered)
+        self._relay = None
+        if launcher:
+            from .._sharing import RelayLink
+
+            self._relay = RelayLink(
+                backend, launcher, self.heartbeat, self.identity, scheduler, self._relay_returned
+            )
         self.watches = WatchManager(
-            backend, self.failover, new_failover, self.heartbeat, scheduler, pool
+            backend, self.failover, new_failover, self.heartbeat, scheduler, pool, self._relay
         )
         # A failover of its own, so that a watch's error does not move records to another agent.
         self.registrations = RegistrationManager(
@@ -90,6 +103,8 @@ class Runtime:
         self.closed = True
         self.failover.close()
         self.identity.close()
+        if self._relay:
+            self._relay.close()
         self.registrations.reconciler.failover.close()
         for thread in self._threads:
             thread.stop()
@@ -100,9 +115,13 @@ class Runtime:
             self.registrations.reconciler.thread,
             self.heartbeat.thread,
             *self.watches.checker.threads,
+            *([self._relay.thread] if self._relay else []),
             self._scheduler.thread,
         ]
 
     def _registry_answered(self) -> None:
         self.watches.registry_answered()
         self.registrations.reconciler.registry_answered()
+
+    def _relay_returned(self) -> None:
+        self.watches.relay_returned()

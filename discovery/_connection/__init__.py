@@ -4,7 +4,16 @@ from .failback import Failback
 from .failover import Failover, Link
 from .heartbeat import Heartbeat
 from .identity import IdentityGuard
-from .loader import load_backend
+from .loader import load_backend, registry_url
 from .session import Session
 
-__all__ = ["Failback", "Failover", "Heartbeat", "IdentityGuard", "Link", "Session", "load_backend"]
+__all__ = [
+    "Failback",
+    "Failover",
+    "Heartbeat",
+    "IdentityGuard",
+    "Link",
+    "Session",
+    "load_backend",
+    "registry_url",
+]

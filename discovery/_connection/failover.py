@@ -122,11 +122,15 @@ class Failover:
         with self._lock:
             if self.closed or link.endpoint not in self.preferred:
                 return
-            old, self._current, self._has_returned = self._current, link, True
-            self._index = self.endpoints.index(link.endpoint)
-            if old is None:
-                return
-            self._users[old] += 1
+            self._has_returned, self._index = True, self.endpoints.index(link.endpoint)
+            old = self._swap(link)
+        self._release(old)
+
+    def hang_up(self) -> None:
+        """Close the shared link once nobody uses it. The next user starts at the first endpoint."""
+        with self._lock:
+            self._has_returned, self._index = False, 0
+            old = self._swap(None)
         self._release(old)
 
     def has_better_than(self, link: Link) -> bool:
@@ -157,9 +161,16 @@ class Failover:
         self._users[link] = 0
         return link
 
-    def _release(self, link: Link) -> None:
+    def _swap(self, link: Link | None) -> Link | None:
+        """Replace the shared link. The caller must release the old one, which is returned."""
+        old, self._current = self._current, link
+        if old is not None:
+            self._users[old] += 1
+        return old
+
+    def _release(self, link: Link | None) -> None:
         with self._lock:
-            if link not in self._users:  # `close` has closed it
+            if link is None or link not in self._users:  # `close` has closed it
                 return
             self._users[link] -= 1
             if self._users[link] or link is self._current:

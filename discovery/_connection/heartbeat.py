@@ -29,6 +29,8 @@ class Heartbeat:
 
     This one cheap request finds out when the registry is back, and calls `on_answer`. Everything
     else can therefore back off for long and still recover within `ttl`.
+
+    In a client that only watches through a relay, the relay's heartbeat stands in for it.
     """
 
     def __init__(
@@ -52,6 +54,8 @@ class Heartbeat:
         self._abandoned = False
         self._refusal: DiscoveryError | None = None
         self._ask_again_at = -math.inf
+        self._relay: StepThread | None = None
+        self._relayed = self._session_required = False
         self.thread = StepThread("session", self._step, self._end_session)
         self.notifier = StateNotifier(
             "the session", self.status, settings.ttl, scheduler, pool, threading.Condition()
@@ -62,6 +66,33 @@ class Heartbeat:
         self._scheduler.thread.start()
         if shortage := self._scheduler.launch(self.thread):
             self.error = shortage
+        if self._relay and self._stands_by and (shortage := self._scheduler.launch(self._relay)):
+            self.error = shortage
+
+    def require_session(self) -> None:
+        """Start, and keep a session of this process's own even if there is a relay."""
+        stood_by, self._session_required = self._stands_by, True
+        self.start()
+        if stood_by:
+            self.thread.wake()
+
+    def expect_relay(self, thread: StepThread) -> None:
+        """Stand by from the start. `thread` will call `relayed` or `go_direct`."""
+        self._relay, self._relayed = thread, True
+
+    def relayed(self, answered_at: float, error: DiscoveryError | None) -> None:
+        """Note how the relay's heartbeat is doing."""
+        was_direct, self._relayed = not self._relayed, True
+        if self._stands_by:
+            self._answered_at, self.error = max(answered_at, self._answered_at), error
+            self.notifier.check()
+            if was_direct:
+                self.thread.wake()
+
+    def go_direct(self) -> None:
+        if self._relayed:
+            self._relayed = False
+            self.thread.wake()
 
     def status(self) -> SessionStatus:
         # Consul keeps a session for up to twice its TTL, so the client judges by its own clock.
@@ -89,7 +120,16 @@ class Heartbeat:
         self._answered_at -= seconds
         self.notifier.check()
 
+    @property
+    def _stands_by(self) -> bool:
+        return self._relayed and not self._session_required
+
     def _step(self) -> float:
+        if self._stands_by:
+            session, self.session = self.session, None  # first, lest a registration take it
+            self._close(session)
+            self._failover.hang_up()  # again and again, since a write may have connected
+            return self._settings.ttl
         asked = now()
         if self._abandoned:
             self.session, self._abandoned = None, False
@@ -137,6 +177,9 @@ class Heartbeat:
             self.session, self._refusal = connection.open_session(), None
 
     def _end_session(self) -> None:
-        if self.session is not None and not self._abandoned:  # on failure, it expires by itself
+        self._close(None if self._abandoned else self.session)
+
+    def _close(self, session: str | None) -> None:
+        if session is not None:  # on failure, it expires by itself
             with contextlib.suppress(DiscoveryError), self._failover.use() as link:
-                link.connection.close_session(self.session)
+                link.connection.close_session(session)

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from .._model import Endpoint, Unavailable
 from .._threads import CallbackPool, Scheduler, jitter
@@ -56,6 +56,13 @@ class IdentityGuard:
             self._surveying = True
             # A client that only writes keys has no thread, and gets none for this.
             self._scheduler.after(0, self._survey_soon, start=False)
+
+    def adopt(self, registry: str | None, endpoints: Collection[str]) -> None:
+        """Take over what the guard at the other end of a relay's socket has found out."""
+        if registry is not None:
+            with self._lock:
+                self.registry = registry
+                self.ours |= {each for each in self._links.endpoints if str(each) in endpoints}
 
     def close(self) -> None:
         self._links.close()

@@ -1,5 +1,6 @@
 """Finding a backend by its URL scheme."""
 
+import os
 from collections.abc import Mapping
 from importlib import metadata
 
@@ -9,13 +10,33 @@ from ..backend import Backend
 GROUP = "discovery.backends"
 
 
+def registry_url(url: str | None) -> str:
+    url = os.environ.get("DISCOVERY_URL") if url is None else url
+    if not url:
+        raise ConfigError(
+            "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
+        )
+    return url
+
+
 def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
     parsed = parse_url(url)
-    backend_class = _find(parsed.backend)
-    return backend_class(resolve_settings(parsed, arguments, backend_class.options))
+    scheme, point = parsed.backend, _find(parsed.backend)
+    try:
+        backend_class: type[Backend] = point.load()
+        return backend_class(resolve_settings(parsed, arguments, backend_class.options))
+    except ImportError as error:
+        remedy = f"Install the dependencies of {point.module}."
+        if point.module.startswith("discovery_backends."):
+            remedy = (
+                f"Install discovery-watch with its {scheme!r} extra:"
+                f' pip install ".[{scheme}]" in its checkout, or'
+                f' pip install "discovery-watch[{scheme}] @ git+URL".'
+            )
+        raise ConfigError(f"{scheme}:// cannot be loaded ({error}). {remedy}") from error
 
 
-def _find(scheme: str) -> type[Backend]:
+def _find(scheme: str) -> metadata.EntryPoint:
     points = metadata.entry_points(group=GROUP)
     if scheme in ("http", "https") and scheme not in points.names:
         suffix = "+https" if scheme == "https" else ""
@@ -29,16 +50,4 @@ def _find(scheme: str) -> type[Backend]:
             f"no backend handles {scheme}://. Use an installed one ({known}), or install a"
             f" package that adds {scheme!r} to the entry-point group {GROUP}."
         )
-    point = points[scheme]
-    try:
-        backend_class: type[Backend] = point.load()
-    except ImportError as error:
-        remedy = f"Install the dependencies of {point.module}."
-        if point.module.startswith("discovery_backends."):
-            remedy = (
-                f"Install discovery-watch with its {scheme!r} extra:"
-                f' pip install ".[{scheme}]" in its checkout, or'
-                f' pip install "discovery-watch[{scheme}] @ git+URL".'
-            )
-        raise ConfigError(f"{scheme}:// cannot be loaded ({error}). {remedy}") from error
-    return backend_class
+    return points[scheme]

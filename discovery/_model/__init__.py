@@ -1,7 +1,7 @@
 """Values, errors, settings, URLs and record formats. Nothing here starts a thread or does I/O."""
 
 from .address import join_address, split_address
-from .arguments import check_callable, parse_count, parse_seconds
+from .arguments import check_callable, parse_count, parse_flag, parse_seconds
 from .errors import (
     AccessDenied,
     Closed,
@@ -34,7 +34,7 @@ from .layout import Layout
 from .member import Member, Roster
 from .pacing import batches, paced
 from .records import Key, Malformed, Record, covers, decode_record, encode_record
-from .settings import Settings, resolve_settings
+from .settings import Settings, parse_share, resolve_settings
 from .snapshot import Change, Snapshot, V, difference, edit, replace
 from .status import RegistrationState, RegistrationStatus, SessionStatus, State, Status, state_of
 from .target import Batch, Entry, Members, Prefix, Service, Target
@@ -98,7 +98,9 @@ __all__ = [
     "paced",
     "parse_count",
     "parse_endpoints",
+    "parse_flag",
     "parse_seconds",
+    "parse_share",
     "parse_url",
     "replace",
     "resolve_settings",

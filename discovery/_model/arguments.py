@@ -43,6 +43,15 @@ def parse_count(name: str, value: object, maximum: float = math.inf) -> int:
     return value
 
 
+def parse_flag(name: str, value: object) -> bool:
+    """Read a boolean as the registries' own tools do, and yes, no, on and off too."""
+    word = str(value).strip().lower()
+    yes = word in ("1", "t", "true", "yes", "on")
+    if not yes and word not in ("0", "f", "false", "no", "off"):
+        raise ConfigError(f"{name} must be true or false, not {value!r}")
+    return yes
+
+
 def check_callable(function: object, what: str) -> None:
     if not callable(function) or inspect.iscoroutinefunction(function):
         raise ConfigError(f"{what} must be a plain function, not {function!r}")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .arguments import check_callable, parse_count, parse_seconds
+from .arguments import check_callable, parse_count, parse_flag, parse_seconds
 from .errors import ConfigError, Refused
 from .instance import Instance
 from .url import Url
@@ -23,6 +23,19 @@ def _folder(name: str, value: object) -> str | None:
     if "\0" in path:
         raise ConfigError(f"{name} is not a path: {path!r}")
     return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
+def parse_share(name: str, value: object) -> bool | str:
+    """A flag or a directory. A word without a slash is more likely a mistyped flag than a path."""
+    text = _text(name, value).strip()
+    if isinstance(value, os.PathLike) or "/" in text or not text:
+        return _folder(name, text) or False
+    try:
+        return parse_flag(name, text)
+    except ConfigError:
+        raise ConfigError(
+            f"{name} must be true, false or a directory such as /run/discovery, not {text!r}"
+        ) from None
 
 
 def _function(name: str, value: object) -> object:
@@ -41,7 +54,9 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
     "max_entries": parse_count,
     "max_bytes": parse_count,
     "decode": _function,
+    "share": parse_share,
 }
+_YIELDING = {"share"}  # newer than 0.1.0, so a backend may have an option of its own by that name
 
 
 @attrs.frozen(kw_only=True)
@@ -60,6 +75,8 @@ class Settings:
     max_entries: int = 1_000_000
     max_bytes: int = 512 * 2**20
     decode: Callable[[str, str, bytes], Instance | None] | None = None
+    share: bool | str = False
+    """Whether watches go through the host's relay, or the directory of its socket."""
 
     @property
     def period(self) -> float:
@@ -100,10 +117,11 @@ def resolve_settings(
             )
     given: dict[str, Any] = dict(url.query)
     given.update((name, value) for name, value in arguments.items() if value is not None)
+    common = (given.keys() & _COMMON.keys()) - _YIELDING.intersection(declared)
     return Settings(
         url=url,
         options={name: _text(name, given[name]) for name in declared if name in given},
-        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
+        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in common},
     )
 
 

@@ -5,6 +5,7 @@ import enum
 import attrs
 
 from .errors import DiscoveryError
+from .pickling import Pickled
 
 
 class State(enum.Enum):
@@ -25,8 +26,8 @@ def state_of(age: float, ttl: float, *, known: bool, closed: bool) -> State:
     return State.LIVE if age < ttl else State.STALE
 
 
-@attrs.frozen(kw_only=True)
-class Status:
+@attrs.frozen(kw_only=True, getstate_setstate=False)
+class Status(Pickled):
     """A watcher's condition at the moment it was asked."""
 
     state: State
@@ -47,6 +48,8 @@ class Status:
     """Times that the watch had to start over from a full read."""
     repairs: int
     """Those resyncs that a proof or an audit forced, the server having reported nothing."""
+    shared: bool = False
+    """Whether the watch goes through the host's relay right now."""
 
 
 @attrs.frozen(kw_only=True)

@@ -120,7 +120,7 @@ class RegistrationManager:
             raise Closed(
                 f"the {'client' if self._closed else 'registrar'} is closed: make a new one"
             )
-        self._heartbeat.start()
+        self._heartbeat.require_session()
         return self._scheduler.launch(self.reconciler.thread)
 
     def _wake(self) -> None:

@@ -6,8 +6,9 @@ Start with loop.py.
 """
 
 from .manager import WatchManager
+from .relay import Relay
 from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
 from .watcher import Watcher
 
-__all__ = ["JOIN_TIMEOUT", "Observer", "Store", "Watch", "WatchManager", "Watcher"]
+__all__ = ["JOIN_TIMEOUT", "Observer", "Relay", "Store", "Watch", "WatchManager", "Watcher"]

@@ -23,8 +23,8 @@ class KeyIndex:
         return len(self._versions)
 
     @property
-    def malformed(self) -> int:
-        return len(self._malformed)
+    def malformed(self) -> Mapping[str, Malformed]:
+        return self._malformed
 
     @property
     def value_bytes(self) -> int:

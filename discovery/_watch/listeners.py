@@ -6,7 +6,7 @@ from typing import Generic
 
 import attrs
 
-from .._model import Change, Snapshot, V, difference
+from .._model import Change, DiscoveryError, Snapshot, V, difference
 from .._threads import CallbackPool, call_listener, now
 
 
@@ -53,6 +53,12 @@ class ChangeListeners(Generic[V]):
         """Whether every listener has finished with this snapshot."""
         seen = all(each.seen is snapshot for each in list(self.subscribers.values()))
         return seen and self.busy_since is None
+
+    def blockage(self, now: float, patience: float) -> DiscoveryError | None:
+        """The error to report if one delivery has taken longer than `patience`."""
+        if (since := self.busy_since) is None or now - since <= patience:
+            return None
+        return DiscoveryError("a listener is blocking the watch: use changes() for slow work")
 
     def remove(self, token: object) -> None:
         self.subscribers.pop(token, None)

@@ -8,6 +8,8 @@ After an error in any state the loop backs off, takes whichever endpoint is then
 starts again at RESUME. It starts at READ if there is no copy yet, or the copy cannot be continued.
 It also goes to RESUME, instead of an audit, when a preferred endpoint has recovered.
 
+With `share=`, the loop follows the host's relay while there is one, and then starts at READ.
+
 A stream that is silent looks the same as one that is dead, so this thread never judges its own.
 The freshness checker does, and interrupts the stream with the reason.
 """
@@ -32,6 +34,7 @@ from .._threads import Backoff, StepThread, jitter, now
 from ..backend import Backend, Connection, Position
 from .follower import Follower
 from .freshness import FreshnessChecker
+from .relay import RelayedWatch
 from .store import Store
 
 IDLE_REPLY_PAUSE = 0.05
@@ -60,12 +63,14 @@ class WatchLoop:
         backend: Backend,
         failover: Failover,
         checker: FreshnessChecker,
+        relayed: RelayedWatch | None = None,
     ) -> None:
         self._target = target
         self._store = store
         self._settings = backend.settings
         self._failover = failover
         self._checker = checker
+        self._relayed = relayed
         self._backoff = Backoff(reset_after=backend.settings.ttl, longest=backend.max_backoff)
         self._state = LoopState.READ
         self._follower: Follower | None = None
@@ -76,8 +81,15 @@ class WatchLoop:
         """End a backoff that only waits for the registry to come back."""
         self.thread.wake()
 
+    def relay_returned(self) -> None:
+        if follower := self._follower:
+            follower.end(None)
+        self.thread.wake()
+
     def stop(self) -> None:
         self.thread.stop()
+        if self._relayed:
+            self._relayed.close()
         if follower := self._follower:
             follower.end(None)
 
@@ -90,7 +102,7 @@ class WatchLoop:
                 return LoopState.FOLLOW
             case LoopState.RESUME:
                 self._audit(link.connection, values=False)
-                self._store.note_resume()
+                self._store.note_recoveries(resumes=1)
                 return LoopState.FOLLOW_RESUMED
             case LoopState.FOLLOW:
                 self._follow(follower)
@@ -109,11 +121,14 @@ class WatchLoop:
     def _run_until_error(self) -> float:
         """Take steps on one connection until one fails. Return the seconds to back off."""
         try:
+            if self._relayed and self._relayed.follow():
+                self._state = LoopState.READ
+                return 0.0
             with self._failover.use() as link:
                 self._store.note_endpoint(link.endpoint)
                 follower = self._follower = Follower(self._target, self._store, link)
                 try:
-                    while not (self.thread.stopped or follower.ended):
+                    while not (self.thread.stopped or follower.ended or self._has_relay):
                         self._state = self._step(self._state, follower)
                         if not follower.reason:
                             self._backoff.succeeded(now())
@@ -195,6 +210,10 @@ class WatchLoop:
             self._store.commit(batch)
         if batch.revision <= position.revision:
             self.thread.pause(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
+
+    @property
+    def _has_relay(self) -> bool:
+        return self._relayed is not None and self._relayed.is_available
 
     @property
     def _position(self) -> Position:

@@ -13,6 +13,7 @@ from .cachefile import CacheFile
 from .freshness import FreshnessChecker
 from .loop import WatchLoop
 from .members import MembersLoop
+from .relay import Relay
 from .store import Observer, Store
 from .watch import Watch
 
@@ -28,6 +29,7 @@ class WatchManager:
         heartbeat: Heartbeat,
         scheduler: Scheduler,
         pool: CallbackPool,
+        relay: Relay | None,
     ) -> None:
         self.settings = backend.settings
         self.checker = FreshnessChecker(self.settings.period, failover, scheduler)
@@ -37,6 +39,7 @@ class WatchManager:
         self._heartbeat = heartbeat
         self._scheduler = scheduler
         self._pool = pool
+        self._relay = relay
         self._lock = threading.RLock()
         self._running: set[Watch[Any]] = set()
         self._closed = False
@@ -50,14 +53,15 @@ class WatchManager:
             store.observe(observer)
         if parent:
             store.inherit(parent.store)
+        relayed = self._relay.watch(target, store) if self._relay else None
         if isinstance(target, Members):
-            members = MembersLoop(store, self.settings, self._new_failover())
+            members = MembersLoop(store, self.settings, self._new_failover(), relayed)
             return Watch(target, store, members, None)
         cache = None
         if folder := self.settings.cache_dir:
             file = CacheFile(folder, self._backend.identity(), target)
             store.observe(cache := Cache(file, store, self.settings, self._scheduler, self._pool))
-        loop = WatchLoop(target, store, self._backend, self._failover, self.checker)
+        loop = WatchLoop(target, store, self._backend, self._failover, self.checker, relayed)
         return Watch(target, store, loop, cache)
 
     def start(self, watch: Watch[Any]) -> None:
@@ -72,6 +76,8 @@ class WatchManager:
             if wanted := not (self._closed or watch.store.closed):
                 self._running.add(watch)
         if wanted:
+            if self._relay and (error := self._relay.start()):
+                watch.store.fail(error)
             watch.start(self._scheduler, self.settings)
         else:
             watch.close()
@@ -88,6 +94,10 @@ class WatchManager:
     def registry_answered(self) -> None:
         for watch in self.running():
             watch.loop.registry_answered()
+
+    def relay_returned(self) -> None:
+        for watch in self.running():
+            watch.loop.relay_returned()
 
     def close(self) -> list[Watch[Any]]:
         """Stop all watches without waiting for their threads, and return them."""

@@ -16,6 +16,7 @@ from .._model import (
 )
 from .._threads import Backoff, StepThread, now
 from ..backend import Batch, Entry
+from .relay import RelayedWatch
 from .store import Store
 
 
@@ -26,7 +27,13 @@ class MembersLoop:
     endpoint in turn has found no quorum. Then the snapshot says "no leader", and goes STALE.
     """
 
-    def __init__(self, store: Store[Member], settings: Settings, failover: Failover) -> None:
+    def __init__(
+        self,
+        store: Store[Member],
+        settings: Settings,
+        failover: Failover,
+        relayed: RelayedWatch | None,
+    ) -> None:
         """The failover must be its own, so that its short timeouts move no other watch."""
         ttl = settings.ttl
         self._store = store
@@ -35,6 +42,7 @@ class MembersLoop:
         self._longest = settings.timeout
         self._timeout = self._shortest = min(0.5, self._longest)
         self._failover = failover
+        self._relayed = relayed
         self._backoff = Backoff(reset_after=ttl)
         self._failures = 0
         self._leaderless: Roster | None = None
@@ -43,11 +51,21 @@ class MembersLoop:
     def registry_answered(self) -> None:
         """Polling needs no waking."""
 
+    def relay_returned(self) -> None:
+        self.thread.wake()
+
     def stop(self) -> None:
         self.thread.stop()
+        if self._relayed:
+            self._relayed.close()
         self._failover.close()
 
     def _poll(self) -> float:
+        if self._relayed:
+            if self._relayed.is_available:
+                self._failover.hang_up()
+            if self._relayed.follow():
+                return 0.0
         asked = now()
         try:
             with self._failover.use(self._timeout) as link:

@@ -14,7 +14,7 @@ import enum
 
 import attrs
 
-from .._model import DiscoveryError, Diverged
+from .._model import Diverged
 from ..backend import Position
 from .follower import Follower
 
@@ -92,14 +92,12 @@ class Proof:
 
     def judge(self, now: float) -> None:
         follower, mark, stream = self.follower, self._mark, self.follower.stream
-        busy_since = follower.store.listeners.busy_since
-        if busy_since is not None and now - busy_since > self._period:
-            follower.store.fail(
-                DiscoveryError("a listener is blocking the watch: use changes() for slow work")
-            )
+        listeners = follower.store.listeners
+        if blockage := listeners.blockage(now, self._period):
+            follower.store.fail(blockage)
             self.postpone(now + self._period / 2)
             return
-        busy = busy_since is not None or (stream is not None and stream.is_receiving())
+        busy = listeners.busy_since is not None or (stream is not None and stream.is_receiving())
         verdict = mark.judge(follower.position.revision, busy=busy, auditing=stream is None)
         if verdict is Verdict.REACHED:
             if not follower.ended:

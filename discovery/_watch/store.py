@@ -3,7 +3,7 @@
 import logging
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Generic
 
 from .._model import (
@@ -12,6 +12,7 @@ from .._model import (
     DiscoveryError,
     Diverged,
     Endpoint,
+    Malformed,
     Members,
     Settings,
     Snapshot,
@@ -36,6 +37,9 @@ log = logging.getLogger("discovery")
 
 class Observer:
     """A part of the library that follows a store, such as the disk cache. It must not block."""
+
+    def committed(self, change: Change[Any] | None) -> None:
+        """A batch has been applied, and the listeners have yet to hear. On the watch's thread."""
 
     def refreshed(self) -> None:
         """The registry has changed the snapshot, or proven it."""
@@ -77,6 +81,7 @@ class Store(Generic[V]):
         self._process = Process()
         self._index = KeyIndex(target, settings)
         self._endpoint: str | None = None
+        self._shared = False
         self._resumes = self._resyncs = self._repairs = 0
         self._proven_before_skip = math.inf  # `proven_at` before `confirm` moved the cursor up
         self._changed = threading.Condition()  # re-entrant, for a close() in a signal handler
@@ -101,16 +106,22 @@ class Store(Generic[V]):
                 endpoint=self._endpoint,
                 revision=self.position.revision if self.position else 0,
                 entries=len(self.snapshot or ()),
-                skipped=self._index.malformed,
+                skipped=len(self._index.malformed),
                 resumes=self._resumes,
                 resyncs=self._resyncs,
                 repairs=self._repairs,
+                shared=self._shared,
             )
 
     @property
     def bulk(self) -> int:
         """What reading the target costs: one for each entry, and for each kilobyte of values."""
         return len(self._index) + self._index.value_bytes // 1000
+
+    @property
+    def malformed(self) -> Mapping[str, Malformed]:
+        """The records that are left out. Only the watch's thread may look into it."""
+        return self._index.malformed
 
     def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Block until `condition` holds, the store is closed, or the deadline has passed."""
@@ -132,16 +143,19 @@ class Store(Generic[V]):
 
     # New contents
 
-    def commit(self, batch: Batch, read_at: float | None = None) -> None:
+    def commit(self, batch: Batch, read_at: float | None = None, *, well: bool = True) -> None:
         """Replace the snapshot, and then call the listeners. Runs on the watch's thread.
 
         `read_at` is when the batch was requested, if it is a quorum read and so its own proof.
+        That ends the error, unless the batch is from a relay whose watch is not `well`.
         """
         with self._committing:
             proven_at = self.proven_at
-            change = self._apply(batch, read_at)
+            change = self._apply(batch, read_at, well)
             # A large batch releases the GIL now and then, so another greenlet may have forked.
             self._process.park_if_inherited()
+            for observer in self._observers:
+                observer.committed(change)
             if batch.complete or self.proven_at < proven_at:
                 self.notifier.check()
             if change:
@@ -199,6 +213,19 @@ class Store(Generic[V]):
                 self.proven_at, self.error = max(at, self.proven_at), None
         self._report_proof()
 
+    def adopt_proof(self, snapshot: Snapshot[V], revision: int, at: float, *, well: bool) -> None:
+        """Take a relay's proof of `snapshot`, unless that has been replaced.
+
+        Unless the relay's watch is `well`, the error stays.
+        """
+        with self._changed:
+            if (position := self.position) and self.snapshot is snapshot:
+                if position.revision != revision:
+                    self.position = position._replace(revision=revision)
+                self.proven_at, self.error = max(at, self.proven_at), None if well else self.error
+        if well:
+            self._report_proof()
+
     def backdate(self, seconds: float) -> None:
         """For tests: make the last proof this much older."""
         with self._changed:
@@ -207,17 +234,22 @@ class Store(Generic[V]):
 
     # What else the status reports
 
-    def note_endpoint(self, endpoint: Endpoint) -> None:
+    def note_endpoint(self, endpoint: Endpoint | str) -> None:
         self._endpoint = str(endpoint)
 
-    def note_resume(self) -> None:
-        self._resumes += 1
+    def note_shared(self, shared: bool) -> None:
+        self._shared = shared
+
+    def note_recoveries(self, resumes: int = 0, resyncs: int = 0, repairs: int = 0) -> None:
+        with self._changed:
+            self._resumes += resumes
+            self._resyncs += resyncs
+            self._repairs += repairs
 
     def note_full_read(self) -> None:
         """Each one after the first sync is a resync."""
         if self.position is not None:
-            self._resyncs += 1
-            self._repairs += isinstance(self.error, Diverged)
+            self.note_recoveries(resyncs=1, repairs=isinstance(self.error, Diverged))
 
     def fail(self, error: DiscoveryError) -> None:
         self.serve_inherited()
@@ -235,7 +267,7 @@ class Store(Generic[V]):
         self.listeners.clear()
         self.notifier.check()
 
-    def _apply(self, batch: Batch, read_at: float | None) -> Change[V] | None:
+    def _apply(self, batch: Batch, read_at: float | None, well: bool) -> Change[V] | None:
         old = self.snapshot
         values = self._index.apply(batch, {} if old is None else old)
         if batch.complete or old is None:
@@ -255,7 +287,8 @@ class Store(Generic[V]):
             self.snapshot, self.inherited = snapshot, None
             self.position = Position(batch.revision, snapshot, len(self._index))
             if read_at is not None:
-                self.proven_at, self.error, self.from_cache = read_at, None, False
+                self.proven_at, self.from_cache = read_at, False
+                self.error = None if well else self.error
             self._changed.notify_all()
         return change
 

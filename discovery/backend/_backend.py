@@ -10,6 +10,7 @@ from .._model import (
     ConfigError,
     DiscoveryError,
     Endpoint,
+    Layout,
     Prefix,
     Record,
     Settings,
@@ -116,6 +117,17 @@ class Backend(abc.ABC):
         options = self.settings.options
         scope = [f"{name}={options[name]}" for name in self.scope_options if name in options]
         return " ".join([self.settings.url.backend, *sorted(map(str, self.endpoints)), *scope])
+
+    def fingerprint(self) -> str | None:
+        """All that decides what this client may see, secrets included, for `share=`.
+
+        Clients with the same fingerprint share a relay. With None, the watches stay direct.
+        """
+        return None
+
+    def service_layout(self) -> Layout | None:
+        """Where services lie among the keys, if they do. A shared watch needs it for `decode=`."""
+        return None
 
     def check(self, subject: Target | Record) -> None:
         """Raise `ConfigError` if this registry could never watch or store it."""

@@ -7,7 +7,8 @@ from typing import Any
 
 import attrs
 
-from discovery import Client, RegistrationState, State
+from discovery import Client, RegistrationState, State, Status
+from discovery.relay import status as relay_status
 from discovery.toolkit import Process
 
 from ._extras import needing
@@ -29,10 +30,14 @@ _WATCH_NUMBERS = (
 
 
 class DiscoveryCollector(Collector):
-    """Reports on what runs in this process, and starts nothing itself."""
+    """Reports on what runs in this process, and starts nothing itself.
 
-    def __init__(self, client: Client) -> None:
+    With `host`, it also reports the watches of the client's relay, which every worker sees alike.
+    """
+
+    def __init__(self, client: Client, *, host: bool = False) -> None:
         self._client = client
+        self._host = host
 
     def describe(self) -> list[Metric]:
         return []
@@ -43,21 +48,33 @@ class DiscoveryCollector(Collector):
         yield from self._watches(pid)
         yield from self._session(pid)
         yield self._registrations(pid)
+        if self._host:
+            yield from self._relay()
 
     def _watches(self, pid: str) -> Iterator[Metric]:
-        statuses = {}
-        for target, watcher in self._client.watchers.items():
-            if watcher.started:
-                name = "".join(attrs.astuple(target)).encode(errors="backslashreplace").decode()
-                statuses[pid, target.kind, name] = watcher.status
+        watchers = self._client.watchers.items()
+        statuses = {
+            (pid, *_labels(t)): watcher.status for t, watcher in watchers if watcher.started
+        }
         labels = ["pid", "kind", "target"]
-        states = {values: status.state for values, status in statuses.items()}
-        yield _states("discovery_watch_state", "The watcher's state", labels, states)
-        for family, field, name, text in _WATCH_NUMBERS:
-            metric = family(f"discovery_watch_{name}", text, labels=labels)
-            for values, status in statuses.items():
-                metric.add_metric(values, getattr(status, field))
-            yield metric
+        yield from _watch_metrics("discovery_watch", labels, statuses)
+        shared = GaugeMetricFamily(
+            "discovery_watch_shared", "1 if the watch goes through the host's relay", labels=labels
+        )
+        for values, status in statuses.items():
+            shared.add_metric(values, status.shared)
+        yield shared
+
+    def _relay(self) -> Iterator[Metric]:
+        found = relay_status(self._client.backend)
+        up = found is not None and found.error is None
+        yield GaugeMetricFamily("discovery_relay_up", "1 if the host's relay answers", up)
+        if found and up:
+            yield GaugeMetricFamily("discovery_relay_workers", "Its workers", len(found.workers))
+            # Of two watches that differ only in their limits, the older is reported.
+            watches = sorted(found.watches, key=lambda watch: watch.status.age)
+            statuses = {(*_labels(w.target), f"{w.ttl:g}"): w.status for w in watches}
+            yield from _watch_metrics("discovery_host_watch", ["kind", "target", "ttl"], statuses)
 
     def _session(self, pid: str) -> Iterator[Metric]:
         if not self._client.session.started:
@@ -87,6 +104,22 @@ class DiscoveryCollector(Collector):
             for state in RegistrationState:
                 metric.add_metric([pid, service, state.value], by_state[state])
         return metric
+
+
+def _labels(target: Any) -> tuple[str, str]:
+    return target.kind, "".join(attrs.astuple(target)).encode(errors="backslashreplace").decode()
+
+
+def _watch_metrics(
+    prefix: str, labels: list[str], statuses: Mapping[Any, Status]
+) -> Iterator[Metric]:
+    states = {values: status.state for values, status in statuses.items()}
+    yield _states(f"{prefix}_state", "The watcher's state", labels, states)
+    for family, field, name, text in _WATCH_NUMBERS:
+        metric = family(f"{prefix}_{name}", text, labels=labels)
+        for values, status in statuses.items():
+            metric.add_metric(values, getattr(status, field))
+        yield metric
 
 
 def _states(name: str, text: str, labels: list[str], states: Mapping[Any, State]) -> Metric:

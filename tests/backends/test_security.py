@@ -235,6 +235,7 @@ def test_the_connection_limit_is_named_and_costs_no_heartbeat(keep, connect):
     registration.wait_ready()
     watchers = [client.watch_prefix(f"k{n}/") for n in range(12)]
     eventually(lambda: any("http_max_conns" in str(w.status.last_error) for w in watchers))
+    assert any("share=" in str(watcher.status.last_error) for watcher in watchers)
     accepted, started = cable.accepted, time.monotonic()
     throughout(TTL * 1.5, lambda: registration.status.state.value == "visible")
     assert (cable.accepted - accepted) / (time.monotonic() - started) < 10 * len(watchers)

@@ -1,4 +1,4 @@
-"""One cluster with its writer, watchers and registrar, and the faults that befall them."""
+"""One cluster with its writer, watchers, relays and registrar, and the faults that befall them."""
 
 import collections
 import contextlib
@@ -7,12 +7,14 @@ import threading
 import time
 
 import grpc
+import psutil
 from etcd3 import etcdrpc
 
 from discovery import Client, Instance, State
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
+from testbed.host import Host
 from tests.support.proxies import meddler_for
 from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
@@ -24,6 +26,7 @@ REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError)  # how an oper
 
 # Up to three of these are laid over each other, and then lifted.
 TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
+TIMED |= {"relay_kill": 2, "relay_freeze": 2}
 # These need the whole cluster, and last until the clients have recovered from them.
 SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1}
 # Each of these lies under a third of all other faults, and under the recovery from them.
@@ -82,7 +85,7 @@ class Campaign:
             self._converge()
 
     def _rest(self):
-        """After a quiet `ttl` on a healthy registry, nothing is STALE."""
+        """After a quiet `ttl` on a healthy registry, nothing is STALE, and the relays are back."""
         self.quiet_spells += 1
         time.sleep(TTL)
         subjects = [self._service, self._owner.session, *(each.watcher for each in self.judges)]
@@ -90,6 +93,8 @@ class Campaign:
             stale = [s for each in subjects if (s := each.status).state is not State.LIVE]
             assert not stale, f"after a quiet ttl: {stale}"
             time.sleep(0.02)
+        sharing = [each.watcher for each in self.judges[3:]]
+        eventually(lambda: all(watcher.status.shared for watcher in sharing))
 
     def _set_up(self, keep, limit):
         autopilot = {"cleanup_dead_servers": False}
@@ -97,12 +102,19 @@ class Campaign:
         self._cluster, self._meddler = cluster, keep(meddler_for(cluster))
         self._cables = [keep(Cable(self._kind, server)) for server in cluster.servers]
         cabled = f"{self._kind}://" + ",".join(cable.address for cable in self._cables)
+        self._host = keep(Host())
         self._backed_up = self._write_until_answered()
         cluster.back_up()
         urls = {"direct": cluster.url, "cabled": cabled, "meddled": self._meddler.url}
         clients = {
             name: keep(Client(url, ttl=TTL, audit_interval=20)) for name, url in urls.items()
         }
+        for name, url in {
+            "shared": cabled,
+            "also shared": cabled,
+            "relayed": self._meddler.url,
+        }.items():
+            clients[name] = keep(Client(url, ttl=TTL, audit_interval=20, share=self._host.folder))
         for name, client in clients.items():
             self.judges.append(Judge(name, client.watch_prefix("k/"), self._history, TTL))
         self._owner, self._service = clients["cabled"], clients["direct"].watch_service("web")
@@ -155,6 +167,21 @@ class Campaign:
         for server in chosen:
             if server.frozen:
                 server.thaw()
+
+    @contextlib.contextmanager
+    def _relay_kill(self):
+        self._host.kill()
+        yield
+
+    @contextlib.contextmanager
+    def _relay_freeze(self):
+        relays = self._host.relays
+        for relay in relays:
+            relay.suspend()
+        yield
+        for relay in relays:
+            with contextlib.suppress(psutil.NoSuchProcess):  # a later fault may have killed it
+                relay.resume()
 
     @contextlib.contextmanager
     def _cut(self):

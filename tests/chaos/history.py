@@ -47,6 +47,14 @@ class Judge:
     def sample(self):
         asked = time.monotonic()
         status = self.watcher.status
+        if status.state.value != "starting":
+            # The snapshot is read after the status, so it is at least as new.
+            number = int(self.watcher.snapshot().get("k/number", -1))
+            gone_at = self._history.certainly_gone_at(number)
+            if gone_at is not None and asked - gone_at > status.age:
+                self._complain(
+                    f"an age of {status.age:.2f} s, {asked - gone_at:.2f} s after a write"
+                )
         if status.state.value == "stale" and status.last_error is None:
             self._complain("STALE without a reason")
         if status.state.value == "live":

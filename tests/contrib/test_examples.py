@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from discovery import Instance
+from discovery import Instance, relay
 from tests.support.commands import DISCOVERY, running
 from tests.support.registries import KINDS
 from tests.support.upstreams import Upstream, reserve_port
@@ -22,11 +22,16 @@ SETUPS = {
     "flask-gevent-consul": gunicorn("flask", "--worker-class=gevent"),
     "django-uwsgi-etcd": uwsgi("django"),
     "flask-uwsgi-consul": uwsgi("flask"),
+    "shared-flask-gthread-consul": gunicorn("flask"),
+    "shared-django-gthread-preload-etcd": gunicorn("django", "--preload"),
+    "shared-flask-gevent-etcd": gunicorn("flask", "--worker-class=gevent"),
+    "shared-django-uwsgi-consul": uwsgi("django"),
+    "shared-flask-uwsgi-etcd": uwsgi("flask"),
 }
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_no_request_is_lost(setup, keep, connect, tmp_path):
+def test_no_request_is_lost(setup, keep, host, connect, tmp_path):
     registry = keep(KINDS[setup.rpartition("-")[2]]())
 
     def deploy():
@@ -69,7 +74,9 @@ def test_no_request_is_lost(setup, keep, connect, tmp_path):
         eventually(lambda: b'"status":"ok"' in server.get("/health")[1].replace(b" ", b""))
 
     upstreams = [deploy() for _ in range(3)]
-    server = WebServer(keep, SETUPS[setup], registry.url, CACHE_DIR=str(tmp_path)).wait_healthy()
+    share = host.folder if "shared" in setup else ""
+    server = WebServer(keep, SETUPS[setup], registry.url, share, CACHE_DIR=str(tmp_path))
+    server.wait_healthy()
     with repeating(get, pause=0.02) as first, repeating(get, pause=0.02) as second:
         eventually(lambda: list(tmp_path.glob("*.snapshot")))
         freeze(meanwhile=recycle)  # the new workers boot from the cache
@@ -80,7 +87,10 @@ def test_no_request_is_lost(setup, keep, connect, tmp_path):
         # Two requests at a time may or may not have opened a second connection to an upstream.
         eventually(lambda: (now := footprint())[0] <= threads + 2 and now[1] <= sockets + 3, 15)
     assert len(first) + len(second) > 200
-    assert "Traceback" not in server.log
+    assert "Traceback" not in server.log + host.log
+    if share:
+        assert {w.pid for w in server.children()} <= set(relay.statuses(share)[0].workers)
+        assert len(host.started) == 1 and "directly" not in server.log
 
 
 def test_the_examples_work_together_as_their_readme_says(real, keep):

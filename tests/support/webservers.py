@@ -39,9 +39,10 @@ def uwsgi(app):
 
 
 class WebServer:
-    def __init__(self, keep, command, url, **env):
+    def __init__(self, keep, command, url, share="", **env):
         self.port = reserve_port(keep)
-        env = {**os.environ, "PORT": str(self.port), "DISCOVERY_URL": f"{url}?ttl={TTL}", **env}
+        url = f"{url}?ttl={TTL}&share={share}"
+        env = {**os.environ, "PORT": str(self.port), "DISCOVERY_URL": url, **env}
         self.process = keep(running(command, cwd=EXAMPLES, env=env, start_new_session=True))
         self.master = psutil.Process(self.process.pid)
         keep(contextlib.closing(self))

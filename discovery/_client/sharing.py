@@ -1,0 +1,44 @@
+"""Puts together what `share=` needs. `_sharing` is imported late, since most clients do without."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._connection import load_backend
+from .._model import ConfigError, Unavailable, parse_url, resolve_settings
+from ..backend import Backend
+from .runtime import Runtime
+
+if TYPE_CHECKING:
+    from .._sharing import Launcher, Server
+
+
+def find_launcher(backend: Backend, url: str, options: Mapping[str, object]) -> "Launcher | None":
+    """None if the watches are direct. `url` and `options` are what the backend was made from."""
+    if not backend.settings.share:
+        return None
+    from .._sharing import Launcher, RelayAddress
+
+    address = RelayAddress.of(backend)
+    if address and backend.settings.decode and not backend.service_layout():
+        raise ConfigError(f"{backend.settings.url.backend}:// cannot have both share= and decode=")
+    own = resolve_settings(parse_url(url), options, backend.options).options
+    return Launcher(address, Path(__file__).with_name("daemon.py"), url, own) if address else None
+
+
+def open_relay(url: str, options: Mapping[str, object], log_file: str | None) -> "Server":
+    """A relay that listens already. With a log file, it leaves after its last worker."""
+    from .._sharing import RelayAddress, Server
+
+    def load(terms: dict[str, Any]) -> Backend:
+        direct = {"share": False, "cache_dir": "", "decode": None}
+        return load_backend(url, {**options, **direct, **terms})
+
+    backend = load_backend(url, options)
+    if (address := RelayAddress.of(backend)) is None:
+        raise ConfigError(f"{backend.settings.url.backend}:// needs no relay, and can have none")
+    load({})  # this imports the registry's client library, before any worker waits for it
+    try:
+        return Server(backend, address.socket(), lambda terms: Runtime(load(terms)), log_file)
+    except OSError as error:
+        raise Unavailable(f"the relay cannot listen: {error}") from None

@@ -1,0 +1,87 @@
+"""Where a relay's socket, lock and log are, and who may be at the other end of that socket."""
+
+import contextlib
+import hmac
+import os
+import socket
+import stat
+import struct
+import sys
+import tempfile
+from pathlib import Path
+
+import attrs
+
+from .._model import ConfigError
+from ..backend import Backend
+from .protocol import VERSION, to_bytes
+
+NAME_LENGTH = 16
+MAX_PATH = 107 if sys.platform == "linux" else 103  # bytes in a socket's address
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # uWSGI does not ignore that signal
+
+
+@attrs.frozen
+class RelayAddress:
+    """One relay serves one user's clients with one fingerprint. Making this does no I/O."""
+
+    share: bool | str
+    fingerprint: str = attrs.field(repr=False)
+
+    @classmethod
+    def of(cls, backend: Backend) -> "RelayAddress | None":
+        """None if the backend's watches cannot be shared."""
+        if (fingerprint := backend.fingerprint()) is None:
+            return None
+        folder = directory(backend.settings.share)
+        longest = MAX_PATH - len("/.sock") - NAME_LENGTH
+        if len(os.fsencode(folder)) > longest:
+            raise ConfigError(
+                f"the path {folder} is too long for the relay's socket: give share= a directory of"
+                f" at most {longest} bytes"
+            )
+        return cls(backend.settings.share, fingerprint)
+
+    def socket(self) -> Path:
+        """Make the directory if need be. Raise `OSError` unless it is private."""
+        folder = directory(self.share)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        check_private(folder)
+        # The salt keeps whoever can list the sockets from testing guesses at a password.
+        digest = hmac.new(_salt(folder), to_bytes(f"{VERSION} {self.fingerprint}"), "sha256")
+        return folder / f"{digest.hexdigest()[:NAME_LENGTH]}.sock"
+
+
+def directory(share: bool | str) -> Path:
+    """Work this out for each use, since a server's workers may run as another user."""
+    if isinstance(share, str):
+        return Path(share)
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"discovery-{os.geteuid()}").absolute()
+
+
+def check_private(folder: Path) -> None:
+    found = folder.stat()
+    if found.st_uid != os.geteuid() or folder.lstat().st_uid not in (0, os.geteuid()):
+        raise PermissionError(f"{folder} belongs to another user")
+    if found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise PermissionError(f"other users can write to {folder}: chmod it to 700")
+
+
+def check_peer(sock: socket.socket) -> None:
+    """Where the system cannot name the other end, the socket's mode of 600 has to do."""
+    if sys.platform == "linux":
+        _, user, _ = struct.unpack(
+            "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        )
+        if user != os.geteuid():
+            raise PermissionError(f"the other end of the socket belongs to the user {user}")
+
+
+def _salt(folder: Path) -> bytes:
+    path = folder / "salt"
+    if not path.exists():
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as new:
+            new.write(os.urandom(32))
+            with contextlib.suppress(FileExistsError):  # another worker was first
+                os.link(new.name, path)
+    return path.read_bytes()

@@ -1,0 +1,78 @@
+"""A worker's connection for proofs, which its watches' own connections end with."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .._threads import now
+from .channel import Channel
+from .protocol import AskTime, ProtocolError, Report, Reports, Subject, Time, Welcome
+
+GOOD_CLOCK = 0.02  # seconds by which an age may be overstated for good
+
+Listener = Callable[[Report | None], None]
+
+
+class Control:
+    """One stay with one relay.
+
+    The relay may be in another time namespace, so its clock is compared with ours. The comparison
+    assumes that the relay read its clock as soon as it was asked, which can only overstate an age.
+    """
+
+    def __init__(self, path: Path, channel: Channel, welcome: Welcome, asked: float) -> None:
+        self.path = path
+        self.welcome = welcome
+        self.failure: Exception | None = None
+        """What ended it."""
+        self._channel = channel
+        self._lock = threading.RLock()
+        self._watches: dict[Channel, tuple[Subject, Listener]] = {}
+        self._offset, self._doubt = -math.inf, math.inf
+        self._compare_clocks(Time(asked, welcome.at))
+
+    def local(self, relay_time: float) -> float:
+        """The same moment on this process's clock, or slightly earlier."""
+        return relay_time + self._offset
+
+    @contextlib.contextmanager
+    def attached(self, channel: Channel, subject: Subject, listener: Listener) -> Iterator[None]:
+        """Pass the subject's reports to `listener`, and interrupt `channel` when this ends."""
+        with self._lock:
+            self._watches[channel] = subject, listener
+            if self.failure:
+                channel.interrupt()
+        try:
+            yield
+        finally:
+            with self._lock:
+                del self._watches[channel]
+
+    def next_reports(self) -> Reports:
+        """Wait for the relay's next reports, and hand them to the watches."""
+        while isinstance(message := self._channel.receive(), Time):
+            self._compare_clocks(message)
+        if not isinstance(message, Reports):
+            raise ProtocolError(f"it sent a {type(message).__name__} instead of reports")
+        if self._doubt > GOOD_CLOCK:
+            self._channel.send(AskTime(now()))
+        reports = {report.subject: report for report in message.watches}
+        with self._lock:
+            watches = list(self._watches.values())
+        for subject, listener in watches:
+            listener(reports.get(subject))
+        return message
+
+    def end(self, failure: Exception) -> Exception:
+        """Return the first failure, since it is the cause of the others."""
+        with self._lock:
+            self.failure = self.failure or failure
+            for channel in (self._channel, *self._watches):
+                channel.interrupt()
+            return self.failure
+
+    def _compare_clocks(self, time: Time) -> None:
+        self._offset = max(self._offset, time.asked - time.at)
+        self._doubt = min(self._doubt, now() - time.asked)

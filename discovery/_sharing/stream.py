@@ -1,0 +1,163 @@
+"""One watch in a worker, while it follows the relay."""
+
+import threading
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from .._model import (
+    Batch,
+    DiscoveryError,
+    Entry,
+    Members,
+    Prefix,
+    Service,
+    Snapshot,
+    Target,
+    Unavailable,
+)
+from .._threads import now
+from .._watch import Store
+from ..backend import Backend
+from .channel import Channel, explain_failure
+from .control import Control
+from .protocol import Commit, Problem, ProtocolError, Report, Rows, Subject, Subscribe
+from .rows import decode_rows
+
+if TYPE_CHECKING:
+    from .link import RelayLink
+
+
+class SharedStream:
+    """The watch's own thread reads the changes, so a slow listener holds up no other watch."""
+
+    def __init__(
+        self, link: "RelayLink", backend: Backend, target: Target | Members, store: Store[Any]
+    ) -> None:
+        self._link = link
+        self._settings = backend.settings
+        self._store = store
+        self._service = target.name if isinstance(target, Service) else ""
+        self._decode: Callable[[str, bytes | None, int], Entry] | None = None
+        layout = backend.service_layout()
+        if isinstance(target, Service) and layout and self._settings.decode:
+            # The relay cannot run the application's code, so it sends the records as they are.
+            self._decode, target = layout.decoder(target), Prefix(layout.prefix(target))
+        self._subject = Subject.of(target)
+        self._channel: Channel | None = None
+        self._closed = False
+
+    @property
+    def is_available(self) -> bool:
+        return self._link.control is not None
+
+    def follow(self) -> bool:
+        control = self._link.await_control(lambda: self._closed)
+        if control is None:
+            return self._closed
+        try:
+            with Channel() as self._channel:
+                if not self._closed:
+                    self._receive(control, self._channel)
+        except Exception as error:
+            if not self._closed:
+                cause = explain_failure(control.end(error))
+                self._store.fail(Unavailable(f"lost the relay at {control.path}: {cause}"))
+        return True
+
+    def close(self) -> None:
+        self._closed = True
+        self._link.wake_waiters()
+        if channel := self._channel:
+            channel.interrupt()
+
+    def _receive(self, control: Control, channel: Channel) -> None:
+        store = self._store
+        copy = _Copy(store, control, self._settings.period)
+        max_age = 0.0 if store.position else now() - store.proven_at
+        request = Subscribe(control.welcome.hub, self._subject, max_age)
+        try:
+            with control.attached(channel, self._subject, copy.hear):
+                copy.hear(channel.open(control.path, request, Report, 2 * self._settings.timeout))
+                store.note_shared(True)
+                channel.set_timeout(None)  # `control` has the deadline, and interrupts this
+                while True:
+                    copy.commit(*self._next_change(channel))
+        finally:
+            copy.end()
+            store.note_shared(False)
+
+    def _next_change(self, channel: Channel) -> tuple[list[Entry], Commit]:
+        entries: list[Entry] = []
+        while isinstance(message := channel.receive(), Rows):
+            entries += self._entries(message)
+            if len(entries) > 2 * self._settings.max_entries:  # all removed, and as many added
+                raise ProtocolError("a change has no end")
+        if not isinstance(message, Commit):
+            raise ProtocolError(f"it sent a {type(message).__name__} instead of a change")
+        return entries, message
+
+    def _entries(self, message: Rows) -> Iterable[Entry]:
+        entries, decode = decode_rows(self._service, message), self._decode
+        return (decode(*entry) for entry in entries) if decode else entries
+
+
+class _Copy:
+    """Matches the relay's reports with its changes, which come by different sockets.
+
+    A proof counts only for the very state that it names, so a worker that is behind ages.
+    """
+
+    def __init__(self, store: Store[Any], control: Control, period: float) -> None:
+        self._store = store
+        self._control = control
+        self._period = period
+        self._lock = threading.Lock()
+        self._held: tuple[int, Snapshot[Any]] | None = None
+        self._report: Report | None = None
+        self._failed: tuple[Problem, DiscoveryError] | None = None
+        self._ended = False
+
+    def commit(self, entries: list[Entry], commit: Commit) -> None:
+        store, report = self._store, commit.report
+        if commit.complete:
+            store.note_full_read()
+        if report.problem:
+            self.hear(report)
+        batch = Batch(commit.revision, entries, commit.complete)
+        store.commit(batch, self._control.local(report.proven_at), well=not report.problem)
+        assert store.snapshot is not None
+        self._held = report.version, store.snapshot
+        self.hear(report)
+
+    def hear(self, report: Report | None) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            if report and (self._report is None or report.at > self._report.at):
+                self._note(report)
+            if self._report:
+                self._apply(self._report)
+
+    def end(self) -> None:
+        with self._lock:
+            self._ended = True
+
+    def _note(self, report: Report) -> None:
+        before, self._report = self._report or report, report
+        if report.endpoint:
+            self._store.note_endpoint(report.endpoint)
+        if report.recoveries != before.recoveries:
+            pairs = zip(report.recoveries, before.recoveries, strict=True)
+            self._store.note_recoveries(*(max(0, new - old) for new, old in pairs))
+
+    def _apply(self, report: Report) -> None:
+        store, held = self._store, self._held
+        if blockage := store.listeners.blockage(now(), self._period):
+            store.fail(blockage)
+            return
+        if held and held[0] == report.version:
+            proven_at = self._control.local(report.proven_at)
+            store.adopt_proof(held[1], report.revision, proven_at, well=not report.problem)
+        if report.problem and self._failed != (report.problem, store.error):
+            self._failed = report.problem, report.problem.error
+            store.fail(self._failed[1])

@@ -1,0 +1,19 @@
+"""Running a host's relay, and looking at it. See docs/sharing.md."""
+
+from ._client import open_relay as _open_relay
+from ._connection import registry_url as _registry_url
+from ._model import export as _export
+from ._sharing import RelayStatus, SharedWatch, status, statuses
+
+
+def run(url: str | None = None, **options: object) -> None:
+    """Be the relay for clients with this URL and these options, until interrupted.
+
+    It takes over from a relay that a worker has started, and raises `Refused` beside another
+    one like itself.
+    """
+    _open_relay(_registry_url(url), options, None).run()
+
+
+__all__ = ["RelayStatus", "SharedWatch", "run", "status", "statuses"]
+_export(__name__)
