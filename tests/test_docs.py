@@ -45,13 +45,16 @@ def test_links_lead_to_files():
     assert links and [link for link in links if not link.exists()] == []
 
 
-def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, tmp_path):
-    ports = {port: str(reserve_port(keep)) for port in ("8000", "9001", "9002")}
-    text = (ROOT / "README.md").read_text() + (ROOT / "docs" / "quickstart.md").read_text()
+def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, host, tmp_path):
+    ports = {port: str(reserve_port(keep)) for port in ("8000", "8001", "9001", "9002")}
+    pages = ["README.md", "docs/quickstart.md", "docs/sharing.md"]
+    text = "".join((ROOT / page).read_text() for page in pages)
     text = re.sub("|".join(ports), lambda port: ports[port[0]], text)
     for file, code in re.findall(r'^```python title="(.*?)"\n(.*?)^```', text, re.S | re.M):
         (tmp_path / file).write_text(code)
     env = os.environ | {"DISCOVERY_URL": single.url, "GUNICORN_CMD_ARGS": "--no-control-socket"}
+    env["TMPDIR"] = str(host.folder)
+    host.folder /= f"discovery-{os.geteuid()}"
     env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
 
     def start(command):
@@ -65,8 +68,12 @@ def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, tmp_
 
     first, *_ = map(start, re.findall(r"^\$ (.*) &$", text, re.M))
     eventually(lambda: served_by() == {ports["9001"], ports["9002"]})
-    output = subprocess.check_output([sys.executable, "app.py"], cwd=tmp_path, env=env, timeout=30)
-    assert b"'id': 42" in output
+    start(re.search(r"^\$ (gunicorn .* app:app)$", text, re.M)[1])
+    eventually(lambda: b'"id":42' in request(int(ports["8001"]), "/", timeout=20)[1])
+    output = subprocess.check_output(
+        [sys.executable, "worker.py"], cwd=tmp_path, env=env, timeout=30
+    )
+    assert output.endswith(b" True\n") and len(host.started) == 1
     first.terminate()
     while first.poll() is None:
         assert False not in served_by()
