@@ -42,6 +42,10 @@ class Tls:
         paths = (self.ca_file, self.ca_path, self.cert_file, self.key_file)
         return [self.server_name, self.verify, *(path and os.path.abspath(path) for path in paths)]
 
+    @property
+    def credential_files(self) -> list[str]:
+        return [self.cert_file] if self.cert_file else []
+
     def context(self) -> ssl.SSLContext:
         try:
             context = ssl.create_default_context(cafile=self.ca_file, capath=self.ca_path)

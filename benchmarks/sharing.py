@@ -1,5 +1,6 @@
 """A host's workers, watching directly and through a relay."""
 
+import compileall
 import contextlib
 import json
 import subprocess
@@ -158,6 +159,8 @@ class Section:
 
 
 def run(bench: Bench) -> None:
+    for package in ("discovery", "backends"):  # as an install does, and as the peers have been
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     for registry in bench.registries("etcd", "consul", own=True):
         section = Section(bench, registry)
         for _ in bench.rounds(f"{registry.kind}: a host's workers", most=3):

@@ -25,7 +25,7 @@ from ._model import (
 )
 from ._model import export as _export
 from ._registration import Check, Registrar, Registration
-from ._routing import Attempt, Balancer, ServiceWatcher
+from ._routing import Attempt, Balancer, Explanation, ServiceWatcher, Standing, TrafficCounts
 from ._threads import Subscription
 from ._watch import Watcher
 
@@ -39,6 +39,7 @@ __all__ = [
     "Closed",
     "ConfigError",
     "DiscoveryError",
+    "Explanation",
     "Instance",
     "Member",
     "NoInstances",
@@ -53,9 +54,11 @@ __all__ = [
     "SessionStatus",
     "Snapshot",
     "StaleSnapshot",
+    "Standing",
     "State",
     "Status",
     "Subscription",
+    "TrafficCounts",
     "Unavailable",
     "WatchRefused",
     "Watcher",

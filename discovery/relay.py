@@ -3,7 +3,7 @@
 from ._client import open_relay as _open_relay
 from ._connection import registry_url as _registry_url
 from ._model import export as _export
-from ._sharing import RelayStatus, SharedWatch, status, statuses
+from ._relay import RelayStatus, SharedWatch, status, statuses
 
 
 def run(url: str | None = None, **options: object) -> None:

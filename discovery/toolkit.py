@@ -1,20 +1,33 @@
 """What integrations, test helpers and backends need beside the API. See docs/toolkit.md."""
 
-from ._client import Harness, open_clients
+from ._client import AppClient, Harness, open_clients
 from ._model import export as _export
-from ._model import join_address, parse_count, parse_flag, parse_seconds, split_address
+from ._model import (
+    join_address,
+    parse_count,
+    parse_flag,
+    parse_seconds,
+    plain_fields,
+    printable,
+    split_address,
+)
+from ._registration import as_advertised
 from ._threads import PerProcess, Process, at_fork
 
 __all__ = [
+    "AppClient",
     "Harness",
     "PerProcess",
     "Process",
+    "as_advertised",
     "at_fork",
     "join_address",
     "open_clients",
     "parse_count",
     "parse_flag",
     "parse_seconds",
+    "plain_fields",
+    "printable",
     "split_address",
 ]
 _export(__name__)

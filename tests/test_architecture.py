@@ -21,6 +21,7 @@ LAYERS = [
     {"_connection"},
     {"_watch"},
     {"_registration", "_routing", "_sharing"},
+    {"_relay"},
     {"_client"},
     {"", "relay", "toolkit"},  # "" is discovery/__init__.py
 ]

@@ -1,17 +1,20 @@
 """Registration with one agent. Each method takes a fixed few round trips, for any batch."""
 
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from discovery.backend import Key, Listing, Record, SessionExpired
+import attrs
 
+from discovery.backend import Drain, Failing, Key, Listing, Record, SessionExpired
+
+from . import notes
 from .api import Api, Request, prepare
-from .maintenance import DRAINING, OperatorMaintenance
 from .rights import READ_RIGHT, write_right
 from .services import (
     MAINTENANCE,
     AgentService,
-    LocalCheck,
+    DescribedCheck,
     check_id,
     own_meta,
     own_record,
@@ -21,33 +24,30 @@ from .services import (
 from .wire import Reply
 
 REAP_AFTER = "1m"  # the least that Consul allows
+RESTATE_AFTER = 30.0  # registering a failing record again puts off its reaping
 
 
 class Agent:
-    def __init__(self, api: Api, ttl: float, maintenance: OperatorMaintenance) -> None:
+    def __init__(self, api: Api, ttl: float) -> None:
         self._api = api
         self._ttl = ttl
-        self._maintenance = maintenance
         self._node: str | None = None
+        self._reported: dict[Key, tuple[float, str]] = {}
+        """For each failing record, when it was last registered, and with which reason."""
 
     def listings(self, keys: Collection[Key] | None) -> dict[Key, Listing]:
         """Those with these keys, or all."""
         paths = "/v1/agent/services", "/v1/agent/checks"
         first, second = self._api.send_all([Request("GET", path, READ_RIGHT) for path in paths])
         services = self._api.decode(first, dict[str, AgentService]).values()
-        checks = list(self._api.decode(second, dict[str, LocalCheck]).values())
+        checks = list(self._api.decode(second, dict[str, DescribedCheck]).values())
         self._node = checks[0].node if checks else None
-        wanted, listings = None if keys is None else set(keys), {}
-        for record, own in with_checks(services, checks):
-            if wanted is None or record.key in wanted:
-                drain = next((own[id] for id in own if id.startswith(MAINTENANCE)), None)
-                beat = own.get(check_id(record.key))
-                passing = beat is not None and beat.status == "passing"
-                as_declared = drain is not None or not record.instance.draining
-                listings[record.key] = Listing(record, passing and as_declared)
-                if wanted:
-                    self._maintenance.note(record, drain, passing=passing)
-        return listings
+        wanted = None if keys is None else set(keys)
+        return {
+            record.key: _listing(record, own)
+            for record, own in with_checks(services, checks)
+            if wanted is None or record.key in wanted
+        }
 
     def node_name(self) -> str | None:
         """It is taken from a check, because /v1/agent/self needs a right that we may lack."""
@@ -56,20 +56,40 @@ class Agent:
         return self._node
 
     def publish(self, writes: Sequence[tuple[Record, Listing | None]]) -> list[bool]:
-        """Write each record where the agent still has what it is to replace.
-
-        A pipeline goes on after a failure, so what depends on a request is sent only after it.
-        """
+        """Write each record where the agent still has what it is to replace."""
         held = self._holding({new.key: old.record if old else None for new, old in writes})
-        due = [(new, old) for new, old in writes if new.key in held]
-        self._api.send_all(
-            [_maintenance(new, None) for new, old in due if self._undrains(new, old)]
-        )
-        self._api.send_all([each for new, old in due for each in self._registration(new, old)])
+        self._write([(new, old) for new, old in writes if new.key in held])
+        for key in held:
+            self._reported.pop(key, None)
         # A new check starts critical, and an old one keeps its status.
         if not all(self.heartbeat(held)):
             raise SessionExpired(f"{self._api.name} has lost a check that it has just been given")
         return [new.key in held for new, _ in writes]
+
+    def report_failing(self, failing: Sequence[Failing]) -> list[Record]:
+        """Keep their checks critical, with the reason as output. Return those that were written."""
+        moment = time.monotonic()
+        self._reported = {k: v for k, v in self._reported.items() if moment - v[0] < RESTATE_AFTER}
+        changed = [each for each in failing if not _is_reported(each)]
+        due = [each for each in failing if each in changed or each.record.key not in self._reported]
+        held = self._holding({new.key: old.record if old else None for new, _, old in due})
+        reasons = {e.record.key: self._reported[e.record.key][1] for e in failing if e not in due}
+        due = [each for each in due if each.record.key in held]
+        reasons |= {record.key: _as_output(reason) for record, reason, _ in due}
+        self._write([(new, old) for new, _, old in changed if new.key in held])
+        replies = self._api.send_all([_heartbeat(*each) for each in reasons.items()])
+        if not all(map(self._was_known, replies, reasons)):
+            raise SessionExpired(f"{self._api.name} has lost a check that it had a moment ago")
+        # An agent keeps a new output to itself for minutes, unless more of the check changes.
+        self._api.send_all([self._registration(new, reasons[new.key]) for new, _, _ in due])
+        self._reported |= {new.key: (moment, reasons[new.key]) for new, _, _ in due}
+        return [new for new, _, _ in changed if new.key in held]
+
+    def set_drain(self, record: Record, drain: Drain | None) -> None:
+        """Consul ignores a second reason, so an instance's own maintenance must end first."""
+        off = [_maintenance(record, None)] if record.instance.draining or not drain else []
+        on = [_maintenance(record, notes.maintenance_reason(drain))] if drain else []
+        self._api.send_all(off + on)
 
     def heartbeat(self, keys: Sequence[Key]) -> list[bool]:
         replies = self._api.send_all([_heartbeat(key) for key in keys])
@@ -81,14 +101,23 @@ class Agent:
         self._api.send_all([_agent(key).service.deregister(service_id(key)) for key in held])
         return held
 
-    def _undrains(self, new: Record, old: Listing | None) -> bool:
-        drained = old is not None and old.record is not None and old.record.instance.draining
-        return drained and not new.instance.draining and self._maintenance.reason(new.key) is None
+    def _write(self, writes: Sequence[tuple[Record, Listing | None]]) -> None:
+        """A pipeline goes on after a failure, so what depends on a request is sent after it."""
+        pairs = [(new, old.record if old else None) for new, old in writes]
+        self._api.send_all([_maintenance(new, None) for new, old in pairs if _undrains(new, old)])
+        requests = []
+        for new, old in pairs:
+            requests.append(self._registration(new, None))
+            if new.drain and not (old and old.drain):
+                requests.append(_maintenance(new, notes.maintenance_reason(new.drain)))
+            elif new.instance.draining and not new.drain:  # so that DNS avoids it too
+                requests.append(_maintenance(new, notes.DRAINING))
+        self._api.send_all(requests)
 
-    def _registration(self, record: Record, old: Listing | None) -> list[Request]:
+    def _registration(self, record: Record, failure: str | None) -> Request:
         instance, id, services = record.instance, service_id(record.key), _agent(record.key).service
         # Without replace-existing-checks, which would end an operator's maintenance mode.
-        register = services.register(
+        request: Request = services.register(
             instance.name,
             service_id=id,
             address=instance.host,
@@ -99,19 +128,12 @@ class Agent:
             check={
                 "CheckID": check_id(record.key),
                 "Name": "discovery heartbeat",
+                "Notes": notes.heartbeat_notes(record, failure),
                 "TTL": f"{self._ttl:.3f}s",
                 "DeregisterCriticalServiceAfter": REAP_AFTER,
             },
         )
-        requests, reason = (
-            [register._replace(expected=(200,))],
-            self._maintenance.reason(record.key),
-        )
-        if reason is not None and not (old and old.alive):
-            requests.append(_maintenance(record, reason))
-        elif instance.draining:  # so that DNS and other clients avoid it too
-            requests.append(_maintenance(record, DRAINING))
-        return requests
+        return request._replace(expected=(200,))
 
     def _was_known(self, heartbeat: Reply, key: Key) -> bool:
         if heartbeat.code == 500:  # older agents answer so for a lost check, current ones with 404
@@ -132,6 +154,35 @@ class Agent:
         return [key for key, record in zip(records, held, strict=True) if record == records[key]]
 
 
+def _listing(record: Record, checks: Mapping[str, DescribedCheck]) -> Listing:
+    maintenance = next((checks[id] for id in checks if id.startswith(MAINTENANCE)), None)
+    beat, draining = checks.get(check_id(record.key)), record.instance.draining
+    drain = notes.drain_in(maintenance, beat, own=draining)
+    knows = notes.knows_of_a_drain(beat) == bool(drain) if beat and beat.notes else None
+    passing = beat is not None and beat.status == "passing"
+    # A check gets its first status last, after any maintenance has been set.
+    partial = not (passing or (beat and (beat.output or notes.failure_in(beat))))
+    alive = passing and (maintenance is not None or not draining)
+    return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)
+
+
+def _undrains(new: Record, old: Record | None) -> bool:
+    if old is None or new.drain:
+        return False
+    return old.drain is not None or (old.instance.draining and not new.instance.draining)
+
+
+def _is_reported(failing: Failing) -> bool:
+    new, _, old = failing
+    if old is None or old.record is None or old.alive or old.partial:
+        return False
+    return old.record == new and old.record.drain == new.drain and bool(old.record.acknowledged)
+
+
+def _as_output(reason: str) -> str:
+    return reason.encode(errors="backslashreplace").decode()[: notes.MAX_REASON]
+
+
 def _agent(key: Key) -> Any:
     return prepare(write_right(key)).agent
 
@@ -143,7 +194,8 @@ def _maintenance(record: Record, reason: str | None) -> Request:
     return request
 
 
-def _heartbeat(key: Key) -> Request:
-    # No note: a check's output is part of the catalog, and changing it wakes watchers.
-    request: Request = _agent(key).check.ttl_pass(check_id(key))
+def _heartbeat(key: Key, failure: str | None = None) -> Request:
+    # A pass has no note: a check's output is part of the catalog, and changing it wakes watchers.
+    checks, id = _agent(key).check, check_id(key)
+    request: Request = checks.ttl_fail(id, failure) if failure else checks.ttl_pass(id)
     return request._replace(expected=(200, 404, 500))

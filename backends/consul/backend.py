@@ -73,6 +73,9 @@ class ConsulBackend(Backend):
         access = self._credentials.fingerprint(), self._tls.fingerprint()
         return repr([self.identity(), endpoints, access])
 
+    def credential_files(self) -> list[str]:
+        return [*self._tls.credential_files, *filter(None, [self._credentials.file])]
+
     def identity(self) -> str:
         return super().identity() + self._base_path
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import consul
@@ -12,6 +12,9 @@ from discovery import DiscoveryError
 from discovery.backend import (
     AgentConnection,
     Batch,
+    Drain,
+    Failing,
+    Inspection,
     Key,
     Listing,
     Position,
@@ -26,11 +29,10 @@ from discovery.backend import (
 )
 from discovery.toolkit import parse_seconds
 
-from . import limits
+from . import inspection, limits
 from .agent import Agent
 from .api import CONSISTENT, STALE, Api
 from .catalog import Catalog
-from .maintenance import OperatorMaintenance
 from .members import MemberPoller
 from .queries import Queries
 from .stream import BlockingQueries
@@ -44,14 +46,12 @@ class ConsulConnection(AgentConnection):
     proof_batch = 16
     write_batch = 64
 
-    def __init__(
-        self, api: Api, settings: Settings, members: MemberPoller, maintenance: OperatorMaintenance
-    ) -> None:
+    def __init__(self, api: Api, settings: Settings, members: MemberPoller) -> None:
         self._members = members
         self._api = api
         self._datacenter = settings.options.get("datacenter")
         self._queries = Queries(api)
-        self._agent = Agent(api, settings.ttl, maintenance)
+        self._agent = Agent(api, settings.ttl)
         self._catalog = Catalog(api, settings.ttl)
         self._sessions = api.client("session:write").session
         self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
@@ -78,6 +78,14 @@ class ConsulConnection(AgentConnection):
     def version(self) -> tuple[str, str | None]:
         found = self._api.get("/v1/agent/self", dict[str, Any], right="agent:read")
         return str(found.get("Config", {}).get("Version")), None
+
+    def service_names(self) -> list[str]:
+        return inspection.service_names(self._api)
+
+    def inspect(self, name: str | None) -> Iterator[Inspection]:
+        return inspection.inspect(
+            self._api, sorted(self.service_names()) if name is None else [name]
+        )
 
     def put(self, key: str, value: bytes) -> None:
         limits.check_path(key, "key")
@@ -143,6 +151,18 @@ class ConsulConnection(AgentConnection):
     ) -> list[bool]:
         return self._agent.publish(writes)
 
+    def report_failing(self, failing: Sequence[Failing]) -> None:
+        if written := self._agent.report_failing(failing):
+            with contextlib.suppress(DiscoveryError):  # passing copies elsewhere still expire
+                here = self._agent.node_name()
+                self._catalog.remove(
+                    written, lambda ours, node, copy: node != here and _is_same(ours, copy), STALE
+                )
+
+    def set_drain(self, listing: Listing, drain: Drain | None) -> None:
+        assert listing.record
+        self._agent.set_drain(listing.record, drain)
+
     def heartbeat(self, record: Record) -> None:
         if not self.heartbeat_many([record])[0]:
             raise SessionExpired(f"{self._api.name} has lost the check of {record.key}")
@@ -170,10 +190,15 @@ class ConsulConnection(AgentConnection):
 
         def unwanted(ours: Record, node: str, copy: Record) -> bool:
             if everywhere:  # an older process's copy stays, and takes over
-                return (copy.incarnation, copy.owner) == (ours.incarnation, ours.owner)
+                return _is_same(ours, copy)
             return node != here and ours.covers(copy)
 
         self._catalog.remove(records, unwanted, CONSISTENT)
 
     def close(self) -> None:
         self._api.pool.close()
+
+
+def _is_same(ours: Record, copy: Record) -> bool:
+    """Whether one registration has written both."""
+    return (copy.incarnation, copy.owner) == (ours.incarnation, ours.owner)

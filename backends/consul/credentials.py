@@ -16,7 +16,7 @@ class Credentials:
                 "token": os.environ.get("CONSUL_HTTP_TOKEN", ""),
                 "token_file": os.environ.get("CONSUL_HTTP_TOKEN_FILE", ""),
             }
-        self._file = options.get("token_file")
+        self.file = options.get("token_file")
         self.token = self._given_token = options.get("token", "").strip()
         if not _fits_a_header(self.token):
             raise ConfigError("the token has characters that no Consul token has")
@@ -25,11 +25,11 @@ class Credentials:
 
     def fingerprint(self) -> list[object]:
         """A file counts by its path, so that it stays the same when the token in it is rotated."""
-        return [self._given_token, self._file and os.path.abspath(self._file), self._basic or None]
+        return [self._given_token, self.file and os.path.abspath(self.file), self._basic or None]
 
     def headers(self) -> dict[str, str]:
-        if self._file:
-            self._read(self._file)
+        if self.file:
+            self._read(self.file)
         headers = {"X-Consul-Token": self.token} if self.token else {}
         if self._basic:
             headers["Authorization"] = f"Basic {self._basic.decode()}"

@@ -6,7 +6,6 @@ from ..tls import Tls
 from .api import Api
 from .connection import ConsulConnection
 from .credentials import Credentials
-from .maintenance import OperatorMaintenance
 from .members import MemberPoller
 from .transport import ConnectionPool
 
@@ -22,11 +21,10 @@ class Dialer:
         self._tls = tls
         self._base_path = base_path
         self._members = MemberPoller()
-        self._maintenance = OperatorMaintenance()
 
     def connect(self, endpoint: Endpoint) -> Connection:
         settings, tls = self._settings, self._tls
         context = tls.context() if endpoint.transport == "https" else None
         pool = ConnectionPool(endpoint, context, tls.server_name, settings.max_bytes, settings.ttl)
         api = Api(pool, settings, self._credentials, self._base_path)
-        return ConsulConnection(api, settings, self._members, self._maintenance)
+        return ConsulConnection(api, settings, self._members)

@@ -4,7 +4,7 @@ import re
 
 from discovery.backend import ConfigError, Record
 
-from .services import META_PREFIX, OWN_META_PAIRS
+from .services import META_PREFIX, OWN_META_PAIRS, own_meta
 
 MAX_META_PAIRS = 64 - OWN_META_PAIRS
 MAX_META_VALUE = 512
@@ -26,10 +26,10 @@ def check_path(text: str, what: str) -> None:
 def check_record(record: Record) -> None:
     instance = record.instance
     check_path(instance.name, "service name")
-    if instance.host in ("0.0.0.0", "::"):
-        raise ConfigError(f"Consul refuses the host {instance.host}: give one that others can dial")
-    if len(instance.meta) > MAX_META_PAIRS:
-        raise ConfigError(f"Consul has room for {MAX_META_PAIRS} meta entries, not more")
+    if len(instance.meta) > (room := MAX_META_PAIRS - bool(instance.ports)):
+        raise ConfigError(f"Consul has room for {room} meta entries, not more")
+    if len(own_meta(record).get(META_PREFIX + "ports", "")) > MAX_META_VALUE:
+        raise ConfigError(f"the named ports take more than Consul's {MAX_META_VALUE} bytes")
     for text in (instance.id, *instance.tags, *instance.meta.values(), record.owner or ""):
         if re.search("[\ud800-\udfff]", text):
             raise ConfigError(f"Consul cannot store {text!r}: it is not valid text")

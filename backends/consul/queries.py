@@ -41,7 +41,9 @@ class Query(abc.ABC):
         index, entries = self.api.index(reply), self.entries(reply)
         # Not every agent sends the header with a blocking query, so only consistent reads count.
         if consistent:
-            (self._filtered.add if _is_filtered(reply) else self._filtered.discard)(self._target)
+            (self._filtered.add if rights.is_filtered(reply) else self._filtered.discard)(
+                self._target
+            )
         if entries and self._target in self._filtered:  # an empty batch makes the core read again
             reason = f"Consul's ACLs hide a part of it. The token needs {self.right}."
             entries.append(Entry("hidden by ACLs", Malformed(reason)))
@@ -49,7 +51,7 @@ class Query(abc.ABC):
 
     def require_unfiltered(self, reply: Reply) -> None:
         """For a reply that is empty."""
-        if _is_filtered(reply):
+        if rights.is_filtered(reply):
             raise AccessDenied(
                 f"{self.api.name} hides all of {self._target} from this token. The token needs"
                 f" {self.right}."
@@ -141,7 +143,3 @@ class Queries:
                 else ServiceQuery(self._api, target, self._filtered)
             )
         return query
-
-
-def _is_filtered(reply: Reply) -> bool:
-    return reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true"

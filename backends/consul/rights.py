@@ -5,12 +5,17 @@ import msgspec
 from discovery.backend import AccessDenied, Key
 
 from .api import CONSISTENT, Api
+from .wire import Reply
 
 READ_RIGHT = "service:write on its services, and node:read"  # to read one's own registrations
 
 
 def write_right(key: Key) -> str:
     return f"service:write on {key[0]!r}"
+
+
+def is_filtered(reply: Reply) -> bool:
+    return reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true"
 
 
 def require_service(api: Api, name: str) -> None:

@@ -1,9 +1,10 @@
 """Instances as Consul's services, in both directions."""
 
 import collections
+import functools
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 from urllib.parse import quote, unquote
 
@@ -14,7 +15,7 @@ from discovery.backend import ConfigError, Entry, Key, Malformed, Record, decode
 
 FORMAT_VERSION = "1"
 META_PREFIX = "discovery_"
-OWN_META_PAIRS = 4
+OWN_META_PAIRS = 4  # and one more with named ports
 MAINTENANCE = ("_service_maintenance", "_node_maintenance")
 
 
@@ -48,8 +49,12 @@ class Check(msgspec.Struct, rename="pascal", gc=False):
     service_id: str = msgspec.field(name="ServiceID", default="")
 
 
-class LocalCheck(Check, rename="pascal", gc=False):
+class DescribedCheck(Check, rename="pascal", gc=False):
+    """Watchers do without these fields, which can be long."""
+
+    name: str = ""
     notes: str = ""
+    output: str = ""
 
 
 class Node(msgspec.Struct, rename="pascal", gc=False):
@@ -85,6 +90,7 @@ def own_meta(record: Record) -> dict[str, str]:
         "incarnation": str(record.incarnation),
         "owner": record.owner,
         "draining": "true" if record.instance.draining else None,
+        "ports": ",".join(f"{name}={port}" for name, port in sorted(record.instance.ports.items())),
     }
     return {META_PREFIX + name: value for name, value in fields.items() if value}
 
@@ -111,10 +117,17 @@ def _own_instance(
     draining |= META_PREFIX + "draining" in meta
     try:
         host, port, tags = service.address, service.port, service.tags or ()
-        instance = decoded_instance(name, host, port, id, tags, labels, weight, draining)
+        ports = _own_ports(meta.get(META_PREFIX + "ports", ""))
+        instance = decoded_instance(name, host, port, id, tags, labels, weight, draining, ports)
         return instance, int(meta[META_PREFIX + "incarnation"])
     except (KeyError, ValueError):
         return None
+
+
+@functools.lru_cache(maxsize=256)
+def _own_ports(text: str) -> Mapping[str, int]:
+    pairs = (pair.partition("=") for pair in text.split(",") if pair)
+    return {name: int(port) for name, _, port in pairs}
 
 
 def with_checks(
@@ -152,8 +165,11 @@ def read_health(raw: msgspec.Raw) -> HealthEntry:
         health = _decode_health(raw)
     except (msgspec.DecodeError, UnicodeError) as error:
         return HealthEntry(Entry(f"unreadable-{hash(bytes(raw)):x}", Malformed(str(error))))
-    service = health.service
-    troubled = [check for check in health.checks or () if check.status != "passing"]
+    return to_entry(health.node, health.service, health.checks or ())
+
+
+def to_entry(node: Node, service: AgentService, checks: Iterable[Check]) -> HealthEntry:
+    troubled = [check for check in checks if check.status != "passing"]
     weights = service.weights or Weights()
     weight, draining = weights.passing, False
     if troubled:
@@ -167,12 +183,8 @@ def read_health(raw: msgspec.Raw) -> HealthEntry:
     if found := _own_instance(service, weight or 1, draining=draining):
         instance, incarnation = found
         return HealthEntry(Entry(instance.id, instance), incarnation, service.modify_index)
-    key, name = f"{health.node.node}/{service.id}", sys.intern(service.service)
-    host, tags, meta = (
-        service.address or health.node.address,
-        service.tags or (),
-        service.meta or {},
-    )
+    key, name = f"{node.node}/{service.id}", sys.intern(service.service)
+    host, tags, meta = service.address or node.address, service.tags or (), service.meta or {}
     port = service.port or next((each.port for each in service.ports or () if each.default), 0)
     try:
         instance = decoded_instance(name, host, port, service.id, tags, meta, weight or 1, draining)

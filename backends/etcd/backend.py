@@ -62,6 +62,9 @@ class EtcdBackend(Backend):
         endpoints = sorted(map(attrs.astuple, self.endpoints))
         return repr(["etcd", endpoints, self._layout.root, login, self._tls.fingerprint()])
 
+    def credential_files(self) -> list[str]:
+        return self._tls.credential_files
+
     def service_layout(self) -> Layout:
         return self._layout
 

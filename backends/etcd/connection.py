@@ -1,19 +1,21 @@
 """The backend interface in etcd's requests."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from discovery.backend import (
     AccessDenied,
     Batch,
     Connection,
+    Inspection,
     Key,
     Layout,
     Listing,
     Position,
     Record,
     Roster,
+    Service,
     SessionExpired,
     Settings,
     Stream,
@@ -104,6 +106,19 @@ class EtcdConnection(Connection):
         request, right = etcdrpc.StatusRequest(), "the right to read the status (root)"
         number = str(self._channel.call("Maintenance/Status", request, right).version)
         return number, caveats(number)
+
+    def service_names(self) -> list[str]:
+        def past_its_service(key: bytes) -> bytes:
+            name = self._layout.service_of(to_text(key))
+            return key_range(self._layout.prefix(Service(name)))[1] if name else key + b"\0"
+
+        paths = map(to_text, self._pager.skim(self._layout.root, past_its_service))
+        return list(self._layout.services(paths))
+
+    def inspect(self, name: str | None) -> Iterator[Inspection]:
+        prefix = self._layout.root if name is None else self._layout.prefix(Service(name))
+        _, rows = self._pager.scan(prefix, 0, values=True)
+        return self._layout.inspect((to_text(kv.key), kv.value) for kv in rows)
 
     def put(self, key: str, value: bytes) -> None:
         self._write("KV/Put", etcdrpc.PutRequest(key=to_bytes(key), value=value), key)

@@ -6,7 +6,7 @@ the deadline of one request, and is sized to need a small part of it.
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from discovery.backend import Settings, Unavailable
@@ -49,7 +49,17 @@ class Pager:
         rest = itertools.chain.from_iterable(page.kvs for page in pages)
         return revision or first.header.revision, itertools.chain(first.kvs, rest)
 
-    def _pages(self, prefix: str, revision: int, values: bool) -> Iterator[Any]:
+    def skim(self, prefix: str, following: Callable[[bytes], bytes]) -> Iterator[bytes]:
+        """Keys under a prefix. After each page it goes on from `following(its_last_key)`."""
+        return (kv.key for page in self._pages(prefix, 0, False, following) for kv in page.kvs)
+
+    def _pages(
+        self,
+        prefix: str,
+        revision: int,
+        values: bool,
+        following: Callable[[bytes], bytes] = lambda key: key + b"\0",
+    ) -> Iterator[Any]:
         """Each timeout makes later attempts start smaller, and each easy one takes that back.
 
         Once a page of one key has timed out too, such a page gets ever more time.
@@ -91,4 +101,4 @@ class Pager:
             in_time = int(count * min(spare / max(seconds, 1e-6), 2 if setbacks else MAX_GROWTH))
             fitting = min(MAX_PAGE_BYTES, self._settings.max_bytes - size) * count // page_size
             limit = max(1, min(in_time, fitting, max(FULL_PAGE, total // PAGES)))
-            start = page.kvs[-1].key + b"\0"
+            start = following(page.kvs[-1].key)

@@ -1,4 +1,4 @@
-"""A backend that can only watch services: its connection has `read` and `follow`."""
+"""A backend that can only watch services: its connection needs `read` and `follow`."""
 
 import os
 import stat
@@ -61,6 +61,17 @@ class FileConnection(Connection):
 
     def read(self, target: Target) -> Batch:
         assert isinstance(target, Service)
+        revision, services = self._current()
+        entries = [Entry(*each) for each in services.get(target.name, {}).items()]
+        return Batch(revision, entries, complete=True)
+
+    def follow(self, target: Target, revision: int) -> Stream:
+        return PollingStream(self, target, revision, POLL)
+
+    def service_names(self) -> list[str]:
+        return [name for name, instances in self._current()[1].items() if instances]
+
+    def _current(self) -> tuple[int, Services]:
         with self._lock.get():
             revision, known, services = self._latest
             if (data := self._load()) != known:
@@ -72,11 +83,7 @@ class FileConnection(Connection):
                 self._latest = revision, data, services
         if isinstance(services, str):
             raise Unavailable(f"{self._path} is half-written or invalid: {services}")
-        entries = [Entry(*each) for each in services.get(target.name, {}).items()]
-        return Batch(revision, entries, complete=True)
-
-    def follow(self, target: Target, revision: int) -> Stream:
-        return PollingStream(self, target, revision, POLL)
+        return revision, services
 
     def _load(self) -> bytes:
         try:

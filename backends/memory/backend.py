@@ -85,6 +85,10 @@ class MemoryConnection(Connection):
         with self.request() as store:
             return Roster([Member("memory", "memory", (self._name,), True, True)], store.revision)
 
+    def service_names(self) -> list[str]:
+        with self.request() as store:
+            return list(self.layout.services(sorted(store.rows)))
+
     def put(self, key: str, value: bytes) -> None:
         with self.request() as store:
             store.commit({key: value})

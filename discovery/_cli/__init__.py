@@ -4,10 +4,12 @@ import click
 
 from .demo import demo
 from .doctor import doctor
+from .drain import drain, undrain
 from .members import members
 from .options import Commands
 from .register import register
 from .relay import relay, status
+from .services import services
 from .watch import list_, watch
 
 
@@ -17,7 +19,19 @@ def main() -> None:
     """Look at, and take part in, service discovery on etcd or Consul."""
 
 
-for command in (watch, list_, members, register, relay, status, doctor, demo):
+for command in (
+    watch,
+    list_,
+    services,
+    members,
+    register,
+    drain,
+    undrain,
+    relay,
+    status,
+    doctor,
+    demo,
+):
     main.add_command(command)
 
 __all__ = ["main"]

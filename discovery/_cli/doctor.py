@@ -11,6 +11,7 @@ from discovery.backend import Capability, Connection, Malformed, Prefix, Service
 
 from .options import json_option, url_option
 from .output import Output
+from .registry import nearest
 
 Finding = tuple[str, str, str]  # the check, its result, and what there is to say
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
@@ -80,6 +81,10 @@ def _examine(
             values = [entry.value for entry in connection.read(target).entries]
             if bad := [value.reason for value in values if isinstance(value, Malformed)]:
                 return "warning", f"{len(values)} entries, {len(bad)} of them unusable: {bad[0]}"
+            if not values and isinstance(target, Service):
+                with contextlib.suppress(DiscoveryError):
+                    if hint := nearest(target.name, connection.service_names()):
+                        return "warning", f"0 entries.{hint}"
             return "ok", f"{len(values)} entries"
 
         yield _try(str(target), read, if_refused="failed")

@@ -8,9 +8,7 @@ from typing import Any
 import click
 
 from discovery import ConfigError, DiscoveryError
-from discovery.toolkit import parse_seconds
-
-from .output import printable
+from discovery.toolkit import parse_seconds, printable
 
 
 class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]

@@ -13,16 +13,10 @@ import attrs
 import click
 
 from discovery import Change, Instance, Member, State, Status
+from discovery.toolkit import printable
 
 _MARKS = {"added": ("+", "green"), "updated": ("~", "yellow"), "removed": ("-", "red")}
 STATE_COLOURS = {State.LIVE: "green", State.STALE: "red"}
-
-
-def printable(text: str) -> str:
-    """Escape what a terminal would act on. The text may come from any writer to the registry."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def describe(key: str, value: object) -> str:
@@ -41,6 +35,7 @@ def describe(key: str, value: object) -> str:
         words.append(f"weight={value.weight}")
     if value.tags:
         words.append(f"tags={','.join(value.tags)}")
+    words += [f"port.{name}={port}" for name, port in sorted(value.ports.items())]
     words += [f"meta.{name}={text}" for name, text in sorted(value.meta.items())]
     return "  ".join(words + ["draining"] * value.draining)
 

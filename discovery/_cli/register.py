@@ -1,15 +1,19 @@
 """`discovery register`."""
 
 import logging
+import re
+import socket
 import sys
+from typing import Any
 
 import click
 
 from discovery import Check, Client, ConfigError, Instance
 from discovery.backend import Record
-from discovery.toolkit import split_address
+from discovery.toolkit import as_advertised, split_address
 
-from .options import Seconds, log_to_stderr, ttl_option, url_option
+from .options import Seconds, json_option, log_to_stderr, ttl_option, url_option
+from .output import Output
 from .supervise import Supervisor
 
 log = logging.getLogger("discovery")
@@ -19,7 +23,7 @@ DRAIN = 2.0
 
 @click.command()
 @click.argument("name")
-@click.argument("address", metavar="HOST:PORT")
+@click.argument("address", metavar="[HOST]:PORT")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
 @url_option
 @ttl_option
@@ -36,6 +40,15 @@ DRAIN = 2.0
 @click.option("--id", help="The instance's id. Default: HOST:PORT.")
 @click.option("--tag", "tags", multiple=True, help="May be repeated.")
 @click.option("--meta", multiple=True, metavar="KEY=VALUE", help="May be repeated.")
+@click.option(
+    "--port",
+    "ports",
+    multiple=True,
+    metavar="NAME=PORT",
+    help="Another of its ports. May be repeated.",
+)
+@click.option("--advertise", help="The address, interface or network that :PORT stands for.")
+@json_option
 @click.option("--weight", type=int, default=1, show_default=True, help="Its share of requests.")
 def register(
     name: str,
@@ -49,28 +62,38 @@ def register(
     tags: tuple[str, ...],
     meta: tuple[str, ...],
     weight: int,
+    ports: tuple[str, ...],
+    advertise: str | None,
+    as_json: bool,
 ) -> None:
-    """Keep HOST:PORT registered under NAME while its check passes.
+    """Keep HOST:PORT registered under NAME while its check passes. :PORT means this host.
 
     With a COMMAND, run it too. SIGTERM or SIGINT withdraws the instance, waits for --drain, and
     is then passed on. Other signals are passed on at once. The exit status is the command's.
     """
     log_to_stderr(logging.INFO)
+    address = address.strip()
+    if re.fullmatch(":[0-9]*", address):
+        address = "0.0.0.0" + address
     plain = Instance(name, *split_address(address))
-    instance = Instance(
+    given = Instance(
         name,
         plain.host,
         plain.port,
         id=plain.id if id is None else id,
         tags=tags,
-        meta=dict(map(_pair, meta)),
+        meta=_pairs("--meta", "KEY=VALUE", meta),
         weight=weight,
+        ports=_pairs("--port", "NAME=PORT", ports),
     )
-    health_check = _check(check or f"tcp://{instance.address}")
-    with Client(url, ttl=ttl) as client:
+    with Client(url, ttl=ttl, advertise=advertise) as client:
+        instance = as_advertised(client.backend, given)
+        health_check = _check(check or f"tcp://{_address_to_check(given, instance)}")
         client.backend.check(Record(instance, 0))  # bad input must not start the command
         if client.backend.settings.url.backend == "memory":
             log.warning("memory:// ends with this process, and no other can see what it holds")
+        if as_json:
+            Output(as_json).entry(instance.id, instance)
         supervisor = Supervisor(command)  # forks, so it comes before the first thread
         registration = client.register(instance, health_check)
         default = DRAIN if command else 0.0
@@ -78,11 +101,25 @@ def register(
     sys.exit(status)
 
 
-def _pair(text: str) -> tuple[str, str]:
-    key, equals, value = text.partition("=")
-    if not equals or not key:
-        raise ConfigError(f"--meta takes KEY=VALUE, not {text!r}")
-    return key, value
+def _pairs(option: str, form: str, texts: tuple[str, ...]) -> dict[str, Any]:
+    pairs = {}
+    for text in texts:
+        key, equals, pairs[key] = text.partition("=")
+        if not equals or not key:
+            raise ConfigError(f"{option} takes {form}, not {text!r}")
+    return pairs
+
+
+def _address_to_check(given: Instance, advertised: Instance) -> str:
+    """The advertised one, unless that is only forwarded to this host."""
+    if given.host != advertised.host:
+        family = socket.AF_INET6 if ":" in advertised.host else socket.AF_INET
+        try:
+            with socket.socket(family) as sock:
+                sock.bind((advertised.host, 0))
+        except OSError:
+            return f"localhost:{given.port}"
+    return advertised.address
 
 
 def _check(url: str) -> Check | None:

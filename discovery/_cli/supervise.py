@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from .output import printable
+from discovery.toolkit import printable
 
 STOPPING = (signal.SIGTERM, signal.SIGINT)
 FORWARDED = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGWINCH", "SIGTTIN", "SIGTTOU")

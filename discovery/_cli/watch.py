@@ -11,6 +11,8 @@ from discovery import Client, StaleSnapshot, State, Status, Watcher
 
 from .options import Seconds, json_option, timeout_option, ttl_option, url_option
 from .output import Output
+from .registry import about_an_empty_service
+from .services import show_all
 
 POLL = 0.1
 
@@ -39,22 +41,38 @@ def watch(
     """Follow SERVICE, printing each change and whether it can be trusted."""
     choose = _target(service, prefix)
     with Client(url, ttl=ttl) as client:
-        follow(choose(client), Output(as_json), fail_after)
+        follow(choose(client), Output(as_json), fail_after, _hint(client, service))
 
 
 @click.command("list")
 @service_argument
 @prefix_option
+@click.option("--all", "everything", is_flag=True, help="Also what watchers leave out, and why.")
 @url_option
 @json_option
 @timeout_option
 def list_(
-    service: str | None, prefix: str | None, url: str | None, as_json: bool, timeout: float
+    service: str | None,
+    prefix: str | None,
+    everything: bool,
+    url: str | None,
+    as_json: bool,
+    timeout: float,
 ) -> None:
     """Print the instances of SERVICE."""
     choose = _target(service, prefix)
+    if everything and service is not None:
+        with Client(
+            url, share=False, ttl=max(0.1, 3 * timeout)
+        ) as client:  # a request gets a third
+            show_all(client, service, Output(as_json))
+        return
     with Client(url, share=False) as client:  # one read is not worth a relay
-        show(choose(client), Output(as_json), timeout)
+        show(choose(client), Output(as_json), timeout, _hint(client, service))
+
+
+def _hint(client: Client, service: str | None) -> Callable[[], str]:
+    return lambda: "" if service is None else about_an_empty_service(client, service)
 
 
 def _target(service: str | None, prefix: str | None) -> Callable[[Client], Watcher[Any]]:
@@ -69,7 +87,9 @@ def _reason(status: Status) -> object:
     return status.last_error or "the registry has not answered yet"
 
 
-def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
+def show(
+    watcher: Watcher[Any], output: Output, timeout: float, hint: Callable[[], str] = str
+) -> None:
     watcher.wait_ready(timeout)
     snapshot = watcher.snapshot()
     for key, value in snapshot.items():
@@ -77,12 +97,14 @@ def show(watcher: Watcher[Any], output: Output, timeout: float) -> None:
     if skipped := watcher.status.skipped:
         output.note(f"(malformed records left out: {skipped})")
     elif not snapshot:
-        output.note("(empty)")
+        output.note("(empty)" + hint())
     if (status := watcher.status).state is not State.LIVE:
         raise StaleSnapshot(f"this may be out of date: {_reason(status)}")
 
 
-def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> None:
+def follow(
+    watcher: Watcher[Any], output: Output, fail_after: float | None, hint: Callable[[], str] = str
+) -> None:
     hung_up = threading.Event()
 
     def printing(method: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -98,11 +120,13 @@ def follow(watcher: Watcher[Any], output: Output, fail_after: float | None) -> N
         watcher.subscribe_state(printing(output.status)),
         watcher.subscribe(printing(output.change)),
     ):
-        live_at, explained = time.monotonic(), False
+        live_at, explained, hinted = time.monotonic(), False, False
         while not hung_up.wait(POLL):
             status = watcher.status
             if status.state is State.LIVE:
-                live_at = time.monotonic()
+                if not (hinted or status.entries) and (text := hint().strip()):
+                    output.note(text)
+                live_at, hinted = time.monotonic(), True
             elif fail_after is not None and time.monotonic() - live_at >= fail_after:
                 raise StaleSnapshot(f"not live for {fail_after:g} s: {_reason(status)}")
             elif status.state is State.STARTING and status.last_error and not explained:

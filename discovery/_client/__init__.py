@@ -1,7 +1,8 @@
 """Puts the subsystems together as a `Client`."""
 
+from .app import AppClient
 from .client import Client, open_clients
 from .harness import Harness
 from .sharing import open_relay
 
-__all__ = ["Client", "Harness", "open_clients", "open_relay"]
+__all__ = ["AppClient", "Client", "Harness", "open_clients", "open_relay"]

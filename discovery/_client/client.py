@@ -1,6 +1,7 @@
 """The entry point."""
 
 import atexit
+import contextlib
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -26,11 +27,12 @@ from .._model import (
 from .._registration import Check, Registrar, Registration, RegistrationManager
 from .._routing import ServiceWatcher
 from .._threads import PerProcess
-from .._watch import Watcher
+from .._watch import Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
 from .sharing import find_launcher
 
+T = TypeVar("T")
 W = TypeVar("W", bound=Watcher[Any])
 
 _open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKeyDictionary()
@@ -60,6 +62,7 @@ class Client:
     ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
     cache_dir: where to keep snapshots, for a process that starts during an outage.
     share: whether watches go through one relay process per host, or its socket's directory.
+    advertise: the address, interface or network that a host of 0.0.0.0 or :: stands for.
     options: the others in docs/configuration.md, such as `token=` for Consul.
     """
 
@@ -72,20 +75,16 @@ class Client:
         ready_timeout: float | str | timedelta | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         share: bool | str | os.PathLike[str] | None = None,
+        advertise: str | None = None,
         **options: object,
     ) -> None:
         url = registry_url(url)
         options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
-        options.update(cache_dir=cache_dir, share=share)
-        self._backend = backend = load_backend(url, options)
-        launcher = find_launcher(backend, url, options)
-        self._runtime: PerProcess[Runtime] = PerProcess(
-            lambda parent: Runtime(backend, parent, launcher)
-        )
+        options.update(cache_dir=cache_dir, share=share, advertise=advertise)
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
-        _open[self] = self._runtime
-        warn_of_unclosed_clients(backend)
+        self._configure(url, options)
+        warn_of_unclosed_clients(self._backend)
 
     @property
     def backend(self) -> Backend:
@@ -123,6 +122,11 @@ class Client:
         if Capability.REGISTRATION not in self._backend.capabilities:
             self._backend.require(Capability.MEMBERS)
         return self._watcher(Watcher, Members())
+
+    def services(self) -> list[str]:
+        """The names of the services that have a record, sorted. This asks the registry."""
+        self._require_open()
+        return sorted(self._ask(lambda connection: connection.service_names()))
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -174,6 +178,15 @@ class Client:
         endpoints = ",".join(map(str, self._backend.endpoints))
         return f"<Client of {self._backend.settings.url.backend}://{endpoints}>"
 
+    def _configure(self, url: str, options: Mapping[str, object]) -> None:
+        backend = load_backend(url, options)
+        launcher = find_launcher(backend, url, options)
+        self._backend = backend
+        self._runtime: PerProcess[Runtime] = PerProcess(
+            lambda parent: Runtime(backend, parent, launcher)
+        )
+        _open[self] = self._runtime
+
     def _close(self, *, deregister: bool) -> None:
         """Without `deregister`, registrars leave their records to the next process."""
         atexit.unregister(self._at_exit)
@@ -215,15 +228,27 @@ class Client:
             return cast(W, watcher)
 
     def _write(self, request: Callable[[Connection], None]) -> None:
-        """Try each endpoint once."""
         self._require_open()
         self._backend.require(Capability.KEYS)
+        self._ask(request)
+
+    def _ask(self, request: Callable[[Connection], T]) -> T:
+        """Try each endpoint once."""
         failover = self._runtime.get().failover
-        for remaining in reversed(range(len(failover))):
-            try:
-                with failover.use() as link:
-                    return request(link.connection)
-            except Unavailable:
-                if not remaining:
-                    raise
-        return None
+        for _ in range(len(failover) - 1):
+            with contextlib.suppress(Unavailable), failover.use() as link:
+                return request(link.connection)
+        with failover.use() as link:
+            return request(link.connection)
+
+
+def move_client(client: Client, url: str, options: Mapping[str, object]) -> None:
+    """Point it at another registry. Its watchers come along, and its registrations end.
+
+    Only a registry in memory is contacted before the next use.
+    """
+    old = runtime_of(client).get()
+    client._configure(url, options)  # noqa: SLF001
+    for watcher in client.watchers.values():
+        move_watcher(watcher, start=client.backend.settings.url.backend == "memory")
+    old.close(deregister=True)

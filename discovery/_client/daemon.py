@@ -32,7 +32,10 @@ def detach() -> None:
 
 
 def serve(order: dict[str, Any]) -> None:
-    os.chdir(order["cwd"])
+    try:
+        os.chdir(order["cwd"])
+    except OSError:  # it only matters for relative paths, which the worker cannot open either
+        os.chdir("/")
     sys.path[:] = order["path"]
     import logging.handlers
 

@@ -1,4 +1,4 @@
-"""Puts together what `share=` needs. `_sharing` is imported late, since most clients do without."""
+"""Puts together what `share=` needs, importing it late since most clients do without."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +10,8 @@ from ..backend import Backend
 from .runtime import Runtime
 
 if TYPE_CHECKING:
-    from .._sharing import Launcher, Server
+    from .._relay import Server
+    from .._sharing import Launcher
 
 
 def find_launcher(backend: Backend, url: str, options: Mapping[str, object]) -> "Launcher | None":
@@ -28,11 +29,13 @@ def find_launcher(backend: Backend, url: str, options: Mapping[str, object]) -> 
 
 def open_relay(url: str, options: Mapping[str, object], log_file: str | None) -> "Server":
     """A relay that listens already. With a log file, it leaves after its last worker."""
-    from .._sharing import RelayAddress, Server
+    from .._relay import Server
+    from .._sharing import RelayAddress
 
     def load(terms: dict[str, Any]) -> Backend:
         direct = {"share": False, "cache_dir": "", "decode": None}
-        return load_backend(url, {**options, **direct, **terms})
+        given = {**options, **direct, **terms}
+        return type(backend)(resolve_settings(parse_url(url), given, backend.options))
 
     backend = load_backend(url, options)
     if (address := RelayAddress.of(backend)) is None:

@@ -1,5 +1,6 @@
 """Finding a backend by its URL scheme."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from importlib import metadata
@@ -37,6 +38,9 @@ def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
 
 
 def _find(scheme: str) -> metadata.EntryPoint:
+    with contextlib.suppress(metadata.PackageNotFoundError, KeyError):
+        # Ours first, which spares a worker's boot the reading of every package's metadata.
+        return metadata.distribution("discovery-watch").entry_points.select(group=GROUP)[scheme]
     points = metadata.entry_points(group=GROUP)
     if scheme in ("http", "https") and scheme not in points.names:
         suffix = "+https" if scheme == "https" else ""

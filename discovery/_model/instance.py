@@ -1,6 +1,7 @@
 """One running copy of a service."""
 
 import functools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -9,18 +10,19 @@ import attrs
 from .address import check_host, check_port, is_host_name, join_address
 from .arguments import parse_count
 from .errors import ConfigError
+from .pickling import Pickled
 
 MAX_WEIGHT = 65535  # the limit of Consul and of DNS SRV records
 
 
-class _Meta(dict[str, str]):
+class _Meta(dict[str, Any]):
     """A dict that cannot change, so that snapshots can be shared, pickled and dumped as JSON."""
 
     __slots__ = ()
     __module__ = "discovery._instance"  # where 0.1.0 looks for it when it opens a pickle
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("an instance's meta is read-only: copy it with dict(...)")
+        raise TypeError("an instance's meta and ports are read-only: copy them with dict(...)")
 
     __setitem__ = __delitem__ = __ior__ = _refuse
     clear = pop = popitem = setdefault = update = _refuse
@@ -33,6 +35,8 @@ class _Meta(dict[str, str]):
 
 
 _NO_META = _Meta()
+
+is_port_name = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
 
 
 def check_name(value: object, what: str) -> str:
@@ -63,6 +67,22 @@ def check_meta(meta: Mapping[str, str]) -> Mapping[str, str]:
     return _Meta(meta) if meta else _NO_META
 
 
+def check_ports(ports: Mapping[str, int]) -> Mapping[str, int]:
+    if not isinstance(ports, Mapping):
+        raise ConfigError(f"ports must be a dict, such as {{'grpc': 9000}}, not {ports!r}")
+    for name in ports:
+        check_port_name(name)
+    return _Meta({name: check_port(port) for name, port in ports.items()}) if ports else _NO_META
+
+
+def check_port_name(name: object) -> str:
+    if not isinstance(name, str) or not is_port_name(name):
+        raise ConfigError(
+            f"{name!r} cannot name a port: use up to 64 letters, digits, '_', '.' and '-'"
+        )
+    return name
+
+
 def _weight(weight: int | str) -> int:
     return parse_count("weight", weight, MAX_WEIGHT)
 
@@ -77,12 +97,12 @@ def _id(id: str) -> str:
     return check_name(id, "an instance's id")
 
 
-@attrs.frozen
-class Instance:
+@attrs.frozen(getstate_setstate=False)
+class Instance(Pickled):
     """Where one copy of the service `name` listens.
 
     `id` tells it from the service's other instances, and is `host:port` unless given.
-    A `draining` instance is listed, but never selected.
+    A `draining` instance is listed, but never selected. `ports` names any others it has.
     """
 
     name: str = attrs.field(converter=check_service_name)
@@ -97,6 +117,7 @@ class Instance:
     meta: Mapping[str, str] = attrs.field(kw_only=True, converter=check_meta, default=_NO_META)
     weight: int = attrs.field(kw_only=True, converter=_weight, default=1)
     draining: bool = attrs.field(kw_only=True, converter=_draining, default=False)
+    ports: Mapping[str, int] = attrs.field(kw_only=True, converter=check_ports, default=_NO_META)
 
     @property
     def address(self) -> str:
@@ -126,6 +147,7 @@ def decoded_instance(
     meta: Mapping[str, str],
     weight: int,
     draining: bool,
+    ports: Mapping[str, int] = _NO_META,
 ) -> Instance:
     """Make an `Instance` about four times as fast as its constructor does.
 
@@ -133,12 +155,21 @@ def decoded_instance(
     """
     if not (name and id and 0 < port < 65536 and 0 < weight <= MAX_WEIGHT and is_host_name(host)):
         return Instance(
-            name, host, port, id=id, tags=tags, meta=meta, weight=weight, draining=draining
+            name,
+            host,
+            port,
+            id=id,
+            tags=tags,
+            meta=meta,
+            weight=weight,
+            draining=draining,
+            ports=ports,
         )
     draft: Any = _Draft()
     draft.name, draft.host, draft.port = name, host, port
     draft.id, draft.weight, draft.draining = id, weight, draining
     draft.tags, draft.meta = _shared_labels(tags, *meta.items())
+    draft.ports = _shared_ports(*ports.items()) if ports else _NO_META
     draft.__class__ = Instance
     return draft  # type: ignore[no-any-return]
 
@@ -147,3 +178,13 @@ def decoded_instance(
 def _shared_labels(tags: tuple[str, ...], *meta: tuple[str, str]) -> tuple[tuple[str, ...], _Meta]:
     """Most of a service's instances have the same labels, and can share one copy."""
     return tags, _Meta(meta)
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_ports(*ports: tuple[str, int]) -> Mapping[str, int]:
+    return check_ports(dict(ports))
+
+
+def plain_fields(instance: Instance) -> dict[str, Any]:
+    """The arguments that make it again, for JSON. 0.1.0 takes them too, unless it has `ports`."""
+    return attrs.asdict(instance, recurse=False, filter=lambda f, v: v or f.name != "ports")

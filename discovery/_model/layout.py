@@ -1,11 +1,15 @@
 """Where things live in a registry that stores plain keys and values, such as etcd."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 
+from .inspection import Inspection
 from .instance import Instance
-from .records import Key, Malformed, decode_instance
+from .records import Key, Malformed, decode_instance, decode_record
 from .settings import Settings
 from .target import Entry, Prefix, Service
+
+Row = tuple[str, bytes]  # a path and its value
 
 
 class Layout:
@@ -30,6 +34,25 @@ class Layout:
         name, _, id = path[len(self.root) :].partition("/")
         return name.replace("%2F", "/").replace("%25", "%"), id
 
+    def service_of(self, path: str) -> str | None:
+        """The service whose watchers get this path, if there is one."""
+        name = self.key(path)[0]
+        return name if name and path.startswith(self.prefix(Service(name))) else None
+
+    def services(self, paths: Iterable[str]) -> Iterator[str]:
+        """For paths that are in order."""
+        return (name for name, _ in self._grouped((path, b"") for path in paths))
+
+    def inspect(self, rows: Iterable[Row]) -> Iterator[Inspection]:
+        """For paths and their values, in the order of the paths."""
+        for name, group in self._grouped(rows):
+            decode = self.decoder(Service(name))
+            for path, value in group:
+                entry = decode(path, value, 0)
+                draining = getattr(entry.value, "draining", False)
+                record = decode_record(name, entry.key, value) if draining else None
+                yield Inspection.of(name, entry, record.drain if record else None)
+
     def decoder(self, target: Service | Prefix) -> Callable[[str, bytes | None, int], Entry]:
         """A function that turns a path, its value and its version into an entry of the target."""
         if isinstance(target, Prefix):
@@ -48,6 +71,18 @@ class Layout:
             return new(Entry, (id, instance, version))
 
         return decode
+
+    def _grouped(self, rows: Iterable[Row]) -> Iterator[tuple[str, Iterator[Row]]]:
+        name, prefix = None, None
+
+        def service(row: Row) -> str | None:
+            nonlocal name, prefix
+            if prefix is None or not row[0].startswith(prefix):  # most rows are their neighbour's
+                name = self.service_of(row[0])
+                prefix = self.prefix(Service(name)) if name else None
+            return name
+
+        return ((found, group) for found, group in itertools.groupby(rows, service) if found)
 
     def _custom(self, name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
         assert self._settings.decode

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from typing import Any, Literal
 
 import attrs
@@ -9,11 +10,24 @@ import msgspec
 
 from .address import split_address
 from .errors import ConfigError
-from .instance import Instance, decoded_instance
+from .instance import Instance, decoded_instance, is_port_name
 
 FORMAT_VERSION = 1
 
 Key = tuple[str, str]  # a service's name and an instance's id
+
+
+@attrs.frozen
+class Drain:
+    """An operator's order to send an instance no requests."""
+
+    by: str
+    """Who gave it. It is empty for the registry's own switch, such as `consul maint`."""
+    reason: str
+
+    def __str__(self) -> str:
+        what = f"drained by {self.by}" if self.by else "in maintenance"
+        return f"{what}: {self.reason}" if self.reason else what
 
 
 @attrs.frozen
@@ -27,6 +41,10 @@ class Record:
     instance: Instance
     incarnation: int
     owner: str | None = None
+    drain: Drain | None = attrs.field(default=None, eq=False, kw_only=True)
+    """With it, watchers see the instance as draining, whatever its own `draining` says."""
+    acknowledged: bool | None = attrs.field(default=None, eq=False, kw_only=True)
+    """Whether its process knows of the last drain or undrain. None if that would undo a drain."""
 
     @property
     def key(self) -> Key:
@@ -57,15 +75,21 @@ class Malformed:
 def encode_record(record: Record) -> bytes:
     """The value that Go's `naming/endpoints` reads, with our fields where Go ignores them."""
     instance = record.instance
-    ours = {
+    ours: dict[str, object] = {
         "v": FORMAT_VERSION,
         "tags": instance.tags,
         "meta": dict(sorted(instance.meta.items())),
         "weight": instance.weight,
-        "draining": instance.draining,
+        "draining": instance.draining or record.drain is not None,
         "owner": record.owner,
         "incarnation": str(record.incarnation),  # too large for readers that only have floats
     }
+    if instance.ports:
+        ours["ports"] = dict(sorted(instance.ports.items()))
+    if record.drain:
+        ours["drain"] = {**attrs.asdict(record.drain), "also_own": instance.draining}
+    if record.acknowledged is not None:
+        ours["ack"] = record.acknowledged
     try:
         return msgspec.json.encode(
             {"Op": 0, "Addr": instance.address, "Metadata": None, "discovery": ours}
@@ -82,6 +106,8 @@ class _OwnFields(msgspec.Struct, forbid_unknown_fields=True, frozen=True, gc=Fal
     draining: bool = False
     owner: str | None = None
     incarnation: str = ""
+    ack: bool = False
+    ports: dict[str, int] | None = None
 
 
 class _Usual(msgspec.Struct, forbid_unknown_fields=True, gc=False):
@@ -95,6 +121,7 @@ class _Usual(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 
 _decode_usual = msgspec.json.Decoder(_Usual).decode
 _USUAL_DEPTH = 3
+_NO_PORTS: dict[str, int] = {}
 
 
 def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> Instance | Malformed:
@@ -105,9 +132,8 @@ def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> In
         ours = usual.discovery
         plain = port.isdigit() and port.isascii() and len(port) < 6 and ":" not in host
         if plain and max_depth >= _USUAL_DEPTH:
-            return decoded_instance(
-                name, host, int(port), id, ours.tags, ours.meta, ours.weight, ours.draining
-            )
+            fields = ours.tags, ours.meta, ours.weight, ours.draining, ours.ports or _NO_PORTS
+            return decoded_instance(name, host, int(port), id, *fields)
     except (ValueError, msgspec.DecodeError):
         pass
     return _decode_leniently(name, id, value, max_depth)
@@ -131,7 +157,12 @@ def decode_record(name: str, id: str, value: bytes) -> Record | None:
         ours = document["discovery"]
         if ours["v"] != FORMAT_VERSION:
             return None
-        return Record(_instance(name, id, document), int(ours["incarnation"]), ours["owner"])
+        instance, drain = _instance(name, id, document), None
+        if order := ours.get("drain"):
+            instance = attrs.evolve(instance, draining=order["also_own"])
+            drain = Drain(str(order["by"]), str(order["reason"]))
+        incarnation, owner = int(ours["incarnation"]), ours["owner"]
+        return Record(instance, incarnation, owner, drain=drain, acknowledged=ours.get("ack"))
     except (ValueError, KeyError, TypeError, msgspec.DecodeError, RecursionError):
         return None
 
@@ -175,7 +206,18 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         meta=_text_values(extras.get("meta") or fields.get("metadata")),
         weight=1 if idle else weight,
         draining=idle or extras.get("draining", False),
+        ports=named_ports(extras.get("ports")),
     )
+
+
+def named_ports(ports: object) -> dict[str, int]:
+    """Other software's `ports` may be a list, or have blanks. That must not hide the instance."""
+    numbers = {key: _whole(port) for key, port in ports.items()} if isinstance(ports, dict) else {}
+    return {
+        key: int(port)
+        for key, port in numbers.items()
+        if is_port_name(key) and re.fullmatch("[0-9]{1,5}", str(port)) and 0 < int(port) < 65536
+    }
 
 
 def _whole(number: Any) -> Any:

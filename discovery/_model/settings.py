@@ -55,8 +55,9 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
     "max_bytes": parse_count,
     "decode": _function,
     "share": parse_share,
+    "advertise": lambda name, value: _text(name, value).strip() or None,
 }
-_YIELDING = {"share"}  # newer than 0.1.0, so a backend may have an option of its own by that name
+_YIELDING = {"share", "advertise"}  # newer than 0.1.0, so a backend may have its own by that name
 
 
 @attrs.frozen(kw_only=True)
@@ -77,6 +78,7 @@ class Settings:
     decode: Callable[[str, str, bytes], Instance | None] | None = None
     share: bool | str = False
     """Whether watches go through the host's relay, or the directory of its socket."""
+    advertise: str | None = None
 
     @property
     def period(self) -> float:

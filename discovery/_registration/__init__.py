@@ -5,8 +5,9 @@
 """
 
 from .check import Check
+from .host import as_advertised
 from .manager import RegistrationManager
 from .registrar import Registrar
 from .registration import Registration
 
-__all__ = ["Check", "Registrar", "Registration", "RegistrationManager"]
+__all__ = ["Check", "Registrar", "Registration", "RegistrationManager", "as_advertised"]

@@ -67,6 +67,13 @@ class AgentPublisher:
             self._desired.fail(lost, error, hidden=True)
         return list(itertools.compress(steps, known))
 
+    def report(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+        for step in steps:
+            assert step.failing
+            self._desired.note_write(step.record, link.endpoint, step.failing.record)
+        agent.report_failing([step.failing for step in steps if step.failing])
+        return steps
+
     def within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
         """Hold back new records if this round's heartbeats took `seconds` of too short a `ttl`.
 
@@ -85,7 +92,7 @@ class AgentPublisher:
 
     def evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
         """One address may lead to several agents, so a copy can be on any node of the catalog."""
-        written = (step.record.written for step in steps if step.wanted is None)
+        written = (step.record.written for step in steps if not (step.wanted or step.failing))
         if records := [record for record in written if record]:
             with contextlib.suppress(DiscoveryError):  # they still expire
                 agent.evict_many(records, everywhere=True)

@@ -16,6 +16,7 @@ from .._model import (
     Record,
 )
 from .._threads import CallbackPool, Scheduler, now
+from ..backend import Listing
 from .check import Check
 from .check_runner import CheckRunner
 from .record import DesiredRecord, outranking
@@ -87,7 +88,7 @@ class DesiredState:
                 )
                 self._add(record)
             if record.owner == found.owner and not record.inherited:
-                record.inherited = True
+                record.inherited, record.drain = True, found.drain
                 self.note_write(record, endpoint, found)
                 self.mark_dirty(record)
 
@@ -158,15 +159,23 @@ class DesiredState:
             record.written_to |= {endpoint}
             record.written = written
 
-    def note_listing(self, record: DesiredRecord, found: Record | None) -> None:
+    def note_listing(self, record: DesiredRecord, listing: Listing | None) -> None:
         """What is first found under a record's key may show that the clock has stepped back.
 
         `Ownership` does the same for all of an owner's records at once.
         """
+        found, before = listing.record if listing else None, record.drain
         with self.changed:
             if not record.was_listed and record.owner is None and not record.written_to:
                 record.incarnation = outranking(record.incarnation, [found], time.time_ns())
-            record.was_listed = True
+            record.was_listed, ours = True, record.owns(listing)
+            # A drain ends with its registration. The registry's own switch passes to the next.
+            if found and found.drain and (ours or not found.drain.by):
+                record.drain = found.drain
+            elif listing and not listing.partial and before and (ours or not before.by):
+                record.drain = None
+        if record.drain != before:
+            log.warning("%s is %s", record, record.drain or "no longer drained")
 
     def renumber(self, owner: str, incarnation: int) -> None:
         with self.changed:
@@ -197,6 +206,12 @@ class DesiredState:
         if news:
             state = "withdrawn" if held is None else "superseded" if superseded else "visible"
             log.info("%s is %s", record, state)
+
+    def confirm_failing(self, record: DesiredRecord) -> None:
+        """Note that the registry shows it as failing. It is still there, to be withdrawn later."""
+        with self.changed:
+            record.confirmed, record.superseded, record.error = None, False, None
+            self.changed.notify_all()
 
     def fail(
         self, records: Collection[DesiredRecord], error: DiscoveryError, *, hidden: bool

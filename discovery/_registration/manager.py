@@ -4,11 +4,12 @@ import time
 from collections.abc import Callable, Collection
 
 from .._connection import Failover, Heartbeat
-from .._model import Closed, ConfigError, Instance, Record, Unavailable
+from .._model import Closed, ConfigError, Instance, Record, Unavailable, split_address
 from .._threads import CallbackPool, Process, Scheduler
 from ..backend import Backend
 from .check import Check, as_check
 from .desired import DesiredState
+from .host import as_advertised
 from .ownership import Ownership
 from .reconciler import Reconciler
 from .record import DesiredRecord
@@ -54,7 +55,7 @@ class RegistrationManager:
     ) -> DesiredRecord:
         if not isinstance(instance, Instance):
             raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
-        check = as_check(check)
+        instance, check = as_advertised(self._backend, instance), as_check(check)
         with self.desired.changed:  # an owner's incarnation may change until it is held
             if ownership:
                 wanted = Record(instance, ownership.incarnation, ownership.owner)
@@ -66,6 +67,15 @@ class RegistrationManager:
             if shortage:
                 self.desired.fail([record], shortage, hidden=False)
             return record
+
+    def advertised_id(self, name: str, id: str) -> str:
+        """The id under which an instance with this default id was declared."""
+        try:
+            instance = Instance(name, *split_address(id))
+        except ConfigError:
+            return id
+        is_default = instance.id == id and self.desired.get((name, id)) is None
+        return as_advertised(self._backend, instance).id if is_default else id
 
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
         def checked(instance: Instance) -> Instance:

@@ -115,15 +115,20 @@ class Reconciler:
             self._agents.evict_withdrawn(agent, steps)
         if agent:
             steps = send(steps, Step.needs_heartbeat, partial(self._agents.heartbeat, link, agent))
-            steps = self._agents.within_capacity(link, steps, now() - asked)
+            seconds = now() - asked
+            steps = send(steps, Step.needs_report, partial(self._agents.report, link, agent))
+            steps = self._agents.within_capacity(link, steps, seconds)
         elif session is None:
             steps = self._without_writes(steps)
         # Writing is limited in time, so that hundreds of new records cannot delay a heartbeat.
         until = max(self._round_at, now() + self._settings.period / 2)
         steps = send(steps, Step.needs_write, partial(self._publish, link, session, until))
         for step in self._agents.confirm(link, agent, steps) if agent else steps:
-            superseded = step.action is Action.STAND_BY
-            self._desired.confirm(step.record, step.wanted, asked, superseded=superseded)
+            if step.failing:
+                self._desired.confirm_failing(step.record)
+            else:
+                superseded = step.action is Action.STAND_BY
+                self._desired.confirm(step.record, step.wanted, asked, superseded=superseded)
 
     def _plan(
         self, connection: Connection, records: list[DesiredRecord], session: str | None
@@ -141,10 +146,9 @@ class Reconciler:
             return [Step(Action.NOTHING, record, None, None) for record in done]
         self._desired.note_answer()
         for record in records:
-            if not record.was_listed:
-                listing = listings.get(record.key)
-                self._desired.note_listing(record, listing.record if listing else None)
-        steps = (plan(record, listings.get(record.key), session) for record in records)
+            self._desired.note_listing(record, listings.get(record.key))
+        on_agent = isinstance(connection, AgentConnection)
+        steps = (plan(each, listings.get(each.key), session, on_agent=on_agent) for each in records)
         return [step for step in steps if not step.record.released]
 
     def _in_batches(

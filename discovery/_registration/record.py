@@ -8,6 +8,7 @@ import attrs
 
 from .._model import (
     DiscoveryError,
+    Drain,
     Endpoint,
     Instance,
     Key,
@@ -16,7 +17,7 @@ from .._model import (
     RegistrationStatus,
     covers,
 )
-from ..backend import Listing
+from ..backend import Failing, Listing
 from .check_runner import CheckRunner
 
 
@@ -30,6 +31,8 @@ class DesiredRecord:
     instance: Instance | None
     """None once it is closed, and so should be withdrawn."""
     check: CheckRunner | None = None
+    drain: Drain | None = None
+    """An operator's, as it was last seen in the registry. It is written along with the record."""
     declared: bool = True
     """False for a predecessor's record that is only kept alive during its owner's probation."""
     inherited: bool = False
@@ -61,10 +64,12 @@ class DesiredRecord:
     @property
     def wanted(self) -> Record | None:
         """The record that should be in the registry now."""
-        instance = self.instance
-        if instance is None or not self.healthy:
+        return self.as_record() if self.healthy else None
+
+    def as_record(self) -> Record | None:
+        if (instance := self.instance) is None:
             return None
-        return Record(instance, self.incarnation, self.owner)
+        return Record(instance, self.incarnation, self.owner, drain=self.drain, acknowledged=True)
 
     def owns(self, listing: Listing | None) -> bool:
         return covers(self.incarnation, self.owner, listing.record if listing else None)
@@ -107,6 +112,8 @@ class Action(enum.Enum):
     PUBLISH = enum.auto()
     STAND_BY = enum.auto()
     """A newer process holds the record."""
+    REPORT = enum.auto()
+    """Its check fails, and the agent can show that."""
     NOTHING = enum.auto()
 
 
@@ -118,6 +125,10 @@ class Step:
     record: DesiredRecord
     wanted: Record | None
     listing: Listing | None
+    failing: Failing | None = None
+
+    def needs_report(self) -> bool:
+        return self.action is Action.REPORT
 
     def needs_withdrawal(self) -> bool:
         return self.action is Action.WITHDRAW
@@ -131,9 +142,13 @@ class Step:
         return self.action is Action.PUBLISH
 
 
-def plan(record: DesiredRecord, listing: Listing | None, session: str | None) -> Step:
+def plan(
+    record: DesiredRecord, listing: Listing | None, session: str | None, *, on_agent: bool
+) -> Step:
     """Compare what is wanted with what is listed. Nothing that is right is written again."""
     wanted = record.wanted
+    if wanted is None and on_agent and (failing := _failing(record, listing)):
+        return Step(Action.REPORT, record, None, listing, failing)
     if wanted is None:
         undecided = record.instance is not None and record.healthy is None
         action = Action.WITHDRAW if record.owns(listing) and not undecided else Action.NOTHING
@@ -141,8 +156,24 @@ def plan(record: DesiredRecord, listing: Listing | None, session: str | None) ->
         action = Action.PUBLISH
     elif listing.record.incarnation > wanted.incarnation:
         action = Action.STAND_BY
-    elif (listing.record, listing.session) == (wanted, session):
+    elif (listing.record, listing.session) == (wanted, session) and _agree(listing.record, wanted):
         action = Action.KEEP
     else:
         action = Action.PUBLISH
     return Step(action, record, wanted, listing)
+
+
+def _agree(listed: Record, wanted: Record) -> bool:
+    return listed.drain == wanted.drain and listed.acknowledged is not False
+
+
+def _failing(record: DesiredRecord, listing: Listing | None) -> Failing | None:
+    """A process whose check fails replaces neither a live record of another nor a newer one."""
+    declared, check = record.as_record(), record.check
+    if declared is None or check is None or record.healthy is not False:
+        return None
+    if listing and not record.owns(listing):
+        other = listing.record
+        if listing.alive or other is None or other.incarnation > record.incarnation:
+            return None
+    return Failing(declared, check.failure or "it fails", listing)

@@ -33,7 +33,8 @@ class Registrar:
 
     def deregister(self, name: str, id: str) -> None:
         """Remove one of the owner's records, declared or inherited, even on probation."""
-        key = check_service_name(name), check_name(id, "an instance's id")
+        name, id = check_service_name(name), check_name(id, "an instance's id")
+        key = name, self._manager.advertised_id(name, id)
         self._open().withdraw(self._ownership.deregister(key, now()))
 
     def restored(self) -> None:

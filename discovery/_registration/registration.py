@@ -5,7 +5,15 @@ from typing import Any
 
 import attrs
 
-from .._model import AccessDenied, Closed, NotReady, RegistrationState, RegistrationStatus, explain
+from .._model import (
+    AccessDenied,
+    Closed,
+    Instance,
+    NotReady,
+    RegistrationState,
+    RegistrationStatus,
+    explain,
+)
 from .._threads import deadline_after, now
 from .manager import RegistrationManager
 from .record import DesiredRecord
@@ -29,6 +37,14 @@ class Registration:
         if self._manager.process.inherited:
             return RegistrationStatus(state=RegistrationState.CLOSED, last_error=None)
         return self._record.status(now(), self._manager.settings.ttl)
+
+    @property
+    def instance(self) -> Instance | None:
+        """As advertised, with a wildcard resolved and any operator's drain. None once closed."""
+        instance = self._record.instance
+        return (
+            attrs.evolve(instance, draining=True) if instance and self._record.drain else instance
+        )
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
         """Wait until others can see it as last declared.

@@ -2,5 +2,7 @@
 
 from .attempt import Attempt
 from .balancer import Balancer, ServiceWatcher
+from .explanation import Explanation, Standing
+from .service import TrafficCounts
 
-__all__ = ["Attempt", "Balancer", "ServiceWatcher"]
+__all__ = ["Attempt", "Balancer", "Explanation", "ServiceWatcher", "Standing", "TrafficCounts"]

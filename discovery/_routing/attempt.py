@@ -9,10 +9,10 @@ class Attempt:
     As a context manager it ends with the block, and an exception is a failure.
     """
 
-    def __init__(self, traffic: Traffic, address: str) -> None:
+    def __init__(self, traffic: Traffic, address: str, retry: bool = False) -> None:
         self._traffic: Traffic | None = traffic
         self._address = address
-        traffic.begin(address)
+        traffic.begin(address, retry=retry)
 
     def succeed(self) -> None:
         """End it as a success."""

@@ -9,6 +9,7 @@ from .._model import (
     Instance,
     NoInstances,
     Service,
+    State,
     check_callable,
     check_meta,
     check_tags,
@@ -16,14 +17,13 @@ from .._model import (
     parse_seconds,
 )
 from .._threads import KNOWN_PID, PerProcess, Process
-from .._watch import Watch, Watcher, WatchManager
+from .._watch import Watcher, WatchManager
 from .attempt import Attempt
-from .outage import OutageMemory
+from .explanation import Explanation
 from .outliers import Outliers
 from .policy import Policy
+from .service import ServiceState, TrafficCounts
 from .traffic import Plan, Traffic
-
-_Source = tuple[Callable[[], Watch[Instance]], OutageMemory]
 
 
 class ServiceWatcher(Watcher[Instance]):
@@ -32,10 +32,14 @@ class ServiceWatcher(Watcher[Instance]):
     def __init__(
         self, target: Service, manager: Callable[[], WatchManager], on_close: Callable[[], object]
     ) -> None:
-        outages = OutageMemory(manager().settings)
-        super().__init__(target, manager, on_close, [outages])
-        self._source: _Source = self._started, outages
+        self._service = ServiceState(target, manager().settings, self._started)
+        super().__init__(target, manager, on_close, [self._service])
         self.balancer = Balancer(self)
+
+    @property
+    def traffic(self) -> TrafficCounts:
+        """The attempts of all its balancers in this process. Asking starts nothing."""
+        return self._service.counters.get().read()
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
         """An instance by weighted round robin, or by consistent hashing of `key`.
@@ -78,9 +82,10 @@ class Balancer:
             check_callable(where, "where")
         self._watcher = watcher
         # Users make balancers from watchers, and must not see this part of one.
-        self._watch, self._outages = watcher._source  # noqa: SLF001
+        self._service = service = watcher._service  # noqa: SLF001
+        self._watch = service.watch
         ramp = parse_seconds("slow_start", slow_start)
-        policy = Policy(
+        self._policy = policy = Policy(
             frozenset(check_tags(tags)),
             check_meta(meta or {}),
             where,
@@ -93,8 +98,11 @@ class Balancer:
             parse_seconds("eject_for", eject_for),
         )
         self._traffic: PerProcess[Traffic] = PerProcess(
-            lambda inherited: Traffic(policy, Outliers(after, duration))
+            lambda inherited: Traffic(
+                service.target, policy, Outliers(after, duration), service.counters.get()
+            )
         )
+        service.learnt.add(self._traffic)
         # A pid, with that process's store and traffic, so that `select` need not look them up.
         self._cached: tuple[int, Any, Any] = -1, None, None
 
@@ -133,7 +141,7 @@ class Balancer:
         """
         traffic, snapshot = self._traffic.get(), self._watcher.snapshot(max_age)
         if not snapshot:
-            snapshot = self._outages.bridge(self._watch()) or self._watcher.snapshot()
+            snapshot = self._service.bridge(self._watch()) or self._watcher.snapshot()
         plan = traffic.plan(snapshot)
         if not plan.best:
             raise self._no_instances(plan)
@@ -141,9 +149,17 @@ class Balancer:
             return _in_order(plan, plan.pick())
         return traffic.fallbacks(plan, _checked(key))
 
-    def attempt(self, instance: Instance) -> Attempt:
+    def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
-        return Attempt(self._traffic.get(), instance.address)
+        return Attempt(self._traffic.get(), instance.address, retry)
+
+    def explain(self) -> Explanation:
+        """Whether each instance is used now, and why not. It waits as `select` does."""
+        traffic = self._traffic.get()
+        plan = traffic.plan(self._watcher.snapshot())
+        used = f"{len(plan.best)} of {len(plan.snapshot)} instances are used{self._remarks()}"
+        summary = f"{self._service.target}: {used}" if plan.best else str(self._no_instances(plan))
+        return Explanation(summary, tuple(traffic.standings(plan)))
 
     @property
     def eligible(self) -> Mapping[str, Instance]:
@@ -155,11 +171,27 @@ class Balancer:
 
     def _no_instances(self, plan: Plan) -> NoInstances:
         listed, draining = len(plan.snapshot), sum(i.draining for i in plan.snapshot.values())
-        reason = f"of {listed}, {draining} are draining and {listed - draining} are filtered out"
+        if not listed:
+            skipped = self._watcher.status.skipped
+            reason = "none can be read" if skipped else "none is registered and healthy"
+        elif draining == listed:
+            reason = f"all {listed} are draining"
+        elif not draining:
+            example = self._policy.objection(first := next(iter(plan.snapshot.values())))
+            reason = f"all {listed} are filtered out, such as {first.address}: {example}"
+        else:
+            reason = (
+                f"of {listed}, {draining} are draining and {listed - draining} are filtered out"
+            )
         return NoInstances(
-            f"{self._watch().target} has no instance to select:"
-            f" {reason if listed else 'none is registered and healthy'}"
+            f"{self._service.target} has no instance to select: {reason}{self._remarks()}"
         )
+
+    def _remarks(self) -> str:
+        status = self._watcher.status
+        unreadable = f". Unreadable records: {status.skipped}" * bool(status.skipped)
+        stale = f". The snapshot is {status.age:.0f} s old" * (status.state is State.STALE)
+        return unreadable + stale
 
 
 def _checked(key: str | bytes) -> str | bytes:

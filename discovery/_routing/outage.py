@@ -17,6 +17,9 @@ class OutageMemory(Observer):
         self._settings = settings
         self._memory: tuple[Snapshot[Instance] | None, float] = None, -math.inf
 
+    def moved(self, settings: Settings) -> None:
+        self._settings, self._memory = settings, (None, -math.inf)
+
     def restored(self, snapshot: Snapshot[Any]) -> None:
         self._memory = snapshot, now()
 

@@ -61,6 +61,15 @@ class Policy:
         taken = int((now - arrived_at) / step) + 1
         return taken, arrived_at + taken * step
 
+    def objection(self, instance: Instance) -> str | None:
+        """Why the filters leave it out, if they do."""
+        if not self.tags.issubset(instance.tags):
+            return f"it lacks the tag {min(self.tags.difference(instance.tags))!r}"
+        for key, value in self.meta.items():
+            if instance.meta.get(key) != value:
+                return f"its meta {key!r} is not {value!r}"
+        return "where= is false for it" if self.where and not self.where(instance) else None
+
     def _patch(self, before: Eligible, snapshot: Snapshot[Instance]) -> Eligible | None:
         """Apply the difference to `before`. Return None if an address would be listed twice."""
         by_address = before.by_address.copy()
@@ -79,12 +88,5 @@ class Policy:
     def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
         usable = [instance for instance in instances if not instance.draining]
         if self.tags or self.meta or self.where:
-            return [instance for instance in usable if self._matches(instance)]
+            return [instance for instance in usable if not self.objection(instance)]
         return usable
-
-    def _matches(self, instance: Instance) -> bool:
-        return (
-            self.tags.issubset(instance.tags)
-            and self.meta.items() <= instance.meta.items()
-            and (self.where is None or bool(self.where(instance)))
-        )

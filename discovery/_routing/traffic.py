@@ -13,10 +13,12 @@ import attrs
 
 from .._model import Instance, Snapshot
 from .._threads import Clock, now
+from .explanation import Standing
 from .outliers import Outliers
 from .policy import RAMP_STEPS, Eligible, Policy
 from .ring import Ring
 from .rotation import rotation
+from .service import Counters
 
 log = logging.getLogger("discovery")
 
@@ -38,8 +40,19 @@ class Plan:
 class Traffic:
     """Selecting reads an immutable plan, and takes the lock only to make the next one."""
 
-    def __init__(self, policy: Policy, outliers: Outliers, clock: Clock = now) -> None:
+    def __init__(
+        self,
+        subject: object,
+        policy: Policy,
+        outliers: Outliers,
+        counters: Counters,
+        clock: Clock = now,
+    ) -> None:
         self.in_flight: dict[str, int] = {}
+        self._subject = subject
+        self._counters = counters
+        self._failures: dict[str, int] = {}
+        self._ejected: Mapping[str, float] = {}
         self._policy = policy
         self._outliers = outliers
         self._clock = clock
@@ -75,7 +88,10 @@ class Traffic:
         for tier in plan.tiers:
             yield from (tier[address] for address in ring.walk(key) if address in tier)
 
-    def begin(self, address: str) -> None:
+    def begin(self, address: str, *, retry: bool = False) -> None:
+        self._counters.add("requests")
+        if retry:
+            self._counters.add("retries")
         with self._lock:
             self.in_flight[address] = self.in_flight.get(address, 0) + 1
 
@@ -89,11 +105,51 @@ class Traffic:
             if failed is False:
                 self._outliers.succeeded(address, self._clock())
             elif failed and self.latest and address in self.eligible:
+                self._failures[address] = self._failures.get(address, 0) + 1
                 ejected_for = self._outliers.failed(address, self._clock())
                 if ejected_for:
+                    self._ejected = {**self._ejected, address: self._clock() + ejected_for}
                     self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
+        if failed:
+            self._counters.add("failures")
         if ejected_for:
-            log.warning("%s keeps failing, and is ejected for %g s", address, ejected_for)
+            self._counters.add("ejections")
+            log.warning(
+                "%s: %s keeps failing, and is ejected for %g s", self._subject, address, ejected_for
+            )
+
+    def standings(self, plan: Plan) -> list[Standing]:
+        with self._lock:
+            return [self._standing(plan, instance) for instance in plan.snapshot.values()]
+
+    def _standing(self, plan: Plan, instance: Instance) -> Standing:
+        address, moment = instance.address, self._clock()
+        chosen = plan.eligible.by_address.get(address)
+        used = chosen == instance and address in plan.tiers[0]
+        share = (
+            self._policy.ramp(self._arrivals[address], moment)[0]
+            if address in self._arrivals
+            else RAMP_STEPS
+        )
+        if instance.draining:
+            reason = "it is draining"
+        elif chosen != instance:
+            reason = self._policy.objection(instance) or "another instance has its address"
+        elif address in self._ejected:
+            reason = f"it is ejected for another {self._ejected[address] - moment:.1f} s"
+            reason += ", but so are all the others" * used
+        elif not used:
+            reason = f"it is not in the zone {self._policy.zone!r}"
+        else:
+            reason = "it is starting slowly" * (share < RAMP_STEPS)
+        return Standing(
+            instance=instance,
+            used=used,
+            reason=reason,
+            weight=used * instance.weight * share / RAMP_STEPS,
+            in_flight=self.in_flight.get(address, 0),
+            failures=self._failures.get(address, 0),
+        )
 
     def _holds(self, plan: Plan, snapshot: Snapshot[Instance]) -> bool:
         lasting = plan.expires_at == math.inf
@@ -117,10 +173,15 @@ class Traffic:
             eligible = self._policy.eligible(snapshot, old.eligible if old else None)
             self._eligible = MappingProxyType(eligible.by_address)
             self._outliers.keep_only(eligible.by_address)
+            self._failures = {a: n for a, n in self._failures.items() if a in eligible.by_address}
             if self._policy.slow_start and old:
                 newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()
                 self._arrivals.update(dict.fromkeys(newcomers, moment))
-        ejected = self._outliers.ejected(moment)
+        before, ejected = self._ejected, self._outliers.ejected(moment)
+        self._ejected = ejected
+        for address in before.keys() - ejected.keys():
+            if address in eligible.by_address:
+                log.info("%s: %s is back from its ejection", self._subject, address)
         tiers = self._policy.tiers(eligible.by_address, ejected)
         weights, ramp_at = self._weigh(tiers[0], moment)
         pick: Callable[[], int] = rotation(weights, self._turns).__next__

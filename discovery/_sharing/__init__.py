@@ -1,27 +1,77 @@
-"""Letting a host's workers share one set of watches, through a relay process.
+"""A worker's side of sharing a host's watches, and the protocol that it speaks with `_relay`.
 
-    worker: RelayLink (one socket for proofs) ---+
-            SharedStream (one socket per watch) -+-> relay: Server -> Hub -> Feed -> a direct watch
-
-A worker's side starts in link.py, and the relay's in server.py. protocol.py has what they say to
-each other. Only a client with `share=` imports this package.
+`RelayLink` finds or starts the relay, and takes in the proofs on one socket. Each watch's
+`SharedStream` has a socket for its changes. Start with link.py. Only a client with `share=`
+imports this package.
 """
 
-from .address import RelayAddress
-from .hub import Upstream
+from .address import NO_SIGPIPE, RelayAddress, access_digest, check_peer, check_private, directory
+from .channel import Channel, explain_failure
 from .launcher import Launcher
 from .link import RelayLink
-from .server import Server
-from .status import RelayStatus, SharedWatch, status, statuses
+from .protocol import (
+    MAX_REQUEST,
+    REQUESTS,
+    AskTime,
+    Commit,
+    Declined,
+    Description,
+    FeedDescription,
+    FrameReader,
+    Hello,
+    Identity,
+    Inspect,
+    Problem,
+    ProtocolError,
+    Report,
+    Reports,
+    Request,
+    Subject,
+    Subscribe,
+    Terms,
+    Time,
+    Welcome,
+    frame,
+    to_bytes,
+    to_text,
+)
+from .rows import FRAME_BYTES, encode_rows
 
 __all__ = [
+    "FRAME_BYTES",
+    "MAX_REQUEST",
+    "NO_SIGPIPE",
+    "REQUESTS",
+    "AskTime",
+    "Channel",
+    "Commit",
+    "Declined",
+    "Description",
+    "FeedDescription",
+    "FrameReader",
+    "Hello",
+    "Identity",
+    "Inspect",
     "Launcher",
+    "Problem",
+    "ProtocolError",
     "RelayAddress",
     "RelayLink",
-    "RelayStatus",
-    "Server",
-    "SharedWatch",
-    "Upstream",
-    "status",
-    "statuses",
+    "Report",
+    "Reports",
+    "Request",
+    "Subject",
+    "Subscribe",
+    "Terms",
+    "Time",
+    "Welcome",
+    "access_digest",
+    "check_peer",
+    "check_private",
+    "directory",
+    "encode_rows",
+    "explain_failure",
+    "frame",
+    "to_bytes",
+    "to_text",
 ]

@@ -1,6 +1,7 @@
 """Where a relay's socket, lock and log are, and who may be at the other end of that socket."""
 
 import contextlib
+import hashlib
 import hmac
 import os
 import socket
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import attrs
 
-from .._model import ConfigError
+from .._model import ConfigError, as_address
 from ..backend import Backend
 from .protocol import VERSION, to_bytes
 
@@ -27,6 +28,8 @@ class RelayAddress:
 
     share: bool | str
     fingerprint: str = attrs.field(repr=False)
+    on_loopback: bool
+    """Whether the registry is, so that another network namespace would have another."""
 
     @classmethod
     def of(cls, backend: Backend) -> "RelayAddress | None":
@@ -40,7 +43,9 @@ class RelayAddress:
                 f"the path {folder} is too long for the relay's socket: give share= a directory of"
                 f" at most {longest} bytes"
             )
-        return cls(backend.settings.share, fingerprint)
+        hosts = [(each.host, as_address(each.host)) for each in backend.endpoints]
+        local = any(host == "localhost" or (ip and ip.is_loopback) for host, ip in hosts)
+        return cls(backend.settings.share, fingerprint, local)
 
     def socket(self) -> Path:
         """Make the directory if need be. Raise `OSError` unless it is private."""
@@ -48,7 +53,10 @@ class RelayAddress:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_private(folder)
         # The salt keeps whoever can list the sockets from testing guesses at a password.
-        digest = hmac.new(_salt(folder), to_bytes(f"{VERSION} {self.fingerprint}"), "sha256")
+        network = _network_namespace() if self.on_loopback else None
+        digest = hmac.new(
+            _salt(folder), to_bytes(f"{VERSION} {network} {self.fingerprint}"), "sha256"
+        )
         return folder / f"{digest.hexdigest()[:NAME_LENGTH]}.sock"
 
 
@@ -75,6 +83,21 @@ def check_peer(sock: socket.socket) -> None:
         )
         if user != os.geteuid():
             raise PermissionError(f"the other end of the socket belongs to the user {user}")
+
+
+def access_digest(backend: Backend) -> bytes:
+    """The name of a relay cannot depend on this, or each rotation would need a new relay."""
+    digest = hashlib.sha256()
+    for path in backend.credential_files():
+        with contextlib.suppress(OSError):
+            digest.update(Path(path).read_bytes())
+    return digest.digest()
+
+
+def _network_namespace() -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat("/proc/self/ns/net").st_ino
+    return None
 
 
 def _salt(folder: Path) -> bytes:

@@ -10,11 +10,22 @@ from typing import TypeVar
 
 from .._threads import Process, now
 from .address import NO_SIGPIPE, check_peer
-from .protocol import MAX_REPLY, REPLIES, FrameReader, ProtocolError, Reply, Request, frame
+from .protocol import (
+    MAX_REPLY,
+    REPLIES,
+    Declined,
+    FrameReader,
+    ProtocolError,
+    Reply,
+    Request,
+    Unwelcome,
+    frame,
+)
 
 R = TypeVar("R", bound=Reply)
 
 BACKLOG_PAUSE = 0.02
+MAX_WAIT = 3.0  # for a relay, before the watches go direct. It is less than `ready_timeout`.
 
 
 class Channel:
@@ -52,7 +63,9 @@ class Channel:
             raise ConnectionAbortedError
         check_peer(self._socket)
         self.send(request)
-        if not isinstance(reply := self.receive(), expected):
+        if isinstance(reply := self.receive(), Declined):
+            raise Unwelcome(reply.reason)
+        if not isinstance(reply, expected):
             raise ProtocolError(f"it answered with a {type(reply).__name__}")
         return reply
 
@@ -74,6 +87,18 @@ class Channel:
                 raise ConnectionResetError("it closed the connection")
             self._messages = self._reader.read(data)
         return message
+
+    def has_more(self) -> bool:
+        """Whether another message has begun to arrive. Only for a channel without a timeout."""
+        if self._reader.has_more:
+            return True
+        self.set_timeout(0)
+        try:
+            return bool(self._socket.recv(1, socket.MSG_PEEK))
+        except BlockingIOError:
+            return False
+        finally:
+            self.set_timeout(None)
 
     def interrupt(self) -> None:
         with self._lock, contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from .protocol import AskTime, ProtocolError, Report, Reports, Subject, Time, We
 
 GOOD_CLOCK = 0.02  # seconds by which an age may be overstated for good
 
-Listener = Callable[[Report | None], None]
+OnReport = Callable[[Report | None], None]
 
 
 class Control:
@@ -29,7 +29,7 @@ class Control:
         """What ended it."""
         self._channel = channel
         self._lock = threading.RLock()
-        self._watches: dict[Channel, tuple[Subject, Listener]] = {}
+        self._watches: dict[Channel, tuple[Subject, OnReport]] = {}
         self._offset, self._doubt = -math.inf, math.inf
         self._compare_clocks(Time(asked, welcome.at))
 
@@ -38,7 +38,7 @@ class Control:
         return relay_time + self._offset
 
     @contextlib.contextmanager
-    def attached(self, channel: Channel, subject: Subject, listener: Listener) -> Iterator[None]:
+    def attached(self, channel: Channel, subject: Subject, listener: OnReport) -> Iterator[None]:
         """Pass the subject's reports to `listener`, and interrupt `channel` when this ends."""
         with self._lock:
             self._watches[channel] = subject, listener

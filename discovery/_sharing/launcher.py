@@ -10,11 +10,13 @@ import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .._threads import Process, StepThread, now
+from .._threads import PerProcess, StepThread, now
 from .address import NO_SIGPIPE, RelayAddress
 
 MAX_LOG_BYTES = 2**21
 POLL = 0.02
+
+_starting: PerProcess[dict[Path, object]] = PerProcess(lambda parent: {})
 
 
 class Launcher:
@@ -35,18 +37,21 @@ class Launcher:
     @contextlib.contextmanager
     def lock(self, path: Path) -> Iterator[bool]:
         """Say whether it is this client's turn to start the relay for the socket at `path`."""
-        process = Process()
-        with open(path.with_suffix(".lock"), "ab", opener=_private) as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                yield False
-                return
-            try:
-                yield True
-            finally:
-                if not process.inherited:
-                    fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have a copy of the file
+        # Unlike flock, lockf does not pass to a forked child. But it excludes no other thread.
+        starting, turn = _starting.get(), object()
+        if starting.setdefault(path, turn) is not turn:
+            yield False
+            return
+        try:
+            with open(path.with_suffix(".lock"), "ab", opener=_private) as file:
+                try:
+                    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    locked = True
+                except (BlockingIOError, PermissionError):
+                    locked = False
+                yield locked
+        finally:
+            del starting[path]
 
     def launch(self, path: Path, thread: StepThread, deadline: float) -> None:
         """Return once the relay listens or `thread` is stopped. Raise `OSError` if it does not."""

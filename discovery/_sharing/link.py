@@ -17,18 +17,19 @@ from typing import Any
 
 from .._connection import Heartbeat, IdentityGuard
 from .._model import Closed, Members, Target, Unavailable
-from .._threads import Backoff, Process, Scheduler, StepThread, now
+from .._threads import Backoff, Process, Scheduler, StepThread, jitter, now
 from .._watch import Store
 from ..backend import Backend
-from .channel import Channel, explain_failure
+from .address import access_digest
+from .channel import MAX_WAIT, Channel, explain_failure
 from .control import Control
 from .launcher import Launcher
-from .protocol import Hello, Identity, Terms, Welcome, to_text
+from .protocol import Hello, Identity, Terms, Unwelcome, Welcome, to_text
 from .stream import SharedStream
 
 log = logging.getLogger("discovery")
 
-MAX_WAIT = 3.0  # for a relay, before the watches go direct. It is less than `ready_timeout`.
+UNWELCOME_TTLS = 10  # until a relay that has declined is asked again
 START_TIMEOUT = 15.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.1  # while another worker starts the relay
 
@@ -107,6 +108,8 @@ class RelayLink:
             if isinstance(failure, ConnectionError) and not relapsed:
                 return 0.0
         self._go_direct(explain_failure(failure))
+        if isinstance(failure, Unwelcome):
+            return jitter(UNWELCOME_TTLS * self._settings.ttl)
         return self._backoff.failed(now())
 
     def _find_relay(self, stack: contextlib.ExitStack) -> Control:
@@ -132,7 +135,7 @@ class RelayLink:
     def _greet(self, path: Path, stack: contextlib.ExitStack) -> Control | None:
         """None if there is no relay, or only one that is leaving."""
         known = Identity(self._identity.registry, [str(each) for each in self._identity.ours])
-        hello = Hello(Process().pid, Terms.of(self._settings), known)
+        hello = Hello(Process().pid, Terms.of(self._settings), known, access_digest(self._backend))
         with contextlib.ExitStack() as attempt:
             self._channel = channel = attempt.enter_context(Channel())
             if self.thread.stopped:

@@ -6,6 +6,8 @@ A connection's first message says what it is for:
     Subscribe  -> Report, and then Rows..., Commit for each change. Each watch keeps one.
     Inspect    -> Description.
 
+A relay that cannot serve a worker answers with Declined instead.
+
 Times are on the relay's clock, and say when something happened, never when it was sent.
 """
 
@@ -47,6 +49,10 @@ M = TypeVar("M")
 
 class ProtocolError(OSError):
     """The other end said something that makes no sense, so the connection must end."""
+
+
+class Unwelcome(OSError):
+    """The relay works, but not for this worker. So asking again soon is of no use."""
 
 
 def to_bytes(text: str) -> bytes:
@@ -127,6 +133,8 @@ class Hello(Message, frozen=True):
     pid: int
     terms: Terms
     identity: Identity
+    access: bytes
+    """A digest of the files with its credentials, which may differ under one path."""
 
 
 class AskTime(Message, frozen=True):
@@ -152,6 +160,10 @@ class Welcome(Message, frozen=True):
     hub: int
     pid: int
     log: bytes | None
+
+
+class Declined(Message, frozen=True):
+    reason: str
 
 
 class Time(Message, frozen=True):
@@ -193,6 +205,7 @@ class InstanceRow(Part, frozen=True, tag=0):
     meta: dict[str, str]
     weight: int
     draining: bool
+    ports: dict[str, int]
 
 
 class MemberRow(Part, frozen=True, tag=1):
@@ -219,6 +232,8 @@ class Commit(Message, frozen=True):
     """The rows since the last commit are one change or, if `complete`, the whole state."""
 
     complete: bool
+    mergeable: bool
+    """Whether the registry reports states and not events, so that a worker may skip some."""
     revision: int
     report: Report
 
@@ -243,7 +258,7 @@ class Description(Message, frozen=True):
 
 
 Request = Hello | AskTime | Subscribe | Inspect
-Reply = Welcome | Time | Report | Reports | Rows | Commit | Description
+Reply = Welcome | Declined | Time | Report | Reports | Rows | Commit | Description
 REQUESTS: "msgspec.msgpack.Decoder[Request]" = msgspec.msgpack.Decoder(Request)
 REPLIES: "msgspec.msgpack.Decoder[Reply]" = msgspec.msgpack.Decoder(Reply)
 
@@ -260,6 +275,10 @@ class FrameReader(Generic[M]):
         self._decode = decoder.decode
         self._limit = limit
         self._buffer = bytearray()
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._buffer)
 
     def read(self, data: bytes) -> Iterator[M]:
         buffer = self._buffer

@@ -36,8 +36,8 @@ def _to_row(service: str, key: str, value: Instance | Member | Malformed | bytes
     if isinstance(value, Instance):
         name = None if value.name == service else to_bytes(value.name)
         id = None if value.id == key else to_bytes(value.id)
-        labels = value.tags, dict(value.meta)
-        return InstanceRow(name, id, value.host, value.port, *labels, value.weight, value.draining)
+        fields = value.tags, dict(value.meta), value.weight, value.draining, dict(value.ports)
+        return InstanceRow(name, id, value.host, value.port, *fields)
     if isinstance(value, Member):
         return MemberRow(**attrs.asdict(value))
     if isinstance(value, Malformed):
@@ -50,7 +50,7 @@ def _from_row(service: str, key: str, row: Value) -> object:
         name = service if row.name is None else to_text(row.name)
         id = key if row.id is None else to_text(row.id)
         return decoded_instance(
-            name, row.host, row.port, id, row.tags, row.meta, row.weight, row.draining
+            name, row.host, row.port, id, row.tags, row.meta, row.weight, row.draining, row.ports
         )
     if isinstance(row, MemberRow):
         return Member(**msgspec.structs.asdict(row))

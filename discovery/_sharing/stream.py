@@ -18,7 +18,7 @@ from .._model import (
 from .._threads import now
 from .._watch import Store
 from ..backend import Backend
-from .channel import Channel, explain_failure
+from .channel import MAX_WAIT, Channel, explain_failure
 from .control import Control
 from .protocol import Commit, Problem, ProtocolError, Report, Rows, Subject, Subscribe
 from .rows import decode_rows
@@ -71,20 +71,37 @@ class SharedStream:
             channel.interrupt()
 
     def _receive(self, control: Control, channel: Channel) -> None:
+        """Return if the watch has to subscribe again."""
         store = self._store
         copy = _Copy(store, control, self._settings.period)
-        max_age = 0.0 if store.position else now() - store.proven_at
+        max_age = 0.0 if store.position else now() - copy.proven_before
         request = Subscribe(control.welcome.hub, self._subject, max_age)
+        timeout = min(MAX_WAIT, 2 * self._settings.timeout)
         try:
             with control.attached(channel, self._subject, copy.hear):
-                copy.hear(channel.open(control.path, request, Report, 2 * self._settings.timeout))
+                copy.hear(channel.open(control.path, request, Report, timeout))
                 store.note_shared(True)
                 channel.set_timeout(None)  # `control` has the deadline, and interrupts this
-                while True:
-                    copy.commit(*self._next_change(channel))
+                while copy.commit(*self._merged_changes(channel)):
+                    pass
         finally:
             copy.end()
             store.note_shared(False)
+
+    def _merged_changes(self, channel: Channel) -> tuple[Batch, Report]:
+        """States that piled up behind a slow listener become one, as with Consul's own queries."""
+        entries, commit = self._next_change(channel)
+        if not (commit.mergeable and channel.has_more()):
+            return Batch(commit.revision, entries, commit.complete), commit.report
+        merged, complete = {entry.key: entry for entry in entries}, commit.complete
+        until = now() + self._settings.period / 4
+        while commit.mergeable and now() < until and channel.has_more():
+            entries, commit = self._next_change(channel)
+            if commit.complete:
+                merged, complete = {}, True
+            merged.update((entry.key, entry) for entry in entries)
+        entries = [each for each in merged.values() if each.value is not None or not complete]
+        return Batch(commit.revision, entries, complete), commit.report
 
     def _next_change(self, channel: Channel) -> tuple[list[Entry], Commit]:
         entries: list[Entry] = []
@@ -108,6 +125,7 @@ class _Copy:
     """
 
     def __init__(self, store: Store[Any], control: Control, period: float) -> None:
+        self.proven_before = store.proven_at
         self._store = store
         self._control = control
         self._period = period
@@ -117,17 +135,18 @@ class _Copy:
         self._failed: tuple[Problem, DiscoveryError] | None = None
         self._ended = False
 
-    def commit(self, entries: list[Entry], commit: Commit) -> None:
-        store, report = self._store, commit.report
-        if commit.complete:
+    def commit(self, batch: Batch, report: Report) -> bool:
+        store, proven_at = self._store, self._control.local(report.proven_at)
+        if batch.complete:
             store.note_full_read()
         if report.problem:
             self.hear(report)
-        batch = Batch(commit.revision, entries, commit.complete)
-        store.commit(batch, self._control.local(report.proven_at), well=not report.problem)
+        if not store.adopt(batch, proven_at, well=not report.problem, known=self.proven_before):
+            return False
         assert store.snapshot is not None
         self._held = report.version, store.snapshot
         self.hear(report)
+        return True
 
     def hear(self, report: Report | None) -> None:
         with self._lock:

@@ -93,6 +93,10 @@ class StateNotifier(Generic[S]):
             if listener := self._listeners.pop(token, None):
                 listener.cancel()
 
+    def clear(self) -> None:
+        for token in list(self._listeners):
+            self.remove(token)
+
     def check(self) -> None:
         """Report the current state if it has changed. Never blocks, and calls no user code."""
         with self._lock:

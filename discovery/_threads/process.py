@@ -89,6 +89,11 @@ class PerProcess(Generic[T]):
             inherited = list(self._values.values())
             return self._values.setdefault(pid, self._make(inherited[-1] if inherited else None))
 
+    def renew(self) -> T:
+        """Start again from nothing in this process."""
+        value = self._values[current_pid()] = self._make(None)
+        return value
+
 
 def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, on the platforms that have it. uWSGI does not run these hooks."""

@@ -9,6 +9,15 @@ from .manager import WatchManager
 from .relay import Relay
 from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
-from .watcher import Watcher
+from .watcher import Watcher, move_watcher
 
-__all__ = ["JOIN_TIMEOUT", "Observer", "Relay", "Store", "Watch", "WatchManager", "Watcher"]
+__all__ = [
+    "JOIN_TIMEOUT",
+    "Observer",
+    "Relay",
+    "Store",
+    "Watch",
+    "WatchManager",
+    "Watcher",
+    "move_watcher",
+]

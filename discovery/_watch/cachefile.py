@@ -14,7 +14,7 @@ from typing import IO, Any
 
 import attrs
 
-from .._model import Instance, Service, Snapshot, Target
+from .._model import Instance, Service, Snapshot, Target, plain_fields
 
 FORMAT_VERSION = 1
 MAX_HEADER = 4096
@@ -58,9 +58,7 @@ class CacheFile:
 
     def encode(self, snapshot: Snapshot[Any]) -> bytes:
         entries = {
-            key: attrs.asdict(value, recurse=False)
-            if self._is_service
-            else base64.b64encode(value).decode()
+            key: plain_fields(value) if self._is_service else base64.b64encode(value).decode()
             for key, value in snapshot.items()
         }
         return json.dumps(entries, separators=(",", ":"), sort_keys=True).encode()

@@ -44,10 +44,10 @@ class FreshnessChecker:
         self._wake()
 
     def hurry(self) -> None:
-        """Start each watch's next proof now. One that is under way keeps its pace."""
+        """Start each watch's next proof now. One that is under way is finished first."""
         with self._lock:
             for proof in self._proofs.values():
-                proof.hurry()
+                proof.hurry(now())
         self._wake()
 
     # Threads

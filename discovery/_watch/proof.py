@@ -63,6 +63,7 @@ class Proof:
         self.phase, self.due_at = Phase.MARK, due_at
         self._period = self._pace = period
         self._mark = Mark(0.0, 0)
+        self._wanted_at = 0.0
         self._if_changed: str | None = None
         """What is wrong if the confirmation fails. With None, the stream gets more time."""
 
@@ -70,13 +71,15 @@ class Proof:
     def is_large(self) -> bool:
         return self.follower.store.bulk >= LARGE
 
-    def hurry(self) -> None:
-        """Start now, unless it is under way."""
+    def hurry(self, now: float) -> None:
+        """Start now or, if it is under way, again as soon as it is done."""
+        self._wanted_at = now
         if self.phase is Phase.MARK:
             self.due_at = 0.0
 
     def postpone(self, until: float) -> None:
-        self.phase, self.due_at = Phase.MARK, until
+        hurried, self._wanted_at = self._mark.taken_at < self._wanted_at, 0.0
+        self.phase, self.due_at = Phase.MARK, 0.0 if hurried else until
 
     def marked(self, mark: Mark, cursor: int, pace: float, now: float) -> None:
         """`cursor` is from before the mark was taken. `pace` is the period with its jitter."""

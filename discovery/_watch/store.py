@@ -38,8 +38,11 @@ log = logging.getLogger("discovery")
 class Observer:
     """A part of the library that follows a store, such as the disk cache. It must not block."""
 
-    def committed(self, change: Change[Any] | None) -> None:
+    def committed(self, change: Change[Any] | None, complete: bool) -> None:
         """A batch has been applied, and the listeners have yet to hear. On the watch's thread."""
+
+    def moved(self, settings: Settings) -> None:
+        """The client now has another registry, and the watcher another store."""
 
     def refreshed(self) -> None:
         """The registry has changed the snapshot, or proven it."""
@@ -143,25 +146,20 @@ class Store(Generic[V]):
 
     # New contents
 
-    def commit(self, batch: Batch, read_at: float | None = None, *, well: bool = True) -> None:
+    def commit(self, batch: Batch, read_at: float | None = None) -> None:
         """Replace the snapshot, and then call the listeners. Runs on the watch's thread.
 
         `read_at` is when the batch was requested, if it is a quorum read and so its own proof.
-        That ends the error, unless the batch is from a relay whose watch is not `well`.
         """
-        with self._committing:
-            proven_at = self.proven_at
-            change = self._apply(batch, read_at, well)
-            # A large batch releases the GIL now and then, so another greenlet may have forked.
-            self._process.park_if_inherited()
-            for observer in self._observers:
-                observer.committed(change)
-            if batch.complete or self.proven_at < proven_at:
-                self.notifier.check()
-            if change:
-                self.listeners.deliver(change)
-        for observer in self._observers:
-            observer.refreshed()
+        self._commit(batch, read_at, True, math.inf)
+
+    def adopt(self, batch: Batch, proven_at: float, *, well: bool, known: float) -> bool:
+        """Commit a relay's batch. Unless the relay's watch is `well`, the error stays.
+
+        Return False instead if the cache or the parent has since given a snapshot that is newer
+        than both the batch and `known`, the proof that the relay was told of.
+        """
+        return self._commit(batch, proven_at, well, max(proven_at, known))
 
     def restore(self, snapshot: Snapshot[V], proven_at: float) -> None:
         """Serve a snapshot from the disk cache as STALE, unless the registry has answered."""
@@ -266,6 +264,24 @@ class Store(Generic[V]):
             self._changed.notify_all()
         self.listeners.clear()
         self.notifier.check()
+
+    def _commit(self, batch: Batch, read_at: float | None, well: bool, newest: float) -> bool:
+        with self._committing:
+            proven_at = self.proven_at
+            if self.position is None and proven_at > newest:
+                return False
+            change = self._apply(batch, read_at, well)
+            # A large batch releases the GIL now and then, so another greenlet may have forked.
+            self._process.park_if_inherited()
+            for observer in self._observers:
+                observer.committed(change, batch.complete)
+            if batch.complete or self.proven_at < proven_at:
+                self.notifier.check()
+            if change:
+                self.listeners.deliver(change)
+        for observer in self._observers:
+            observer.refreshed()
+        return True
 
     def _apply(self, batch: Batch, read_at: float | None, well: bool) -> Change[V] | None:
         old = self.snapshot

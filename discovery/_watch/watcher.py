@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from .._model import (
     AccessDenied,
@@ -49,7 +49,7 @@ class Watcher(Generic[V]):
     ) -> None:
         self._target = target
         self._manager = manager
-        self._ready_timeout = manager().settings.ready_timeout
+        self._observers = observers
         self._on_close = on_close
         self._closed = False
         self._watch: PerProcess[Watch[V]] = PerProcess(
@@ -82,7 +82,8 @@ class Watcher(Generic[V]):
         watch = self._started()
         store = watch.store
         if store.snapshot is None or store.closed:
-            self._await_snapshot(watch, (watch.started_at or 0.0) + self._ready_timeout)
+            patience = self._manager().settings.ready_timeout
+            self._await_snapshot(watch, (watch.started_at or 0.0) + patience)
         if max_age is not None and (age := store.status().age) > parse_seconds("max_age", max_age):
             raise StaleSnapshot(
                 f"{self._target} was last known to be current {age:.1f} s ago, which is more"
@@ -139,6 +140,16 @@ class Watcher(Generic[V]):
         state = self._watch.get().store.status().state
         return f"<{type(self).__name__} of {self._target}, {state.value}>"
 
+    def _move(self, start: bool) -> None:
+        old, new = self._watch.get().store, self._watch.renew().store
+        new.listeners.inherit(old.listeners)
+        new.notifier.inherit(old.notifier)
+        old.notifier.clear()  # to its listeners, the watcher does not close
+        for observer in self._observers:
+            observer.moved(self._manager().settings)
+        if start and (new.listeners.subscribers or new.notifier.copy_listeners()):
+            self._started()
+
     def _started(self) -> Watch[V]:
         watch = self._watch.get()
         if watch.started_at is None:
@@ -186,3 +197,8 @@ class Watcher(Generic[V]):
                 raise AccessDenied(f"cannot watch {self._target}: {error}") from error
             kind = WatchRefused if isinstance(error, Refused) else NotReady
             raise kind(f"{self._target} is not known yet: {explain(error)}") from error
+
+
+def move_watcher(watcher: Watcher[Any], *, start: bool) -> None:
+    """Give it a watch from its client's new manager. With `start`, its listeners start that."""
+    watcher._move(start)  # noqa: SLF001

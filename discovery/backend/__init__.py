@@ -9,9 +9,11 @@ from .._model import (
     Batch,
     ConfigError,
     Diverged,
+    Drain,
     Endpoint,
     Entry,
     HistoryGone,
+    Inspection,
     Key,
     Layout,
     Malformed,
@@ -34,7 +36,7 @@ from .._model import (
 )
 from .._model import export as _export
 from ._backend import Backend, Capability
-from ._connection import AgentConnection, Connection, Listing, Position, Stream
+from ._connection import AgentConnection, Connection, Failing, Listing, Position, Stream
 from ._polling import PollingStream
 
 __all__ = [
@@ -46,9 +48,12 @@ __all__ = [
     "ConfigError",
     "Connection",
     "Diverged",
+    "Drain",
     "Endpoint",
     "Entry",
+    "Failing",
     "HistoryGone",
+    "Inspection",
     "Key",
     "Layout",
     "Listing",

@@ -125,6 +125,10 @@ class Backend(abc.ABC):
         """
         return None
 
+    def credential_files(self) -> Collection[str]:
+        """Those that `fingerprint` has by path. A relay must read the same in them."""
+        return ()
+
     def service_layout(self) -> Layout | None:
         """Where services lie among the keys, if they do. A shared watch needs it for `decode=`."""
         return None

@@ -6,7 +6,19 @@ from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
-from .._model import Batch, Key, Malformed, Record, Refused, Roster, Service, SessionExpired, Target
+from .._model import (
+    Batch,
+    Drain,
+    Inspection,
+    Key,
+    Malformed,
+    Record,
+    Refused,
+    Roster,
+    Service,
+    SessionExpired,
+    Target,
+)
 
 
 class Position(NamedTuple):
@@ -34,6 +46,16 @@ class Listing:
     """Whether a session or a heartbeat is keeping it alive."""
     session: str | None = None
     version: int = 0
+    partial: bool = False
+    """Whether its writing broke off, so that its drain may be what is missing."""
+
+
+class Failing(NamedTuple):
+    """A record whose check fails, and what the agent has under its key."""
+
+    record: Record
+    reason: str
+    replacing: Listing | None
 
 
 class Stream(abc.ABC):
@@ -124,6 +146,19 @@ class Connection(abc.ABC):
     def close(self) -> None:  # noqa: B027
         """Release everything, and make calls that are under way raise `Unavailable` at once."""
 
+    # For operators
+
+    def service_names(self) -> list[str]:
+        """Of all services that have a record. Denied must never look like empty."""
+        if type(self).all_listings is Connection.all_listings:
+            raise _missing("service_names")
+        return list({name for name, _ in self.all_listings()})
+
+    def inspect(self, name: str | None) -> Iterator[Inspection]:
+        """Each record of one service, or of all, including those that watchers leave out."""
+        for each in self.service_names() if name is None else [name]:
+            yield from (Inspection.of(each, entry) for entry in self.read(Service(each)).entries)
+
     # Capability.KEYS. With it, a target may also be a `Prefix`.
 
     def put(self, key: str, value: bytes) -> None:
@@ -179,6 +214,15 @@ class Connection(abc.ABC):
         for key, listing in listings.items():
             self.withdraw(key, listing)
 
+    def set_drain(self, listing: Listing, drain: Drain | None) -> None:
+        """Put an operator's order on another process's record, or take it off.
+
+        This may do nothing if the record has changed, so the caller looks again.
+        """
+        assert listing.record
+        record = attrs.evolve(listing.record, drain=drain, acknowledged=False)
+        self.publish(record, listing.session, listing)
+
     # Capability.MEMBERS
 
     def members(self, timeout: float) -> Roster:
@@ -210,6 +254,10 @@ class AgentConnection(Connection):
     @abc.abstractmethod
     def evict(self, record: Record) -> None:
         """Take other agents' copies that `record.covers` out of the catalog."""
+
+    def report_failing(self, failing: Sequence[Failing]) -> None:
+        """Keep these from watchers. It is called each round, and by default withdraws them."""
+        self.withdraw_many({each.record.key: each.replacing for each in failing if each.replacing})
 
     def heartbeat_many(self, records: Sequence[Record]) -> list[bool]:
         """Say for each whether it was still there."""

@@ -2,14 +2,18 @@
 
 import enum
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 
-from discovery import Balancer, Client, ConfigError, Instance, Refused
+from discovery import Balancer, Client, ConfigError, Instance, Refused, ServiceWatcher
+from discovery.backend import Service
 from discovery.toolkit import parse_count
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
 FAILING = frozenset({502, 503, 504})  # other errors are about the request, not the instance
 MAX_SERVICES = 256  # a redirect can name any service, and each watch costs a thread
+
+started_by_calls: "weakref.WeakSet[ServiceWatcher]" = weakref.WeakSet()
 
 
 class Fault(enum.Enum):
@@ -48,7 +52,10 @@ class Router:
             return self._balancers[service]
         if service not in self._seen and len(self._seen) >= MAX_SERVICES:
             raise Refused(f"URLs have named {MAX_SERVICES} services; {service!r} is one too many")
-        self._seen.add(service)
+        if service not in self._seen:
+            self._seen.add(service)
+            if Service(service) not in self._client.watchers:
+                started_by_calls.add(self._client.watch_service(service))
         return self._client.watch_service(service).balancer
 
     def tries(self, balancer: Balancer, key: str | bytes | None) -> Iterator[tuple[Instance, bool]]:

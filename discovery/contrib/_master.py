@@ -14,6 +14,7 @@ from typing import Any
 
 import attrs
 
+from discovery import ConfigError
 from discovery.toolkit import Process
 
 SIDECAR = [sys.executable, "-m", "discovery.contrib._sidecar"]
@@ -27,6 +28,8 @@ class RegistrationConfig:
     url: str | None = attrs.field(repr=False)
     options: dict[str, object] = attrs.field(repr=False)
     drain: float
+    doubtful: bool
+    """Whether the instance's own address must be checked too."""
 
 
 def _line(config: RegistrationConfig, **state: object) -> bytes:
@@ -40,8 +43,8 @@ def validate(config: RegistrationConfig) -> None:
     result = subprocess.run(
         [*SIDECAR, "validate"], input=_line(config), capture_output=True, timeout=60
     )
-    if result.returncode:  # gunicorn prints a RuntimeError without a traceback, and exits
-        raise RuntimeError(f"discovery: {result.stderr.decode(errors='replace').strip()}")
+    if result.returncode:
+        raise ConfigError(result.stderr.decode(errors="replace").strip())
 
 
 class Master:
@@ -53,7 +56,7 @@ class Master:
         self._sidecar: subprocess.Popen[bytes] | None = None
         self._spawned_at = self._served_at = -math.inf
         self._sent = b""
-        self._had_successor = self._stopping = False
+        self._had_successor = self._stopping = self._withheld = False
         self._epoch = 0
         manage_workers, stop = server.manage_workers, server.stop
 
@@ -67,8 +70,9 @@ class Master:
 
         server.manage_workers, server.stop = manage_and_report, withdraw_and_stop
 
-    def configure(self, config: RegistrationConfig) -> None:
-        self._config = config
+    def configure(self, config: RegistrationConfig | None) -> None:
+        """With None, the last one stays, but is withdrawn."""
+        self._config, self._withheld = config or self._config, config is None
         self._report()
 
     def _ready(self) -> bool:
@@ -88,7 +92,8 @@ class Master:
         # After USR2 and a rollback, a new epoch takes the record back from the successor.
         self._epoch += self._had_successor and not self._server.reexec_pid
         self._had_successor = bool(self._server.reexec_pid)
-        line = _line(self._config, ready=self._ready(), epoch=self._epoch, linger=linger)
+        ready = self._ready() and not self._withheld
+        line = _line(self._config, ready=ready, epoch=self._epoch, linger=linger)
         try:
             sidecar = self._running_sidecar()
             if sidecar and sidecar.stdin and line != self._sent:

@@ -16,6 +16,7 @@ from typing import Any
 
 from discovery import Check, Client, ConfigError, DiscoveryError, Instance, Registration
 from discovery.backend import Record
+from discovery.toolkit import as_advertised
 
 log = logging.getLogger("discovery")
 
@@ -29,8 +30,10 @@ class Advertiser:
     def __init__(self, config: dict[str, Any]) -> None:
         self.client = Client(config["url"], **config["options"])
         self.registration: Registration | None = None
-        self._instance = Instance(**config["instance"])
-        self._check = Check.http(config["check"]) if config["check"] else None
+        self._instance = as_advertised(self.client.backend, Instance(**config["instance"]))
+        checks = [Check.tcp(self._instance.address)] if config.get("doubtful") else []
+        checks += [Check.http(config["check"])] if config["check"] else []
+        self._check = Check(lambda: all(each.probe() for each in checks)) if checks else None
         self.client.backend.check(Record(self._instance, 0))
 
     def advertise(self, ready: bool) -> None:

@@ -1,17 +1,16 @@
-"""Hooks for gunicorn.conf.py: `install(globals(), register=Instance(...))`."""
+"""Hooks for gunicorn.conf.py: `install(globals(), register="web", check="/health")`."""
 
 import logging
 import mmap
 import os
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any
 
-import attrs
-
 from discovery import Check, ConfigError, Instance
-from discovery.toolkit import open_clients, parse_seconds
+from discovery.toolkit import open_clients, parse_seconds, plain_fields
 
+from ._binding import Wish, is_loopback, listens_on
 from ._master import Master, RegistrationConfig, validate
 
 __all__ = ["install"]
@@ -22,46 +21,76 @@ log = logging.getLogger("discovery")
 def install(
     config: MutableMapping[str, Any],
     *,
-    register: Instance | None = None,
+    register: Instance | str | None = None,
     check: str | None = None,
+    ports: Mapping[str, int] | None = None,
     drain: float = 2.0,
     url: str | None = None,
     **options: object,
 ) -> None:
     """Add hooks to a configuration. Call it last: hooks that are defined above it still run.
 
-    Each worker starts the app's watches as it boots. With `register`, the master also keeps that
-    instance registered once a worker has booted, and while the URL `check` answers. On a stop it
-    withdraws and serves on for `drain` seconds. `url` and `options` are those of `Client`.
+    Each worker starts the app's watches as it boots. `register` is a service's name, whose address
+    then comes from `bind`, or an instance. The master keeps it registered once a worker has booted,
+    and while `check`, a path or a URL, answers. On a stop it withdraws and serves on for `drain`
+    seconds. `url` and `options` are those of `Client`.
     """
-    if register is None and (check or url or options):
-        raise ConfigError("check, url and the client's options only apply with register=")
+    if register is None and (check or ports or url or options):
+        raise ConfigError("check, ports, url and the client's options only apply with register=")
     _chain(config, "post_worker_init", _start_watches)
     if register is None:
         return
-    if not isinstance(register, Instance):
-        raise ConfigError(f"register must be a discovery.Instance, not {register!r}")
+    if not isinstance(register, Instance | str):
+        raise ConfigError(f"register must be a name or a discovery.Instance, not {register!r}")
+    if not isinstance(check, str | None):
+        raise ConfigError(
+            "check must be a path or a URL, such as '/health', not a"
+            f" {type(check).__name__}: it is run in another process, which cannot be given code"
+        )
+    named = Instance("ports", "host", 80, ports=ports or {}).ports
+    wish, example = Wish(register, named, check and check.strip()), [("127.0.0.1", 80)]
+    wish.instance(example)  # mistakes that need no bind to be seen are raised now
     if check is not None:
-        if not isinstance(check, str):
-            raise ConfigError(
-                "check must be a URL, such as 'http://127.0.0.1:8000/health', not a"
-                f" {type(check).__name__}: it is run in another process, which cannot be given code"
-            )
-        Check.http(check)
+        Check.http(wish.check_url(example, tls=False) or "")
     given = {name: _as_json(name, value) for name, value in options.items()}
-    wanted = RegistrationConfig(
-        attrs.asdict(register), check, url, given, parse_seconds("drain", drain)
-    )
+    seconds = parse_seconds("drain", drain)
 
-    def configure(server: Any) -> None:
+    def wanted(server: Any) -> RegistrationConfig:
+        names = (listener.getsockname() for listener in server.LISTENERS)
+        binds = [name[:2] for name in names if isinstance(name, tuple)]
+        instance, check_url = wish.instance(binds), wish.check_url(binds, tls=server.cfg.is_ssl)
+        if doubtful := not listens_on(instance, binds):
+            server.log.warning(
+                "discovery: gunicorn is not bound to %s, so that is registered only while it"
+                " accepts connections",
+                instance.address,
+            )
+        elif isinstance(register, str) and is_loopback(instance.host):
+            server.log.warning("discovery: no other host can reach %s", instance.address)
+        return RegistrationConfig(plain_fields(instance), check_url, url, given, seconds, doubtful)
+
+    def configure(server: Any, config: RegistrationConfig | None) -> None:
         # A HUP runs the configuration again, so what must last is kept on the server.
         if not hasattr(server, "discovery_master"):
             server.discovery_master = Master(server)
-        server.discovery_master.configure(wanted)
+        server.discovery_master.configure(config)
 
-    _chain(config, "on_starting", lambda server: validate(wanted))
-    _chain(config, "when_ready", configure)
-    _chain(config, "on_reload", configure)
+    def start(server: Any) -> None:
+        try:
+            validate(first := wanted(server))
+        except ConfigError as error:  # gunicorn prints a RuntimeError without a traceback
+            raise RuntimeError(f"discovery: {error}") from None
+        configure(server, first)
+
+    def reload(server: Any) -> None:
+        try:
+            configure(server, wanted(server))
+        except ConfigError as error:  # raising would stop a server that works
+            server.log.error("discovery: withdrawing: %s", error)
+            configure(server, None)
+
+    _chain(config, "when_ready", start)
+    _chain(config, "on_reload", reload)
     _chain(config, "post_worker_init", _report_booted)
     previous = config.get("pre_fork", lambda server, worker: None)
 

@@ -69,8 +69,8 @@ class ServiceTransport(httpx.BaseTransport):
             in_memory = isinstance(request.stream, httpx.ByteStream)
             return may_retry(fault, request.method, lambda: in_memory)
 
-        for instance, last in tries:
-            attempt = balancer.attempt(instance)
+        for number, (instance, last) in enumerate(tries):
+            attempt = balancer.attempt(instance, retry=number > 0)
             try:
                 response = self._send(request, instance)
             except BaseException as error:

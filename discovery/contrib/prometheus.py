@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from discovery import Client, RegistrationState, State, Status
+from discovery import Client, RegistrationState, ServiceWatcher, State, Status
 from discovery.relay import status as relay_status
 from discovery.toolkit import Process
 
@@ -27,6 +27,12 @@ _WATCH_NUMBERS = (
     (CounterMetricFamily, "resyncs", "resyncs", "Times that everything was read again"),
     (CounterMetricFamily, "repairs", "repairs", "Resyncs that a proof or an audit forced"),
 )
+_TRAFFIC = {
+    "requests": "Attempts to call an instance, retries included",
+    "failures": "Attempts that failed",
+    "retries": "Attempts that followed a failed one",
+    "ejections": "Times that an instance was ejected",
+}
 
 
 class DiscoveryCollector(Collector):
@@ -48,6 +54,7 @@ class DiscoveryCollector(Collector):
         yield from self._watches(pid)
         yield from self._session(pid)
         yield self._registrations(pid)
+        yield from self._traffic(pid)
         if self._host:
             yield from self._relay()
 
@@ -64,6 +71,18 @@ class DiscoveryCollector(Collector):
         for values, status in statuses.items():
             shared.add_metric(values, status.shared)
         yield shared
+
+    def _traffic(self, pid: str) -> Iterator[Metric]:
+        counts = {
+            _labels(target)[1]: watcher.traffic
+            for target, watcher in self._client.watchers.items()
+            if isinstance(watcher, ServiceWatcher) and watcher.started
+        }
+        for field, text in _TRAFFIC.items():
+            metric = CounterMetricFamily(f"discovery_{field}", text, labels=["pid", "service"])
+            for service, traffic in counts.items():
+                metric.add_metric([pid, service], getattr(traffic, field))
+            yield metric
 
     def _relay(self) -> Iterator[Metric]:
         found = relay_status(self._client.backend)

@@ -94,10 +94,10 @@ class ServiceAdapter(HTTPAdapter):
         def retry(fault: Fault) -> bool:
             return may_retry(fault, request.method or "", lambda: _rewind(outgoing))
 
-        for instance, last in tries:
+        for number, (instance, last) in enumerate(tries):
             name = self._server_name(instance) if self._server_name else url.hostname or ""
             adapter = pools.adapter(service, instance, name)
-            attempt = balancer.attempt(instance)
+            attempt = balancer.attempt(instance, retry=number > 0)
             try:
                 response = adapter.send(outgoing, stream, timeout or self._timeout, verify, cert)
                 if not stream:

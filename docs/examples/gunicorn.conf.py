@@ -2,12 +2,10 @@
 
 import os
 
-import discovery
 from discovery.contrib.gunicorn import install
 
-port = int(os.environ.get("PORT", 8000))
-bind = f"127.0.0.1:{port}"
+bind = f"127.0.0.1:{os.environ.get('PORT', 8000)}"
 workers = 2
 threads = 4
 
-install(globals(), register=discovery.Instance("web", "127.0.0.1", port), drain=1)
+install(globals(), register="web", drain=1)

@@ -1,5 +1,7 @@
 """What a backend must write, and what it may add."""
 
+from importlib import metadata
+
 import pytest
 
 from discovery import Client, ConfigError, Instance, NotReady, State, Unavailable
@@ -36,7 +38,8 @@ class MinimalBackend(Backend):
 
 @pytest.fixture
 def minimal(monkeypatch):
-    monkeypatch.setattr(loader, "_find", lambda scheme: MinimalBackend)
+    point = metadata.EntryPoint("minimal", f"{__name__}:MinimalBackend", loader.GROUP)
+    monkeypatch.setattr(loader, "_find", lambda scheme: point)
     monkeypatch.setattr(Minimal, "up", True)
     return "minimal://"
 

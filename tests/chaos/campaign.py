@@ -55,7 +55,7 @@ class Campaign:
                             self._rest()
                     finally:
                         complaints = [text for judge in self.judges for text in judge.complaints]
-                        assert not complaints, complaints[:3]
+                        assert not complaints, complaints[:2] + complaints[-2:]
                 except AssertionError as error:
                     where = f"{self._kind}, seed {self._seed}, fault {self.faults.total()} {faults}"
                     raise AssertionError(f"{where}: {error}") from error

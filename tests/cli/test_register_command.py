@@ -1,7 +1,9 @@
 """`discovery register`."""
 
+import json
 import os
 import signal
+import socket
 import sys
 import time
 
@@ -134,3 +136,12 @@ def test_exit_statuses(arguments, status, cause):
     result = run("register", "--url=memory://", "web", *arguments)
     assert (result.returncode, result.stdout) == (status, "")
     assert cause in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_bare_port_means_this_host(real, keep, connect, name):
+    port = keep(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+    options = ["--advertise=127.0.0.0/8", "--port=grpc=9000", "--json", f"--url={real.url}"]
+    process = keep(running([*DISCOVERY, "register", name, f":{port}", *options]))
+    web = Instance(name, "127.0.0.1", port, ports={"grpc": 9000})
+    reaches(connect(real).watch_service(name), {web.id: web})
+    assert json.loads(prints(process, "{"))["value"]["ports"] == {"grpc": 9000}

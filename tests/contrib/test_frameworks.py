@@ -11,7 +11,11 @@ import pytest
 
 from discovery import ConfigError
 from discovery.contrib.flask import Discovery
+from discovery.contrib.requests import ServiceUnavailable, session
+from discovery.testing import MemoryRegistry
+from discovery.toolkit import AppClient
 from testbed.cable import Cable
+from tests.support.waiting import eventually
 
 EXAMPLES = Path(__file__).parent.parent.parent / "docs" / "examples"
 
@@ -114,3 +118,93 @@ def test_health_fails_with_nothing_to_serve_but_not_when_merely_stale(discovery_
     assert health() == (200, "ok")
     with discovery_registry.outage():
         assert health() == (200, "stale")
+
+
+APP_TESTS = """
+import contextlib, pytest
+from tests.support.upstreams import Upstream
+{setup}
+
+@pytest.mark.parametrize("round", range(3))
+def test_a_call(discovery_registry, round):
+    assert get("/health").status_code in (200, 503)
+    with Upstream() as upstream, {around}:
+        discovery_registry.add("api", f"127.0.0.1:{{upstream.port}}")
+        assert get("/").status_code == 200 and len(upstream.requests) == 1
+        assert client().watch_service("api").traffic.requests == 1
+        with discovery_registry.outage():
+            assert b"stale" in (reply := get("/health")).{body} and reply.status_code == 200
+
+def test_afterwards_the_settings_hold_again():
+    assert client().backend.settings.url.backend == "consul"
+"""
+DJANGO = """
+import django, django.test
+django.setup()
+import django_app.urls
+from discovery.contrib.django import get_client as client
+get = django.test.Client(HTTP_HOST="localhost").get
+"""
+FLASK = """
+import flask_app
+get, client = flask_app.app.test_client().get, lambda: flask_app.registry.client
+"""
+OVERRIDE = "django.test.override_settings(DISCOVERY={'URL': %s, 'SERVICES': 'api'})"
+
+
+@pytest.mark.parametrize(
+    ("setup", "around"),
+    [
+        (FLASK, "contextlib.nullcontext()"),
+        (DJANGO, "contextlib.nullcontext()"),
+        (DJANGO, OVERRIDE % "discovery_registry.url"),
+        (DJANGO, OVERRIDE % "'etcd://127.0.0.1:1'"),
+    ],
+    ids=["flask", "django", "django with a memory URL", "django with another URL"],
+)
+def test_the_fixture_reaches_the_examples_although_they_name_a_registry(
+    consul, keep, tmp_path, setup, around
+):
+    cable, body = keep(Cable("consul", consul.server)), "data" if setup == FLASK else "content"
+    (tmp_path / "test_app.py").write_text(APP_TESTS.format(setup=setup, around=around, body=body))
+    env = {**os.environ, "PYTHONPATH": f"{EXAMPLES}:{EXAMPLES.parent.parent}"}
+    env |= {
+        "DISCOVERY_URL": f"{cable.url}?token=t",
+        "DJANGO_SETTINGS_MODULE": "django_app.settings",
+    }
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q"],
+        env=env,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=100,
+    )
+    assert "4 passed" in result.stdout, result.stdout
+    assert cable.accepted == 0
+
+
+def test_listeners_follow_an_apps_client_to_another_registry(keep):
+    app, heard = AppClient("memory://first", {}), []
+    keep(app.client).put("k", "first")
+    app.client.watch_prefix("k").subscribe(lambda change: heard.append(dict(change.snapshot)))
+    eventually(lambda: heard)
+    (registry := keep(MemoryRegistry())).put("k", "second")
+    with AppClient.redirect(registry.url):
+        eventually(lambda: heard == [{"k": b"first"}, {"k": b"second"}])
+
+
+@pytest.mark.parametrize("declared", [["api"], []])
+def test_only_what_the_app_has_declared_decides_its_health(discovery_registry, keep, declared):
+    app = flask_app(discovery_registry, DISCOVERY_SERVICES=declared)
+    app.config["DISCOVERY_OPTIONS"] = {"ready_timeout": 0}
+    client = keep(Discovery(app).client)
+    client.watch_service("api").wait_ready()
+    with discovery_registry.outage():
+        with pytest.raises(ServiceUnavailable):
+            session(client).get("http://mistyped.service/")
+        reply = app.test_client().get("/health")
+        assert (reply.status_code, reply.json["pid"]) == (200, os.getpid())
+        assert reply.json["watches"]["service 'mistyped'"]["state"] == "starting"
+        client.watch_service("db")
+        assert app.test_client().get("/health").status_code == (200 if declared else 503)

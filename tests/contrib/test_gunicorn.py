@@ -2,15 +2,19 @@
 
 import os
 import signal
+import socket
 import subprocess
 
 import psutil
 import pytest
 
+from discovery import Instance
+from discovery.contrib._binding import Wish
 from testbed.cable import Cable
 from tests.support.commands import prints
+from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
-from tests.support.webservers import WebServer, gunicorn
+from tests.support.webservers import EXAMPLES, WebServer, gunicorn
 
 CONFIG = """
 import os, time, discovery
@@ -178,3 +182,69 @@ def test_a_bad_url_stops_the_start_with_its_cause(configure):
     )
     assert result.returncode == 1 and "no backend handles etdc://" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+SHORT = """
+import os, discovery
+from discovery.contrib.gunicorn import install
+port = int(os.environ["PORT"])
+bind = {bind}
+install(globals(), drain=0, {options})
+"""
+
+
+def short(tmp_path, options, bind='f"127.0.0.1:{port}"'):
+    (tmp_path / "conf.py").write_text(SHORT.format(bind=bind, options=options))
+    return gunicorn("flask", f"--config={tmp_path}/conf.py")
+
+
+def test_a_name_is_enough_and_the_port_follows_the_bind(real, keep, connect, name, tmp_path):
+    options = f"register={name!r}, ports={{'grpc': 9000}}, check='/%s'"
+    binds = f"['unix:{tmp_path}/socket', f'127.0.0.1:{{port}}']"
+    server = WebServer(keep, short(tmp_path, options % "missing", binds), real.url)
+    prints(server.process, "answered 404")
+    reaches(watcher := connect(real).watch_service(name), {})
+    for port, bind in [(server.port, binds), (other := reserve_port(keep), f"'127.0.0.1:{other}'")]:
+        short(tmp_path, options % "health", bind)
+        server.master.send_signal(signal.SIGHUP)
+        web = Instance(name, "127.0.0.1", port, ports={"grpc": 9000})
+        reaches(watcher, {web.id: web})
+    short(tmp_path, options % "health", f"'unix:{tmp_path}/socket'")
+    server.master.send_signal(signal.SIGHUP)
+    reaches(watcher, {})
+    assert "only to a unix socket" in server.log and server.process.poll() is None
+
+
+def test_a_wildcard_bind_is_advertised_as_this_host():
+    wish = Wish("web", {}, "/health")
+    for binds, host, check in [
+        ([("127.0.0.1", 9), ("0.0.0.0", 80)], "0.0.0.0", "127.0.0.1"),
+        ([("::", 80)], "::", "[::1]"),
+        ([("10.0.0.5", 80)], "10.0.0.5", "10.0.0.5"),
+    ]:
+        assert wish.instance(binds) == Instance("web", host, 80)
+        assert wish.check_url(binds, tls=False) == f"http://{check}:80/health"
+
+
+def test_a_unix_socket_bind_stops_the_start_with_its_cause(tmp_path):
+    command = short(tmp_path, "register='web', url='memory://'", f"'unix:{tmp_path}/socket'")
+    env = {**os.environ, "PORT": "1"}
+    result = subprocess.run(
+        command, cwd=EXAMPLES, env=env, capture_output=True, text=True, timeout=60
+    )
+    assert result.returncode == 1 and "only to a unix socket" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_a_port_that_is_not_bound_is_advertised_only_while_something_listens(
+    etcd, keep, connect, name, tmp_path
+):
+    other = reserve_port(keep)
+    instance = f"discovery.Instance({name!r}, '0.0.0.0', {other}, id='a')"
+    options = f"register={instance}, check='/health', advertise='127.0.0.1'"
+    server = WebServer(keep, short(tmp_path, options), etcd.url).wait_healthy()
+    prints(server.process, "its check fails: ConnectionRefusedError")
+    watcher = connect(etcd).watch_service(name)
+    assert watcher.snapshot() == {}
+    with socket.create_server(("127.0.0.1", other)):  # as a proxy in front would
+        reaches(watcher, {"a": Instance(name, "127.0.0.1", other, id="a")})

@@ -108,7 +108,10 @@ def test_consul_refuses_a_decoder():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [({"check": Check(print)}, "check must be a URL"), ({"decode": print}, "text or a number")],
+    [
+        ({"check": Check(print)}, "check must be a path or a URL"),
+        ({"decode": print}, "text or a number"),
+    ],
 )
 def test_the_gunicorn_hook_says_what_it_takes(arguments, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -4,10 +4,13 @@ import json
 import pickle
 import pickletools
 
+import attrs
 import pytest
 
 from discovery import NoInstances, State
+from discovery.backend import Drain, Record, encode_record
 from discovery.testing import MemoryRegistry
+from discovery_backends.consul.services import own_meta
 from tests.support.waiting import reaches
 
 from .samples import DATA, FULL, INSTANCES, KEYS, OWNER, PICKLED
@@ -67,3 +70,16 @@ def test_the_release_can_open_an_instance_that_is_pickled_now():
     names = {argument for code, argument, _ in operations if code.name == "GLOBAL"}
     known = {"discovery Instance", "discovery._instance Instance", "discovery._instance _Meta"}
     assert names and names <= known
+
+
+def test_ports_and_a_drain_only_add_to_what_the_release_reads():
+    """Fleets upgrade one host at a time. The release ignores fields that it does not know."""
+    old = json.loads(encode_record(Record(attrs.evolve(FULL, draining=True), 1)))
+    instance = attrs.evolve(FULL, draining=False, ports={"grpc": 9000})
+    record = Record(instance, 1, drain=Drain("ana", "why"), acknowledged=True)
+    new = json.loads(encode_record(record))
+    assert [new["discovery"].pop(name) for name in ("ports", "drain", "ack")] and new == old
+    on_consul = own_meta(record)
+    assert on_consul.pop("discovery_ports") and on_consul == own_meta(
+        Record(attrs.evolve(instance, ports={}), 1)
+    )

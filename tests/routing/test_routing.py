@@ -14,6 +14,7 @@ from discovery._model.snapshot import edit
 from discovery._routing.outliers import Outliers
 from discovery._routing.policy import Policy
 from discovery._routing.rotation import rotation
+from discovery._routing.service import Counters
 from discovery._routing.traffic import Traffic
 from tests.support.waiting import eventually
 
@@ -113,7 +114,9 @@ def test_least_requests_avoids_the_busy_in_proportion_to_weight(service, keep):
 
 def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not():
     time = [0.0]
-    traffic = Traffic(Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), lambda: time[0])
+    traffic = Traffic(
+        "api", Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), Counters(), lambda: time[0]
+    )
     old, new = Instance("api", "old", 80), Instance("api", "new", 80)
     traffic.plan(Snapshot({"old": old}, 1))
     both = Snapshot({"old": old, "new": new}, 2)

@@ -9,6 +9,7 @@ from discovery import AccessDenied, NotReady, State, Unavailable, relay
 from discovery._sharing.control import Control
 from discovery._sharing.protocol import Time, Welcome
 from discovery._threads import now
+from discovery._watch.proof import Mark, Phase, Proof
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -139,3 +140,14 @@ def test_other_credentials_get_another_relay_and_a_denial_stays_a_denial(kind, k
     shown = [host.log, *host.folder.iterdir(), relay.statuses(host.folder)]
     shown += [(each.cmdline(), each.environ()) for each in host.relays]
     assert not any(secret in str(shown) for secret in secrets)
+
+
+def test_a_proof_that_is_asked_for_during_another_follows_it_at_once():
+    proof = Proof(None, period=10, due_at=0)
+    proof._mark = Mark(taken_at=100, revision=1)
+    for asked_at, due_at in [(101, 0), (None, 110), (99, 110)]:
+        proof.phase = Phase.CONFIRM
+        if asked_at:
+            proof.hurry(asked_at)
+        proof.postpone(110)
+        assert proof.due_at == due_at

@@ -4,6 +4,7 @@ import errno
 import logging
 import os
 import shutil
+import signal
 import sys
 import time
 
@@ -13,8 +14,9 @@ from discovery import State
 from discovery._sharing import launcher
 from testbed.cable import Cable
 from testbed.etcd import Etcd
-from tests.support.sharing import goes
+from tests.support.sharing import Worker, goes
 from tests.support.shortages import no_descriptors, no_threads
+from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
 
 
@@ -179,3 +181,78 @@ def test_a_new_relay_keeps_a_worker_with_its_registry(keep, share, host):
     host.kill()
     eventually(lambda: len(host.started) == 2 and watcher.status.state is State.STALE)
     throughout(TTL, lambda: recorder.steps == [])
+
+
+def test_a_relay_that_is_full_keeps_the_workers_that_it_has(etcd, keep, host, share, caplog):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (96, 96))"
+    worker = Worker(keep, etcd.url, host.folder, "k", before=limit)
+    eventually(worker.is_shared)
+    fitting, surplus = (
+        [c.watch_prefix(f"k{n}") for n in range(35)] for c in (share(etcd), share(etcd))
+    )
+    for watcher in fitting:
+        goes(watcher, "shared")
+    eventually(lambda: [watcher.status for watcher in surplus] and "is full" in caplog.text)
+    for watcher in surplus:
+        goes(watcher, "direct")
+    throughout(TTL, lambda: all(w.status.shared and not w.status.resyncs for w in fitting))
+    assert len(host.started) == 1
+
+
+def test_the_disk_cache_is_not_replaced_by_an_older_relay(
+    etcd, keep, share, connect, name, tmp_path
+):
+    cable = keep(Cable("etcd", etcd.server))
+    etcd.put(name, b"old")
+    goes(share(cable).watch_prefix(name), "shared")
+    cable.swallow()  # the relay's connection stays silent
+    cable.mend()
+    etcd.put(name, b"new")
+    with connect(cable, cache_dir=tmp_path) as direct:
+        direct.watch_prefix(name).wait_ready()
+        cable.upstream = ("127.0.0.1", reserve_port(keep))
+    watcher, heard = share(cable, cache_dir=tmp_path).watch_prefix(name), []
+    store, adopt = watcher._watch.get().store, watcher._watch.get().store.adopt
+
+    def after_the_cache(*arguments, **options):
+        watcher._watch.get()._cache.restore_soon()
+        eventually(lambda: store.snapshot)
+        return adopt(*arguments, **options)
+
+    store.adopt = after_the_cache
+    watcher.subscribe(lambda change: heard.append(change.snapshot[name]))
+    eventually(lambda: heard)
+    throughout(1, lambda: heard == [b"new"])
+
+
+def test_a_deploy_may_remove_or_replace_the_working_directory(
+    consul, share, host, tmp_path, monkeypatch
+):
+    def deploy(token):
+        shutil.rmtree(release, ignore_errors=True)
+        release.mkdir()
+        (release / "token").write_text(token)
+        monkeypatch.chdir(release)
+
+    release = tmp_path / "release"
+    deploy("first")
+    homeless = share(consul)
+    goes(share(consul, token_file="token").watch_prefix("k"), "shared")
+    deploy("second")
+    goes(share(consul, token_file="token", ttl=TTL + 1).watch_prefix("k"), "shared")
+    shutil.rmtree(release)
+    goes(homeless.watch_prefix("k"), "shared")
+
+
+def test_a_child_that_is_forked_during_a_start_does_not_keep_the_lock(etcd, keep, host, share):
+    worker = Worker(
+        keep, etcd.url, host.folder, "k", before="import os, time", start_new_session=True
+    )
+    worker.ask("(launcher := client._runtime.get()._relay._launcher)")
+    assert worker.ask("(lock := launcher.lock(launcher.address.socket())).__enter__()") == "True"
+    child = int(worker.ask("os.fork() or (os.close(1), time.sleep(30), os._exit(0))"))
+    try:
+        worker.process.kill()
+        goes(share(etcd).watch_prefix("k"), "shared", within=10)
+    finally:
+        os.kill(child, signal.SIGKILL)

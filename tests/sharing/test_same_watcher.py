@@ -196,3 +196,16 @@ def test_a_status_from_before_sharing_unpickles(discovery_registry):
     del state["shared"]
     (old := object.__new__(discovery.Status)).__setstate__(state)
     assert old == status == pickle.loads(pickle.dumps(status))
+
+
+def test_on_consul_a_slow_listener_skips_states_as_it_would_without_a_relay(
+    consul, share, name, gate
+):
+    recorder = Recorder(watcher := share(consul).watch_prefix(name))
+    watcher.subscribe(lambda change: change.added and gate.wait())
+    other = share(consul).watch_prefix(name)
+    for n in range(10):
+        consul.transact({f"{name}/{n}": b"", f"{name}/{n - 1}": None})
+        reaches(other, {f"{name}/{n}": b""})
+    gate.set()
+    recorder.heard([({f"{name}/0": b""}, {}, {}), ({f"{name}/9": b""}, {}, {f"{name}/0": b""})])

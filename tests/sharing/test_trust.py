@@ -1,12 +1,14 @@
 """Who may talk to whom, and what either end does with nonsense."""
 
 import contextlib
+import hashlib
 import os
 import pickle
 import random
 import socket
 import stat
 import threading
+from pathlib import Path
 
 import hypothesis
 import pytest
@@ -105,9 +107,30 @@ def test_what_decides_what_is_seen_decides_the_relay(host, monkeypatch, tmp_path
     assert len(set(names)) == len(names)
 
 
+def test_another_token_under_the_same_path_is_not_served(
+    consul, share, tmp_path, monkeypatch, caplog
+):
+    """As in two containers with one volume for the relay."""
+    (token := tmp_path / "token").write_text("first")
+    goes(share(consul, token_file=token).watch_prefix("k"), "shared")
+    token.write_text("rotated")
+    goes(share(consul, token_file=token).watch_prefix("k"), "shared")
+    monkeypatch.setattr(
+        Path, "read_bytes", lambda p, read=Path.read_bytes: b"x" if p == token else read(p)
+    )
+    goes(share(consul, token_file=token).watch_prefix("k"), "direct")
+    assert "other credentials" in caplog.text
+
+
+def test_loopback_in_another_network_namespace_is_another_registry(host, monkeypatch):
+    urls = ["consul://127.0.0.1", "consul://localhost", "etcd://[::1]", "etcd://10.0.0.1"]
+    here = [socket_of(url, host.folder) for url in urls]
+    monkeypatch.setattr(address, "_network_namespace", lambda: 1)
+    assert [socket_of(url, host.folder) in here for url in urls] == [False, False, False, True]
+
+
 def test_garbage_ends_only_its_own_connection(real, share, host, name):
     recorder = Recorder(watcher := share(real).watch_prefix(name))
-    terms = Terms(-1.0, 1.0, 1, 1, 1, 1)
     with dial(host) as silent:
         for garbage in [
             b"GET / HTTP/1.1\r\n\r\n",
@@ -118,11 +141,14 @@ def test_garbage_ends_only_its_own_connection(real, share, host, name):
             sized(random.Random(0).randbytes(1000)),
             frame(AskTime(0)),
             frame(Subscribe(1, Subject("prefix", b"k"), 0)),
-            frame(Hello(1, terms, Identity(None, []))),
         ]:
             with dial(host) as sock, contextlib.suppress(ConnectionError):
                 sock.sendall(garbage)
                 assert sock.recv(1) == b"", garbage[:20]
+        with dial(host) as sock:
+            terms = Terms(-1.0, 1.0, 1, 1, 1, 1)
+            sock.sendall(frame(Hello(1, terms, Identity(None, []), hashlib.sha256().digest())))
+            assert b"ttl must be" in sock.recv(1000) and sock.recv(1) == b""
         assert silent.recv(1) == b""
     real.put(name, b"1")
     recorder.heard([({name: b"1"}, {}, {})])

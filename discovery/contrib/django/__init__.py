@@ -18,6 +18,6 @@ def get_client() -> Client:
 
 
 def health(request: HttpRequest) -> JsonResponse:
-    """A view: 503 while a watch has nothing to serve or is over HEALTH_MAX_AGE, else 200."""
+    """A view: 503 while one of SERVICES is unknown, or older than HEALTH_MAX_AGE. Else 200."""
     report, status = get_web_app().health()
     return JsonResponse(report, status=status, headers={"Cache-Control": "no-store"})

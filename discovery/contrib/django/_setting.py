@@ -12,6 +12,7 @@ from .._webapp import WebApp
 _DEFAULTS: dict[str, object] = {"URL": None, "OPTIONS": {}, "SERVICES": (), "HEALTH_MAX_AGE": None}
 # A dict of at most one entry. `setdefault` settles a race without a lock, which a fork could catch.
 _made: dict[None, WebApp] = {}
+_outdated: set[None] = set()  # not empty while the web app has yet to take a changed setting
 
 
 class BadSetting(ImproperlyConfigured, ConfigError):
@@ -21,24 +22,33 @@ class BadSetting(ImproperlyConfigured, ConfigError):
 
 
 def get_web_app() -> WebApp:
-    return _made.get(None) or _made.setdefault(None, _make())
-
-
-def forget_web_app(setting: str, **signal: object) -> None:
-    if setting == "DISCOVERY" and (web_app := _made.pop(None, None)):
-        web_app.client.close()
-
-
-def _make() -> WebApp:
-    given = getattr(settings, "DISCOVERY", {})
-    if not isinstance(given, Mapping):
-        raise BadSetting('DISCOVERY must be a dict, such as {"URL": "etcd://127.0.0.1:2379"}')
-    for key in given.keys() - _DEFAULTS.keys():
-        raise BadSetting(
-            f"DISCOVERY has no key {key!r}. It takes {', '.join(_DEFAULTS)};"
-            " the client's options, such as ttl, go into OPTIONS."
-        )
     try:
-        return WebApp(*{**_DEFAULTS, **given}.values())
+        web_app = _made.get(None) or _made.setdefault(None, WebApp(*_read()))
+        if _outdated:
+            web_app.configure(*_read())
+            _outdated.clear()
     except ConfigError as error:
         raise BadSetting(f"DISCOVERY: {error}") from error
+    return web_app
+
+
+def follow_setting(setting: str, **signal: object) -> None:
+    """The client stays the same object, since modules may have kept it."""
+    if setting == "DISCOVERY" and (web_app := _made.get(None)):
+        _outdated.add(None)
+        try:
+            get_web_app()
+        except BadSetting:  # the next use reports it
+            web_app.configure("memory://unconfigured", {}, (), None)
+
+
+def _read() -> list[object]:
+    given = getattr(settings, "DISCOVERY", {})
+    if not isinstance(given, Mapping):
+        raise ConfigError('it must be a dict, such as {"URL": "etcd://127.0.0.1:2379"}')
+    for key in given.keys() - _DEFAULTS.keys():
+        raise ConfigError(
+            f"it has no key {key!r}. It takes {', '.join(_DEFAULTS)};"
+            " the client's options, such as ttl, go into OPTIONS."
+        )
+    return list({**_DEFAULTS, **given}.values())

@@ -6,7 +6,7 @@ from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import setting_changed
 
-from ._setting import BadSetting, forget_web_app, get_web_app
+from ._setting import BadSetting, follow_setting, get_web_app
 
 
 class DiscoveryConfig(AppConfig):
@@ -16,7 +16,7 @@ class DiscoveryConfig(AppConfig):
     def ready(self) -> None:
         checks.register(_check_setting, "discovery")
         checks.register(_check_deployment, "discovery", deploy=True)
-        setting_changed.connect(forget_web_app)
+        setting_changed.connect(follow_setting)
         with contextlib.suppress(BadSetting):  # the check reports it, and so does the first use
             get_web_app()  # so that a gunicorn worker finds the watches when it boots
 

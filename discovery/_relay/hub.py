@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._connection import Heartbeat, IdentityGuard
+from .._sharing import Hello, Identity, Problem, Reports, Subject, Terms, frame
 from .._threads import CallbackPool, now
 from .._watch import WatchManager
 from .feed import Feed
 from .peer import Peer
-from .protocol import Hello, Identity, Problem, Reports, Subject, Terms, frame
 
 LINGER = 5.0  # how long a feed, a hub or the relay waits for a worker that is being replaced
 GATHER = 0.02  # proofs come in batches, which then make one message

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import selectors
 import socket
 from collections.abc import Callable
@@ -10,16 +11,10 @@ from typing import Any
 
 import msgspec
 
-from .._model import DiscoveryError, Unavailable
-from .._threads import CallbackPool, Process, Scheduler, now
-from ..backend import Backend
-from .address import check_peer
-from .feed import Feed
-from .hub import LINGER, Hub, Upstream
-from .listener import Listener
-from .peer import Peer
-from .protocol import (
+from .._model import DiscoveryError, Refused, Unavailable
+from .._sharing import (
     AskTime,
+    Declined,
     Description,
     Hello,
     Inspect,
@@ -28,9 +23,17 @@ from .protocol import (
     Subscribe,
     Time,
     Welcome,
+    access_digest,
+    check_peer,
     frame,
     to_bytes,
 )
+from .._threads import CallbackPool, Process, Scheduler, now
+from ..backend import Backend
+from .feed import Feed
+from .hub import LINGER, Hub, Upstream
+from .peer import Peer
+from .server_socket import ServerSocket
 
 log = logging.getLogger("discovery")
 
@@ -47,14 +50,17 @@ class Server:
         log_file: str | None,
     ) -> None:
         """`connect` gets a worker's terms as options. A relay without a log file never leaves."""
+        self._backend = backend
         self._connect = connect
+        self._folder = os.getcwd() if log_file else None
         self._log_file = to_bytes(log_file) if log_file else None
         self._registry = f"{backend.settings.url.backend}://{','.join(map(str, backend.endpoints))}"
-        self._listener = Listener(path, foreground=not log_file)
+        self._socket = ServerSocket(path, foreground=not log_file)
         self._scheduler = Scheduler()
         self._pool = CallbackPool(self._scheduler)
         self._hubs: dict[int, Hub] = {}
         self._peers: dict[Peer, Hub | Feed | None] = {}
+        self._served = 0
         self._backlogged: set[Peer] = set()
         self._used_at = self._tidy_at = now()
         self._trouble: str | None = None
@@ -62,11 +68,11 @@ class Server:
         self._bell, self._ringer = socket.socketpair()
         self._ringer.setblocking(False)
         self._selector.register(self._bell, selectors.EVENT_READ)
-        self._selector.register(self._listener.socket, selectors.EVENT_READ)
+        self._selector.register(self._socket.socket, selectors.EVENT_READ)
 
     def run(self) -> None:
         """Serve until nobody needs it. Raise `Unavailable` if its socket is taken away."""
-        log.info("relaying %s at %s", self._registry, self._listener.path)
+        log.info("relaying %s at %s", self._registry, self._socket.path)
         try:
             while not self._log_file or now() - self._used_at < LINGER:
                 self._turn()
@@ -79,7 +85,7 @@ class Server:
         for key, events in self._selector.select(max(0.0, due - now())):
             if key.fileobj is self._bell:
                 self._bell.recv(4096)
-            elif key.fileobj is self._listener.socket:
+            elif key.fileobj is self._socket.socket:
                 self._accept()
             elif key.data in self._peers:
                 self._serve(key.data, events)
@@ -105,19 +111,17 @@ class Server:
 
     def _accept(self) -> None:
         try:
-            sock, _ = self._listener.socket.accept()
+            if len(self._peers) >= self._socket.max_peers:
+                raise OSError("there are too many")
+            sock, _ = self._socket.socket.accept()
         except BlockingIOError:
             return
         except OSError as error:
             self._complain(f"cannot accept a connection: {error}")
-            self._selector.unregister(self._listener.socket)  # until `_tidy`, so as not to spin
+            self._selector.unregister(self._socket.socket)  # until `_tidy`, so as not to spin
             return
         try:
             check_peer(sock)
-            if len(self._peers) >= self._listener.max_peers:
-                raise OSError(
-                    f"there are {len(self._peers)} already: raise the limit on open files"
-                )
         except OSError as error:
             self._complain(f"refusing a connection: {error}")
             sock.close()
@@ -136,16 +140,23 @@ class Server:
         except ConnectionError:
             self._drop(peer)
         except Exception as error:
-            expected = isinstance(error, OSError | DiscoveryError)
-            self._complain(f"ending a connection: {error if expected else repr(error)}")
+            reason = str(error) if isinstance(error, OSError | DiscoveryError) else repr(error)
+            if isinstance(error, DiscoveryError) and peer.is_idle:
+                peer.send([frame(Declined(ascii(reason)[1:-1]))])
+            self._complain(f"ending a connection: {reason}")
             self._drop(peer)
 
     def _handle(self, peer: Peer, request: Request) -> None:
         match request, self._peers[peer]:
+            case Hello() | Subscribe(), None if self._served >= self._socket.max_served:
+                raise Refused("the relay is full: raise its limit on open files")
             case Hello() as hello, None:
+                if hello.access != self._access():
+                    raise Refused("the relay reads other credentials from the same files")
                 hub = self._hub_for(hello)
                 hub.join(peer, hello)
                 self._peers[peer], self._used_at = hub, now()
+                self._served += 1
                 peer.send([frame(Welcome(now(), hub.token, Process().pid, self._log_file))])
             case AskTime(asked=asked), Hub():
                 if peer.is_idle:
@@ -156,6 +167,7 @@ class Server:
                 feed = self._hubs[token].feed(subject)
                 feed.add(peer, max_age)
                 self._peers[peer] = feed
+                self._served += 1
             case Inspect(), None if peer.is_idle:
                 peer.send([frame(self._describe())])
             case _:
@@ -164,6 +176,7 @@ class Server:
     def _drop(self, peer: Peer) -> None:
         if user := self._peers.pop(peer):
             user.remove(peer)
+            self._served -= 1
         self._selector.unregister(peer.socket)
         peer.close()
 
@@ -177,6 +190,13 @@ class Server:
             self._hubs[hub.token] = hub
         return hub
 
+    def _access(self) -> bytes:
+        """A deploy may have replaced the directory in which the relative paths begin."""
+        if self._folder:
+            with contextlib.suppress(OSError):
+                os.chdir(self._folder)
+        return access_digest(self._backend)
+
     def _describe(self) -> Description:
         hubs = self._hubs.values()
         feeds = [feed.describe() for hub in hubs for feed in hub.feeds.values()]
@@ -186,10 +206,10 @@ class Server:
 
     def _tidy(self) -> None:
         self._tidy_at = now() + TIDY_EVERY
-        if not self._listener.has_the_name:
-            raise Unavailable(f"the relay's socket {self._listener.path} was removed or replaced")
-        if self._listener.socket not in self._selector.get_map():
-            self._selector.register(self._listener.socket, selectors.EVENT_READ)
+        if not self._socket.has_the_name:
+            raise Unavailable(f"the relay's socket {self._socket.path} was removed or replaced")
+        if self._socket.socket not in self._selector.get_map():
+            self._selector.register(self._socket.socket, selectors.EVENT_READ)
         for peer, user in list(self._peers.items()):
             if user is None and now() - peer.opened_at > MAX_SILENCE:
                 self._drop(peer)
@@ -206,7 +226,7 @@ class Server:
 
     def _close(self) -> None:
         """The workers are let go first, so that they find the next relay without delay."""
-        self._listener.close()
+        self._socket.close()
         for peer in list(self._peers):
             self._drop(peer)
         for hub in self._hubs.values():

@@ -7,20 +7,21 @@ import socket
 from pathlib import Path
 
 from .._model import Refused
-from .channel import Channel
-from .protocol import Description, Inspect
+from .._sharing import Channel, Description, Inspect
 
 MAX_DESCRIPTORS = 2**16
 PROBE_TIMEOUT = 1.0
 
 
-class Listener:
+class ServerSocket:
     """The last relay to claim a name has it. The one before finds that out, and leaves."""
 
     def __init__(self, path: Path, *, foreground: bool) -> None:
         """Raise `Refused` if another relay serves, unless this one outranks it."""
         self.path = path
-        self.max_peers = _raise_descriptor_limit() * 3 // 4  # the rest is for the registry
+        descriptors = _raise_descriptor_limit()
+        self.max_peers = descriptors * 3 // 4  # the rest is for the registry
+        self.max_served = descriptors * 5 // 8  # the others are told that it is full
         if (other := _probe(path)) and not (foreground and other.log):
             raise Refused(f"process {other.pid} is already the relay at {path}")
         self.socket = socket.socket(socket.AF_UNIX)

@@ -5,9 +5,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
+from .._sharing import MAX_REQUEST, NO_SIGPIPE, REQUESTS, FrameReader, Request
 from .._threads import now
-from .address import NO_SIGPIPE
-from .protocol import MAX_REQUEST, REQUESTS, FrameReader, Request
 
 
 class Peer:

@@ -18,11 +18,19 @@ from .._model import (
     parse_share,
     state_of,
 )
+from .._sharing import (
+    Channel,
+    Description,
+    FeedDescription,
+    Inspect,
+    RelayAddress,
+    check_private,
+    directory,
+    explain_failure,
+    to_text,
+)
 from .._threads import now
 from ..backend import Backend
-from .address import RelayAddress, check_private, directory
-from .channel import Channel, explain_failure
-from .protocol import Description, FeedDescription, Inspect, to_text
 
 TIMEOUT = 1.0
 

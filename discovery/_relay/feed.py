@@ -9,11 +9,19 @@ from typing import Any, NamedTuple
 import attrs
 
 from .._model import AccessDenied, Change, DiscoveryError, Malformed, Refused, Service, Snapshot
+from .._sharing import (
+    FRAME_BYTES,
+    Commit,
+    FeedDescription,
+    Problem,
+    Report,
+    Subject,
+    encode_rows,
+    frame,
+)
 from .._threads import CallbackPool, now
 from .._watch import Observer, WatchManager
 from .peer import Peer
-from .protocol import Commit, FeedDescription, Problem, Report, Subject, frame
-from .rows import FRAME_BYTES, encode_rows
 
 MAX_HISTORY = 2**18  # bytes of recent changes, for workers that are a little behind
 
@@ -112,7 +120,7 @@ class Feed(Observer):
 
     # From the watch
 
-    def committed(self, change: Change[Any] | None) -> None:
+    def committed(self, change: Change[Any] | None, complete: bool) -> None:
         before, malformed = self._malformed, self._store.malformed
         if change is None and malformed == before:
             return
@@ -125,7 +133,7 @@ class Feed(Observer):
                 edits |= {key: bad for key, bad in malformed.items() if before.get(key) != bad}
                 frames = encode_rows(self._service, edits.items())
         finally:  # without frames, the workers get the whole state
-            self._publish(frames)
+            self._publish(frames, mergeable=complete)
 
     def refreshed(self) -> None:
         recovered = self._problem is not None and self._store.error is None
@@ -142,7 +150,7 @@ class Feed(Observer):
 
     # To the workers
 
-    def _publish(self, frames: list[bytes] | None) -> None:
+    def _publish(self, frames: list[bytes] | None, *, mergeable: bool) -> None:
         snapshot = self._store.snapshot
         assert snapshot is not None
         with self._lock:
@@ -150,7 +158,7 @@ class Feed(Observer):
             self._snapshot, self._malformed = snapshot, dict(self._store.malformed)
             self._whole = None
             if frames is not None:
-                frames.append(frame(Commit(False, snapshot.revision, self.report())))
+                frames.append(frame(Commit(False, mergeable, snapshot.revision, self.report())))
                 size = sum(map(len, frames))
                 frames = [b"".join(frames)] if size < FRAME_BYTES else frames  # one system call
                 self._history[base] = _Step(self._version, frames, size)
@@ -194,7 +202,7 @@ class Feed(Observer):
             self._pool.submit(self._encode_whole)
             return False
         subscriber.version, subscriber.proven_since = report.version, -math.inf
-        peer.send([*whole.frames, frame(Commit(True, whole.revision, report))])
+        peer.send([*whole.frames, frame(Commit(True, True, whole.revision, report))])
         return True
 
     def _encode_whole(self) -> None:

@@ -1,0 +1,159 @@
+"""`discovery drain` and `discovery undrain`."""
+
+import contextlib
+import getpass
+import os
+import re
+import socket
+import time
+
+import click
+
+from discovery import Client, ConfigError, NotReady, Refused, Unavailable
+from discovery.backend import AgentConnection, Capability, Connection, Drain, Key, Listing
+
+from .options import Seconds, json_option, url_option
+from .output import Output
+from .registry import about_an_empty_service, ask, nearest
+
+MAX_REASON = 500
+POLL = 0.1
+
+timeout_option = click.option(
+    "--timeout",
+    type=Seconds(),
+    default=30,
+    show_default=True,
+    help="How long to wait for the instance's process to confirm.",
+)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("id")
+@click.option("--reason", default="", help="Shown by `discovery list --all`.")
+@url_option
+@json_option
+@timeout_option
+def drain(name: str, id: str, reason: str, url: str | None, as_json: bool, timeout: float) -> None:
+    """Take an instance out of rotation, until `undrain` or the end of its registration."""
+    if len(reason) > MAX_REASON or re.search("[\ud800-\udfff]", reason):
+        raise ConfigError(f"--reason must be valid text of at most {MAX_REASON} characters")
+    _order(url, (name.strip(), id), Drain(_who(), reason.strip()), Output(as_json), timeout)
+
+
+@click.command()
+@click.argument("name")
+@click.argument("id")
+@url_option
+@json_option
+@timeout_option
+def undrain(name: str, id: str, url: str | None, as_json: bool, timeout: float) -> None:
+    """Put an instance that was drained from outside back into rotation."""
+    _order(url, (name.strip(), id), None, Output(as_json), timeout)
+
+
+def _who() -> str:
+    try:
+        user = os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        user = str(os.getuid())
+    return re.sub(r"[^\w.@-]", "_", f"{user}@{socket.gethostname()}")
+
+
+def _order(url: str | None, key: Key, order: Drain | None, output: Output, timeout: float) -> None:
+    with Client(url, share=False) as client, contextlib.ExitStack() as stack:
+        client.backend.require(Capability.REGISTRATION)
+        client.watch_service(key[0])  # this checks the name, and starts nothing
+        connection, before = _find(client, key, stack)
+        after = _apply(connection, key, before, order, timeout)
+    assert before.record and after.record
+    drain, own = after.record.drain, after.record.instance.draining
+    changed = bool(before.record.drain) != bool(drain)
+    if drain:
+        text = f"is {drain}" if changed else f"was already {drain}"
+    else:
+        text = "is no longer drained" if changed else "was not drained"
+        text += ", but its own process keeps it draining" * own
+    fields = {"service": key[0], "id": key[1], "changed": changed, "draining": bool(drain) or own}
+    details = {"by": drain and drain.by, "reason": drain and drain.reason}
+    output.line(f"{_describe(key)} {text}", {**fields, **details})
+
+
+def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connection, Listing]:
+    """Any of etcd's members will do, but of Consul's agents only the one that has the record."""
+    found: list[tuple[Connection, Listing]] = []
+    for endpoint in client.backend.endpoints:
+        connection = stack.enter_context(contextlib.closing(client.backend.connect(endpoint)))
+        with contextlib.suppress(Unavailable):  # if all are, the question below says so
+            listing = connection.listings([key]).get(key)
+            found += [(connection, listing)] if listing and listing.record else []
+            if not isinstance(connection, AgentConnection):
+                break
+    if not found:
+        raise Refused(_why_not(client, key))
+    return max(
+        found, key=lambda each: (each[1].alive, each[1].record and each[1].record.incarnation)
+    )
+
+
+def _why_not(client: Client, key: Key) -> str:
+    records = ask(client.backend, lambda connection: list(connection.inspect(key[0])))
+    for found in records:
+        if found.key == key[1] and found.agent:
+            return (
+                f"{_describe(key)} belongs to the Consul agent on {found.agent}. Run this there, or"
+                " name that agent in --url."
+            )
+        if key[1] in (found.key, found.instance and found.instance.id):
+            return (
+                f"{_describe(key)} was registered by other software, which could undo a drain. Use"
+                " that software, or on Consul `consul maint`."
+            )
+    if not records:
+        return f"the service {key[0]!r} has no record.{about_an_empty_service(client, key[0])}"
+    addressed = [each.key for each in records if each.instance and each.instance.address == key[1]]
+    hint = f" That address has the id {addressed[0]!r}." if addressed else ""
+    ids = (each.instance.id for each in records if each.instance)
+    return f"there is no {_describe(key)}.{hint or nearest(key[1], ids)}"
+
+
+def _apply(
+    connection: Connection, key: Key, listing: Listing | None, order: Drain | None, timeout: float
+) -> Listing:
+    """Its process must know, or it would write the record again as it was after a new session."""
+    deadline, record = time.monotonic() + timeout, listing.record if listing else None
+    registration = record and (record.incarnation, record.owner)
+    while (
+        listing
+        and (record := listing.record)
+        and (record.incarnation, record.owner) == registration
+    ):
+        if record.acknowledged is None and (order or not record.drain):
+            raise Refused(
+                f"{_describe(key)} belongs to a process with release 0.1.0 of this library, which"
+                " would undo a drain. Upgrade it, or stop it."
+            )
+        done = bool(record.drain) == bool(order)
+        if done and record.acknowledged is not False and (not order or _is_seen(connection, key)):
+            return listing
+        if not done:
+            connection.set_drain(listing, order)
+        if time.monotonic() > deadline:
+            raise NotReady(
+                f"the process of {_describe(key)} has not confirmed within {timeout:g} s. It may be"
+                " frozen or dead, and could undo this. See `discovery list --all`."
+            )
+        time.sleep(POLL)
+        listing = connection.listings([key]).get(key)
+    raise NotReady(f"{_describe(key)} was withdrawn or replaced before its process had confirmed")
+
+
+def _is_seen(connection: Connection, key: Key) -> bool:
+    """A Consul agent takes a drain even when it has no server to pass it on to."""
+    records = connection.inspect(key[0])
+    return not any(each.key == key[1] and each.condition == "serving" for each in records)
+
+
+def _describe(key: Key) -> str:
+    return f"instance {key[1]!r} of {key[0]!r}"

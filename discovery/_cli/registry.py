@@ -1,0 +1,41 @@
+"""Putting one question to the registry, for the commands that watch nothing."""
+
+import contextlib
+import difflib
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from discovery import Client, DiscoveryError, Unavailable
+from discovery.backend import Backend, Connection
+
+T = TypeVar("T")
+
+
+def ask(backend: Backend, question: Callable[[Connection], T]) -> T:
+    """Try each endpoint once."""
+    *others, last = backend.endpoints
+    for endpoint in others:
+        with (
+            contextlib.suppress(Unavailable),
+            contextlib.closing(backend.connect(endpoint)) as each,
+        ):
+            return question(each)
+    with contextlib.closing(backend.connect(last)) as connection:
+        return question(connection)
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence to add, or nothing."""
+    by_lower = {each.lower(): each for each in known if each != word}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=3)
+    return f" Did you mean {' or '.join(repr(by_lower[each]) for each in close)}?" if close else ""
+
+
+def about_an_empty_service(client: Client, name: str) -> str:
+    try:
+        names = client.services()
+    except DiscoveryError:  # a right to one service is no right to list them
+        return ""
+    if name.strip() in names:
+        return " It has records that watchers leave out: see `discovery list --all`."
+    return nearest(name.strip(), names)

@@ -1,0 +1,57 @@
+"""`discovery services`, and `discovery list --all`."""
+
+import collections
+import logging
+
+import attrs
+import click
+
+from discovery import Client
+from discovery.backend import Connection, Service
+
+from .options import json_option, log_to_stderr, url_option
+from .output import Output, describe
+from .registry import about_an_empty_service, ask
+
+_COLOURS = {"serving": None, "draining": "yellow", "failing": "red", "unreadable": "red"}
+
+
+@click.command()
+@url_option
+@json_option
+def services(url: str | None, as_json: bool) -> None:
+    """Print each service, with how many instances serve, drain, fail and cannot be read."""
+    log_to_stderr(logging.WARNING)  # such as that ACLs hide some
+    output, counts = Output(as_json), ask(Client(url, share=False).backend, _count)
+    width = max(map(len, ["SERVICE", *counts]))
+    if not counts:
+        output.note("(empty)")
+    elif not as_json:
+        output.line("  ".join(["SERVICE".ljust(width), *map(str.upper, _COLOURS)]), {})
+    for name, count in sorted(counts.items()):
+        numbers = {condition: count[condition] for condition in _COLOURS}
+        cells = (str(number).rjust(len(condition)) for condition, number in numbers.items())
+        text = "  ".join([name.ljust(width), *cells])
+        output.line(text, {"service": name, **numbers}, None if count["serving"] else "red")
+
+
+def _count(connection: Connection) -> dict[str, collections.Counter[str]]:
+    counts: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+    for found in connection.inspect(None):
+        counts[found.service][found.condition] += 1
+    return counts
+
+
+def show_all(client: Client, name: str, output: Output) -> None:
+    client.watch_service(name)  # this checks the name, and starts nothing
+    target = Service(name.strip())
+    records = ask(client.backend, lambda connection: list(connection.inspect(target.name)))
+    for _, key, instance, condition, reason, _ in sorted(records, key=lambda found: found.key):
+        text = describe(key, attrs.evolve(instance, draining=False)) if instance else key
+        value = attrs.asdict(instance) if instance else None
+        fields = {"key": key, "value": value, "condition": condition, "reason": reason or None}
+        output.line(
+            f"{condition:10}  {text}" + f"  ({reason})" * bool(reason), fields, _COLOURS[condition]
+        )
+    if not records:
+        output.note("(empty)" + about_an_empty_service(client, name))

@@ -1,0 +1,82 @@
+"""Choosing the address by which others reach this host, given its interfaces and routes."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+from .errors import ConfigError
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+Route = Callable[[Address], Address | None]
+"""Gives the local address from which a destination would be reached."""
+
+# No host has these, so only a default route leads to them.
+_ELSEWHERE = [ipaddress.ip_address("2001:db8:ffff::1"), ipaddress.ip_address("203.0.113.255")]
+_is_dns_name = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]*\.?").fullmatch
+_REMEDY = "Give the instance a host, or set advertise= to an address, an interface or a network."
+
+
+def as_address(text: str) -> Address | None:
+    try:
+        return ipaddress.ip_address(text.strip("[]"))
+    except ValueError:
+        return None
+
+
+def is_wildcard(host: str) -> bool:
+    return (address := as_address(host)) is not None and address.is_unspecified
+
+
+def choose_address(
+    wildcard: str,
+    advertise: str | None,
+    registries: Sequence[str],
+    interfaces: Mapping[str, Sequence[Address]],
+    route: Route,
+) -> str:
+    """What `wildcard` stands for. `0.0.0.0` can only be IPv4, and `::` prefers IPv6."""
+    if advertise and advertise not in interfaces and "/" not in advertise:
+        return _given(advertise, interfaces)
+    versions = (6, 4) if ":" in wildcard else (4,)
+    pool = [each for each in _pool(advertise, interfaces) if each.version in versions]
+    pool = [each for each in dict.fromkeys(pool) if not (each.version == 6 and each.is_link_local)]
+    # The way to a registry on another host is the best evidence of the fleet's network.
+    for destination in filter(None, [*map(as_address, registries), *_ELSEWHERE]):
+        if not destination.is_loopback and (source := route(destination)) in pool:
+            return str(source)
+    pool = [each for each in pool if each.version == max(other.version for other in pool)]
+    if len(pool) == 1 or (pool and advertise in interfaces):
+        return str(pool[0])
+    where = f"advertise={advertise}" if advertise else "this host"
+    if pool:
+        found = ", ".join(map(str, pool))
+        raise ConfigError(
+            f"{where} has several addresses ({found}), and no route prefers one. {_REMEDY}"
+        )
+    kind = "address" if len(versions) > 1 else "IPv4 address"
+    raise ConfigError(f"{where} has no {kind} for {wildcard} to stand for. {_REMEDY}")
+
+
+def _given(advertise: str, interfaces: Mapping[str, object]) -> str:
+    """It need not be local: a port may be forwarded to this host."""
+    if (address := as_address(advertise)) and not address.is_unspecified:
+        return str(address)
+    if _is_dns_name(advertise) or advertise == "localhost":
+        return advertise
+    raise ConfigError(
+        f"advertise={advertise} is no address that others can dial, no network such as 10.0.0.0/8,"
+        f" and none of this host's interfaces: {', '.join(sorted(interfaces))}"
+    )
+
+
+def _pool(advertise: str | None, interfaces: Mapping[str, Sequence[Address]]) -> Sequence[Address]:
+    every = [address for addresses in interfaces.values() for address in addresses]
+    if not advertise:
+        return [each for each in every if not (each.is_loopback or each.is_link_local)]
+    if advertise in interfaces:
+        return interfaces[advertise]
+    try:
+        network = ipaddress.ip_network(advertise, strict=False)
+    except ValueError:
+        raise ConfigError(f"advertise={advertise} is no network, such as 10.0.0.0/8") from None
+    return [each for each in every if each in network]

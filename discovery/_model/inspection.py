@@ -1,0 +1,30 @@
+"""What an operator is told about a record, including one that watchers leave out."""
+
+from typing import Literal, NamedTuple
+
+from .instance import Instance
+from .records import Drain, Malformed
+from .target import Entry
+
+Condition = Literal["serving", "draining", "failing", "unreadable"]
+
+
+class Inspection(NamedTuple):
+    service: str
+    key: str
+    instance: Instance | None
+    """None if it is unreadable."""
+    condition: Condition
+    reason: str = ""
+    agent: str | None = None
+    """The node that holds it, for a record of this library in a registry with agents."""
+
+    @classmethod
+    def of(cls, service: str, entry: Entry, drain: Drain | None = None) -> "Inspection":
+        """For an entry as watchers get it."""
+        key, value, _ = entry
+        if isinstance(value, Malformed):
+            return cls(service, key, None, "unreadable", value.reason)
+        if value.draining:
+            return cls(service, key, value, "draining", str(drain or "its own record says so"))
+        return cls(service, key, value, "serving")
