@@ -9,7 +9,7 @@ import click
 from discovery import DiscoveryError
 from discovery._model.url import parse_url
 
-from . import bulk, faults, load, memory, recovery, routing, sharing, speed, stalls, stress
+from . import bulk, calls, faults, load, memory, recovery, routing, sharing, speed, stalls, stress
 from .bench import FULL, QUICK, Bench
 from .plots import plot
 from .registries import KINDS
@@ -24,6 +24,7 @@ SECTIONS = {
     "stalls": stalls.run,
     "memory": memory.run,
     "routing": routing.run,
+    "calls": calls.run,
     "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,

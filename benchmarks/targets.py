@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import sharing
+from . import calls, sharing
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -101,6 +101,17 @@ TARGETS = [
         for each in SET_UPS
         for kind in each.kinds
     ),
+    *(
+        _beside(
+            calls.PLAIN,
+            f"{library}: CPU per request, {n} instances",
+            1.1,
+            _ours(calls.HTTP, library, n),
+        )
+        for library in ("requests", "httpx")
+        for n in calls.SIZES
+    ),
+    _beside(calls.PLAIN, "a unary gRPC call", 1.15, _ours(calls.GRPC, "grpc", 3)),
     *(
         _shared(what, limit, measure, kind, ours, theirs)
         for what, limit, measure, kinds, ours, theirs in [

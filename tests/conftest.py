@@ -39,17 +39,22 @@ def pytest_addoption(parser):
     )
 
 
+def python_threads():
+    """Without the stand-ins for gRPC's own threads, which Python never forgets."""
+    return {each for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
+
+
 def open_sockets():
     return {(c.fd, c.laddr, c.raddr) for c in psutil.Process().net_connections("inet")}
 
 
 @pytest.fixture(autouse=True)
 def nothing_leaks():
-    threads, sockets = set(threading.enumerate()), open_sockets()
+    threads, sockets = python_threads(), open_sockets()
     yield
     with contextlib.suppress(AssertionError):
-        eventually(lambda: set(threading.enumerate()) <= threads and open_sockets() <= sockets, 3)
-    assert set(threading.enumerate()) - threads == set()
+        eventually(lambda: python_threads() <= threads and open_sockets() <= sockets, 3)
+    assert python_threads() - threads == set()
     assert open_sockets() - sockets == set()
 
 

@@ -13,10 +13,13 @@ import msgspec
 from discovery import Instance
 from discovery.backend import ConfigError, Entry, Key, Malformed, Record, decoded_instance
 
+from . import extras
+
 FORMAT_VERSION = "1"
 META_PREFIX = "discovery_"
 OWN_META_PAIRS = 4  # and one more with named ports
 MAINTENANCE = ("_service_maintenance", "_node_maintenance")
+_NULL = msgspec.Raw(b"null")
 
 
 class Weights(msgspec.Struct, rename="pascal", gc=False):
@@ -25,6 +28,7 @@ class Weights(msgspec.Struct, rename="pascal", gc=False):
 
 
 class Port(msgspec.Struct, rename="pascal", gc=False):
+    name: str = ""
     port: int = 0
     default: bool = False
 
@@ -40,6 +44,10 @@ class AgentService(msgspec.Struct, rename="pascal", gc=False):
     meta: dict[str, str] | None = None
     weights: Weights | None = None
     modify_index: int = 0
+    kind: str = ""
+    # Only other software's services need these two, so they are decoded late.
+    proxy: msgspec.Raw = _NULL
+    tagged_addresses: msgspec.Raw = _NULL
 
 
 class Check(msgspec.Struct, rename="pascal", gc=False):
@@ -183,11 +191,26 @@ def to_entry(node: Node, service: AgentService, checks: Iterable[Check]) -> Heal
     if found := _own_instance(service, weight or 1, draining=draining):
         instance, incarnation = found
         return HealthEntry(Entry(instance.id, instance), incarnation, service.modify_index)
-    key, name = f"{node.node}/{service.id}", sys.intern(service.service)
-    host, tags, meta = service.address or node.address, service.tags or (), service.meta or {}
-    port = service.port or next((each.port for each in service.ports or () if each.default), 0)
+    key = f"{node.node}/{service.id}"
     try:
-        instance = decoded_instance(name, host, port, service.id, tags, meta, weight or 1, draining)
-    except ConfigError as error:
+        return HealthEntry(Entry(key, _foreign_instance(node, service, weight or 1, draining)))
+    except (ConfigError, msgspec.DecodeError) as error:
         return HealthEntry(Entry(key, Malformed(str(error))))
-    return HealthEntry(Entry(key, instance))
+
+
+def _foreign_instance(node: Node, service: AgentService, weight: int, draining: bool) -> Instance:
+    name, host = sys.intern(service.service), service.address or node.address
+    if (
+        service.kind == "connect-proxy"
+        and extras.destination(service.proxy).lower() == name.lower()
+    ):
+        raise ConfigError("it is the service's sidecar proxy, which takes only the mesh's traffic")
+    ports, addresses = extras.read_tagged(service.tagged_addresses, host)
+    ports |= {
+        each.name: each.port
+        for each in service.ports or ()
+        if extras.can_name(each.name, each.port)
+    }
+    port = service.port or next((each.port for each in service.ports or () if each.default), 0)
+    tags, meta = service.tags or (), addresses | (service.meta or {})
+    return decoded_instance(name, host, port, service.id, tags, meta, weight, draining, ports)

@@ -34,8 +34,8 @@ _SKIP_VERIFY = "ETCDCTL_INSECURE_SKIP_TLS_VERIFY"
 class EtcdBackend(Backend):
     default_port = 2379
     transports = ("http", "https")
-    scope_options = ("root",)
-    options = ("root", *tls.OPTIONS)
+    scope_options = ("root", "layout")
+    options = ("root", "layout", *tls.OPTIONS)
     takes_login = True
     capabilities = frozenset(Capability)
 
@@ -51,7 +51,7 @@ class EtcdBackend(Backend):
             raise ConfigError(f"gRPC cannot skip verification: unset {_SKIP_VERIFY}, give ca_file")
         self._tls = tls.Tls.of(options)
         self._login = find_login(url.username, url.password)
-        self._layout = Layout(settings)
+        self._layout = Layout(settings, settings.options.get("layout") or "default")
         self._dialer = Deferred(self._load_dialer, "grpc", "etcd3", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:
@@ -60,7 +60,16 @@ class EtcdBackend(Backend):
     def fingerprint(self) -> str:
         login = self._login and attrs.astuple(self._login)
         endpoints = sorted(map(attrs.astuple, self.endpoints))
-        return repr(["etcd", endpoints, self._layout.root, login, self._tls.fingerprint()])
+        return repr(
+            [
+                "etcd",
+                endpoints,
+                self._layout.root,
+                self._layout.style,
+                login,
+                self._tls.fingerprint(),
+            ]
+        )
 
     def credential_files(self) -> list[str]:
         return self._tls.credential_files
@@ -69,6 +78,11 @@ class EtcdBackend(Backend):
         return self._layout
 
     def check(self, subject: Target | Record) -> None:
+        if isinstance(subject, Record) and self._layout.style != "default":
+            raise ConfigError(
+                f"layout={self._layout.style} is only for reading that framework's records."
+                " Register through a client without layout=."
+            )
         super().check(subject)
         if isinstance(subject, Record):
             to_bytes(self._layout.path(subject.key))

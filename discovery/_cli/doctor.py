@@ -4,10 +4,20 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
+import attrs
 import click
 
 from discovery import AccessDenied, Client, DiscoveryError, Refused
-from discovery.backend import Capability, Connection, Malformed, Prefix, Service, Target
+from discovery.backend import (
+    Backend,
+    Capability,
+    Connection,
+    Layout,
+    Malformed,
+    Prefix,
+    Service,
+    Target,
+)
 
 from .options import json_option, url_option
 from .output import Output
@@ -42,7 +52,7 @@ def doctor(
                 findings.append(("connection", "ok", detail))
                 if len(backend.endpoints) > 1:
                     findings += _same_registry(connection, backend.settings.timeout, registries)
-                findings += _examine(connection, targets, has_sessions)
+                findings += _examine(backend, connection, targets)
         except DiscoveryError as error:
             findings.append(("connection", "failed", str(error)))
         for check, result, detail in findings:
@@ -60,9 +70,7 @@ def _same_registry(connection: Connection, timeout: float, seen: list[str]) -> I
             yield "registry", "failed", detail
 
 
-def _examine(
-    connection: Connection, targets: list[Target], has_sessions: bool
-) -> Iterator[Finding]:
+def _examine(backend: Backend, connection: Connection, targets: list[Target]) -> Iterator[Finding]:
     def session() -> tuple[str, str]:
         connection.close_session(connection.open_session())
         return "ok", "can be opened"
@@ -71,7 +79,7 @@ def _examine(
         number, caveat = connection.version()
         return ("warning", f"{number}. {caveat}") if caveat else ("ok", number)
 
-    if has_sessions:
+    if Capability.SESSIONS in backend.capabilities:
         yield _try("session", session, if_refused="warning")  # watching works without one
     if type(connection).version is not Connection.version:
         yield _try("version", version, if_refused="warning")
@@ -79,15 +87,31 @@ def _examine(
 
         def read(target: Target = target) -> tuple[str, str]:
             values = [entry.value for entry in connection.read(target).entries]
-            if bad := [value.reason for value in values if isinstance(value, Malformed)]:
-                return "warning", f"{len(values)} entries, {len(bad)} of them unusable: {bad[0]}"
-            if not values and isinstance(target, Service):
-                with contextlib.suppress(DiscoveryError):
-                    if hint := nearest(target.name, connection.service_names()):
-                        return "warning", f"0 entries.{hint}"
-            return "ok", f"{len(values)} entries"
+            bad = [value.reason for value in values if isinstance(value, Malformed)]
+            text = f"{len(values)} entries" + (
+                f", {len(bad)} of them unusable: {bad[0]}" if bad else ""
+            )
+            hint = ""
+            if isinstance(target, Service) and len(bad) == len(values):
+                hint = _elsewhere(backend, connection, target)
+            return "warning" if bad or hint else "ok", f"{text}.{hint}" if hint else text
 
         yield _try(str(target), read, if_refused="failed")
+
+
+def _elsewhere(backend: Backend, connection: Connection, service: Service) -> str:
+    """Where the instances of a service that has none may be."""
+    plain = attrs.evolve(backend.settings, options={}, decode=None)
+    for style in Layout.STYLES if backend.service_layout() and "layout" in backend.options else ():
+        layout = Layout(plain, style)
+        with contextlib.suppress(AccessDenied, Refused):
+            entries = connection.read(Prefix(layout.prefix(service))).entries
+            found = layout.inspect((key, value) for key, value, _ in entries)
+            if count := sum(each.instance is not None for each in found):
+                return f" With layout={style}, it has {count} under {layout.prefix(service)!r}."
+    with contextlib.suppress(DiscoveryError):
+        return nearest(service.name, connection.service_names())
+    return ""
 
 
 def _try(check: str, run: Callable[[], tuple[str, str]], if_refused: str) -> Finding:

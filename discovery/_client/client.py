@@ -161,6 +161,9 @@ class Client:
         The probation is counted from the first contact with the registry.
         """
         check_name(owner, "an owner")
+        self._require_open()
+        if (layout := self._backend.service_layout()) and layout.style != "default":
+            raise ConfigError(f"layout={layout.style} is only for reading, so it has no registrar")
         manager, seconds = self._registrations(), parse_seconds("probation", probation)
         return Registrar(manager, manager.open_ownership(owner, seconds))
 

@@ -1,11 +1,14 @@
 """Where things live in a registry that stores plain keys and values, such as etcd."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 
+from .errors import ConfigError
+from .frameworks import FRAMEWORKS
 from .inspection import Inspection
 from .instance import Instance
-from .records import Key, Malformed, decode_instance, decode_record
+from .records import Key, Malformed, decode_instance, decode_record, decode_with
 from .settings import Settings
 from .target import Entry, Prefix, Service
 
@@ -13,17 +16,35 @@ Row = tuple[str, bytes]  # a path and its value
 
 
 class Layout:
-    """`<root>/<name>/<id>`. Slashes in a name are escaped, so `api` never reaches `api/v2`."""
+    """By default `<root>/<name>/<id>`, with a name's slashes escaped: `api` never reaches `api/v2`.
 
-    def __init__(self, settings: Settings) -> None:
-        self.root = settings.options.get("root", "/services").rstrip("/") + "/"
+    `style` may instead be one of `STYLES`, or a key template such as `/apps/{name}/nodes/`.
+    """
+
+    STYLES = ("default", *FRAMEWORKS)
+
+    def __init__(self, settings: Settings, style: str = "default") -> None:
         self._settings = settings
+        self._read: Callable[[str, str, bytes, int], Instance | Malformed] = decode_instance
+        self.style = style.strip() if "{" in style else style.strip().lower().replace("_", "-")
+        self.root, self._infix = "/services/", "/"
+        self._spell: Callable[[str], str] = _escaped
+        root = settings.options.get("root")
+        if framework := FRAMEWORKS.get(self.style):
+            self.root, self._infix, self._spell = framework.root, framework.infix, framework.spell
+            self._read = functools.partial(decode_with, framework.read)
+        elif self.style != "default":
+            (self.root, self._infix), self._spell = _parse_template(self.style), str
+            if root is not None:
+                raise ConfigError("a key template as layout= has its own root: leave root= out")
+        if root is not None:
+            self.root = root.rstrip("/") + "/"
 
     def prefix(self, target: Service | Prefix) -> str:
         """What all of the target's paths start with."""
         if isinstance(target, Prefix):
             return target.prefix
-        return self.root + target.name.replace("%", "%25").replace("/", "%2F") + "/"
+        return self.root + self._spell(target.name) + self._infix
 
     def path(self, key: Key) -> str:
         """The path of the record with this service name and id."""
@@ -31,8 +52,13 @@ class Layout:
 
     def key(self, path: str) -> Key:
         """The service name and id in a record's path."""
-        name, _, id = path[len(self.root) :].partition("/")
-        return name.replace("%2F", "/").replace("%25", "%"), id
+        rest = path[len(self.root) :]
+        if self.style == "default":
+            name, _, id = rest.partition("/")
+            return name.replace("%2F", "/").replace("%25", "%"), id
+        name, _, id = rest.rpartition(self._infix)
+        # go-zero has no root, so only the number at the end tells its keys from all others.
+        return (name, id) if self.style != "go-zero" or id.isdecimal() else ("", rest)
 
     def service_of(self, path: str) -> str | None:
         """The service whose watchers get this path, if there is one."""
@@ -41,7 +67,7 @@ class Layout:
 
     def services(self, paths: Iterable[str]) -> Iterator[str]:
         """For paths that are in order."""
-        return (name for name, _ in self._grouped((path, b"") for path in paths))
+        return iter({name: None for name, _ in self._grouped((path, b"") for path in paths)})
 
     def inspect(self, rows: Iterable[Row]) -> Iterator[Inspection]:
         """For paths and their values, in the order of the paths."""
@@ -59,7 +85,7 @@ class Layout:
             return Entry
         name, start = target.name, len(self.prefix(target))
         most, depth = self._settings.max_record_bytes, self._settings.max_record_depth
-        read = self._custom if self._settings.decode else decode_instance
+        read = self._custom if self._settings.decode else self._read
         too_large = Malformed(f"it is over max_record_bytes={most}")
         new = tuple.__new__  # twice as fast as Entry(...)
 
@@ -91,5 +117,23 @@ class Layout:
         except Exception as error:
             return Malformed(f"decode= raised {type(error).__name__}: {error}"[:200])
         if custom is None:
-            return decode_instance(name, id, value, max_depth)
+            return self._read(name, id, value, max_depth)
         return custom if isinstance(custom, Instance) else Malformed("decode= gave no Instance")
+
+
+def _escaped(name: str) -> str:
+    return name.replace("%", "%25").replace("/", "%2F")
+
+
+def _parse_template(template: str) -> tuple[str, str]:
+    """What comes before the name, and what comes between it and the id."""
+    root, name, infix = template.removesuffix("{id}").partition("{name}")
+    if not name or set(root + infix) & set("{}"):
+        raise ConfigError(
+            f"layout={template} is none of {', '.join(Layout.STYLES)}, and no key template such as"
+            " /apps/{name}/nodes/{id}"
+        )
+    # Without a separator, the service `api` would also get the keys of `api2`.
+    return root, infix + "/" * (
+        not infix or (infix[-1].isalnum() and not template.endswith("{id}"))
+    )

@@ -1,8 +1,7 @@
 """The value under a service's key, in registries that store plain keys and values."""
 
 import codecs
-import json
-import re
+from collections.abc import Callable
 from typing import Any, Literal
 
 import attrs
@@ -10,7 +9,8 @@ import msgspec
 
 from .address import split_address
 from .errors import ConfigError
-from .instance import Instance, decoded_instance, is_port_name
+from .frameworks import Document, named_ports, recognise, text_values, whole
+from .instance import Instance, decoded_instance
 
 FORMAT_VERSION = 1
 
@@ -122,6 +122,21 @@ class _Usual(msgspec.Struct, forbid_unknown_fields=True, gc=False):
 _decode_usual = msgspec.json.Decoder(_Usual).decode
 _USUAL_DEPTH = 3
 _NO_PORTS: dict[str, int] = {}
+_DOWN = {
+    "down",
+    "out_of_service",
+    "critical",
+    "unhealthy",
+    "offline",
+    "stopped",
+    "starting",
+    "draining",
+}
+_SWITCHES = {  # fields, and their values that mean "off"
+    **dict.fromkeys(("enable", "enabled", "healthy", "active"), frozenset({"false", "0"})),
+    **dict.fromkeys(("status", "state", "health"), frozenset(_DOWN)),
+    "disabled": frozenset({"true", "1"}),
+}
 
 
 def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> Instance | Malformed:
@@ -136,16 +151,18 @@ def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> In
             return decoded_instance(name, host, int(port), id, *fields)
     except (ValueError, msgspec.DecodeError):
         pass
-    return _decode_leniently(name, id, value, max_depth)
+    return decode_with(_instance, name, id, value, max_depth)
 
 
-def _decode_leniently(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
+def decode_with(
+    read: Callable[[str, str, Document], Instance], name: str, id: str, value: bytes, max_depth: int
+) -> Instance | Malformed:
     """The general decoder. The fast path in `decode_instance` must give the same results."""
     try:
         document = _document(value)
         if value.count(b"{") + value.count(b"[") > max_depth and _depth(document) > max_depth:
             raise ValueError(f"it is nested deeper than max_record_depth={max_depth}")
-        return _instance(name, id, document)
+        return read(name, id, document)
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         return Malformed(str(error)[:200])
 
@@ -186,16 +203,18 @@ def _depth(document: object) -> int:
 def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
     if document.get("Op"):
         raise ValueError("it is a Go naming record of a deletion")
+    if framework := recognise(document):
+        return framework.read(name, id, document)
     fields = {key.lower(): value for key, value in document.items() if value is not None}
     host = fields.get("addr") or fields.get("host") or fields.get("address")
     if not isinstance(host, str):
         raise ValueError("it has no Addr, host or address")
-    port = _whole(fields.get("port"))
+    port = whole(fields.get("port"))
     host, own_port = split_address(host, None if port is None else 0)
     extras = fields.get("discovery", fields)
     if not isinstance(extras, dict):
         raise ValueError("its 'discovery' field is not an object")
-    weight = _whole(extras.get("weight", 1))
+    weight = whole(extras.get("weight", 1))
     idle = weight in (0, "0")  # other software uses weight 0 for "send nothing here"
     return Instance(
         name,
@@ -203,32 +222,14 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         own_port or port,
         id=id,
         tags=extras.get("tags", ()),
-        meta=_text_values(extras.get("meta") or fields.get("metadata")),
+        meta=text_values(extras.get("meta") or fields.get("metadata")),
         weight=1 if idle else weight,
-        draining=idle or extras.get("draining", False),
-        ports=named_ports(extras.get("ports")),
+        draining=idle or _is_switched_off(fields) or extras.get("draining", False),
+        ports=named_ports({"https": fields.get("sslport")}) | named_ports(extras.get("ports")),
     )
 
 
-def named_ports(ports: object) -> dict[str, int]:
-    """Other software's `ports` may be a list, or have blanks. That must not hide the instance."""
-    numbers = {key: _whole(port) for key, port in ports.items()} if isinstance(ports, dict) else {}
-    return {
-        key: int(port)
-        for key, port in numbers.items()
-        if is_port_name(key) and re.fullmatch("[0-9]{1,5}", str(port)) and 0 < int(port) < 65536
-    }
-
-
-def _whole(number: Any) -> Any:
-    """Some JSON writers have only floats, and write a port as 8000.0."""
-    return int(number) if isinstance(number, float) and number.is_integer() else number
-
-
-def _text_values(meta: object) -> dict[str, str]:
-    """Go's Metadata may be any JSON. An object is kept, with its other values as JSON text."""
-    if not isinstance(meta, dict):
-        return {}
-    return {
-        key: value if isinstance(value, str) else json.dumps(value) for key, value in meta.items()
-    }
+def _is_switched_off(fields: dict[str, Any]) -> bool:
+    """By one of the flags that other software uses. Ignoring it would send traffic there."""
+    words = {key: str(value).lower() for key, value in fields.items() if key in _SWITCHES}
+    return any(word in _SWITCHES[key] for key, word in words.items())

@@ -1,6 +1,6 @@
 """The public face of routing: `Balancer`, and the watcher that comes with a default one."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from math import inf
 from typing import Any, Literal
 
@@ -9,15 +9,17 @@ from .._model import (
     Instance,
     NoInstances,
     Service,
+    Snapshot,
     State,
     check_callable,
     check_meta,
+    check_port_name,
     check_tags,
     parse_count,
     parse_seconds,
 )
-from .._threads import KNOWN_PID, PerProcess, Process
-from .._watch import Watcher, WatchManager
+from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
+from .._watch import Watch, Watcher, WatchManager
 from .attempt import Attempt
 from .explanation import Explanation
 from .outliers import Outliers
@@ -32,7 +34,9 @@ class ServiceWatcher(Watcher[Instance]):
     def __init__(
         self, target: Service, manager: Callable[[], WatchManager], on_close: Callable[[], object]
     ) -> None:
-        self._service = ServiceState(target, manager().settings, self._started)
+        self._service = ServiceState(
+            target, manager().settings, lambda: self._watch.get(), self._started
+        )
         super().__init__(target, manager, on_close, [self._service])
         self.balancer = Balancer(self)
 
@@ -54,6 +58,7 @@ class Balancer:
 
     tags, meta, where: use only instances that have all these tags, these meta entries, and for
         which the predicate is true. It is asked when an instance changes, not per request.
+    port: use only instances that have a port of this name.
     zone: prefer instances whose `meta["zone"]` is this, while any of them works.
     strategy: "round_robin", or "least_requests" in flight. Both respect weights.
     slow_start: seconds over which a newcomer's weight grows from a tenth to the whole.
@@ -73,6 +78,7 @@ class Balancer:
         slow_start: float = 0.0,
         eject_after: int = 3,
         eject_for: float = 5.0,
+        port: str | None = None,
     ) -> None:
         if not isinstance(watcher, ServiceWatcher):
             raise ConfigError(f"a balancer needs client.watch_service(name), not {watcher!r}")
@@ -83,7 +89,7 @@ class Balancer:
         self._watcher = watcher
         # Users make balancers from watchers, and must not see this part of one.
         self._service = service = watcher._service  # noqa: SLF001
-        self._watch = service.watch
+        self._watch = service.started
         ramp = parse_seconds("slow_start", slow_start)
         self._policy = policy = Policy(
             frozenset(check_tags(tags)),
@@ -92,6 +98,7 @@ class Balancer:
             zone,
             ramp,
             strategy == "least_requests",
+            None if port is None else check_port_name(port),
         )
         after, duration = (
             parse_count("eject_after", eject_after),
@@ -131,23 +138,31 @@ class Balancer:
         return traffic.by_key(plan, key if type(key) is str else _checked(key))  # type: ignore[no-any-return]
 
     def candidates(
-        self, key: str | bytes | None = None, *, max_age: float | None = None
+        self,
+        key: str | bytes | None = None,
+        *,
+        max_age: float | None = None,
+        timeout: float | None = None,
     ) -> Iterator[Instance]:
         """What `select` would give, and then every other instance once, in order of preference.
 
+        A host that has not been offered yet comes before another port of one that has.
+
         A registry that returns from an outage may expire every record before their owners renew
         them. For one `ttl`, an empty service therefore falls back on the instances from before,
-        and a watch that has just started waits a few seconds for an instance.
+        and a watch that has just started waits a few seconds for an instance, or `timeout`.
         """
-        traffic, snapshot = self._traffic.get(), self._watcher.snapshot(max_age)
-        if not snapshot:
-            snapshot = self._service.bridge(self._watch()) or self._watcher.snapshot()
+        watch, traffic = self._watch(), self._traffic.get()
+        snapshot = watch.store.snapshot
+        if not snapshot or watch.store.closed or max_age is not None:
+            snapshot = self._await_instances(watch, max_age, deadline_after(timeout))
         plan = traffic.plan(snapshot)
         if not plan.best:
             raise self._no_instances(plan)
-        if key is None:
-            return _in_order(plan, plan.pick())
-        return traffic.fallbacks(plan, _checked(key))
+        order = (
+            _in_order(plan, plan.pick()) if key is None else traffic.fallbacks(plan, _checked(key))
+        )
+        return _across_hosts(order, plan.ejected)
 
     def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
@@ -168,6 +183,19 @@ class Balancer:
         It is the same object until they change, which makes it cheap to prune connections by.
         """
         return self._traffic.get().eligible
+
+    def _await_instances(
+        self, watch: Watch[Instance], max_age: float | None, deadline: float
+    ) -> Snapshot[Instance]:
+        if (
+            watch.store.snapshot is None
+            and deadline < (watch.started_at or 0.0) + self._service.ready_timeout
+        ):
+            self._watcher.wait_ready(max(0.0, deadline - now()))
+        if snapshot := self._watcher.snapshot(max_age):
+            return snapshot
+        oldest = inf if max_age is None else parse_seconds("max_age", max_age)
+        return self._service.bridge(oldest, deadline) or self._watcher.snapshot()
 
     def _no_instances(self, plan: Plan) -> NoInstances:
         listed, draining = len(plan.snapshot), sum(i.draining for i in plan.snapshot.values())
@@ -205,3 +233,16 @@ def _in_order(plan: Plan, first: int) -> Iterator[Instance]:
     yield from (plan.best[(first + step) % size] for step in range(size))
     for tier in plan.tiers[1:]:
         yield from tier.values()
+
+
+def _across_hosts(order: Iterable[Instance], ejected: Container[str]) -> Iterator[Instance]:
+    """Each host's first, then each host's second, and so on. The ejected stay last."""
+    offered: dict[str, int] = {}
+    later: list[tuple[bool, int, int, Instance]] = []
+    for instance in order:
+        rank = offered[instance.host] = offered.get(instance.host, -1) + 1
+        if offered == {instance.host: 0} or not (rank or instance.address in ejected):
+            yield instance
+        else:
+            later.append((instance.address in ejected, rank, len(later), instance))
+    yield from (each[-1] for each in sorted(later))

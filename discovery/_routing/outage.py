@@ -1,46 +1,76 @@
 """Bridging the moment after an outage in which a registry has let every record expire."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from .._model import DiscoveryError, Instance, Settings, Snapshot, Unavailable
 from .._threads import now
 from .._watch import Observer, Watch
 
 EXPIRY_LAG = 1.0  # a registry that was frozen may answer before it lets records expire
+LEASE_LEFT = 0.75  # of `ttl`, just before a renewal. A shorter outage expires nothing.
+
+
+class _Outage(NamedTuple):
+    snapshot: Snapshot[Instance]
+    proven_at: float
+    """When that snapshot was last known to be current."""
+    expires_records: bool = False
+    ended_at: float = math.inf
 
 
 class OutageMemory(Observer):
-    """Remembers a service's instances from before an outage, until `ttl` after it."""
+    """Remembers a service's instances from before an outage, until `ttl` after the recovery."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, watch: Callable[[], Watch[Instance]]) -> None:
         self._settings = settings
-        self._memory: tuple[Snapshot[Instance] | None, float] = None, -math.inf
+        self._watch = watch
+        self._current: _Outage | None = None
+        self._last: _Outage | None = None
 
     def moved(self, settings: Settings) -> None:
-        self._settings, self._memory = settings, (None, -math.inf)
+        self._settings, self._current, self._last = settings, None, None
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        self._memory = snapshot, now()
+        self._current = _Outage(snapshot, self._watch().store.proven_at, expires_records=True)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        if isinstance(error, Unavailable):
-            self._memory = snapshot or self._recall(), now()
+        proven_at, current = self._watch().store.proven_at, self._current
+        if current:
+            self._current = current._replace(proven_at=min(proven_at, current.proven_at))
+        elif isinstance(error, Unavailable) and snapshot:
+            self._current = _Outage(snapshot, proven_at)
+        elif isinstance(error, Unavailable) and (before := self._recall()):
+            self._current = before._replace(expires_records=True, ended_at=math.inf)
 
-    def bridge(self, watch: Watch[Instance]) -> Snapshot[Instance] | None:
+    def refreshed(self) -> None:
+        if (current := self._current) and self._watch().store.error is None:
+            if self._is_real(current):
+                self._last = current._replace(ended_at=now())
+            self._current = None
+
+    def bridge(self, max_age: float, deadline: float) -> Snapshot[Instance] | None:
         """What to route by while the service is empty, or None to go by its snapshot.
 
         A watch that has just started cannot know of an outage before it. So this then waits for
         up to one heartbeat, in which the owners of expired records would put them back.
         """
         if before := self._recall():
-            return before
-        store, settings = watch.store, self._settings
+            return before.snapshot if now() - before.proven_at <= max_age else None
+        watch, settings = self._watch(), self._settings
+        store = watch.store
         synced_at = store.first_sync_at if store.position else watch.started_at or 0.0
         wait = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
-        store.wait_for(lambda: store.snapshot, synced_at + wait)
+        store.wait_for(lambda: store.snapshot, min(deadline, synced_at + wait))
         return None
 
-    def _recall(self) -> Snapshot[Instance] | None:
-        snapshot, failed_at = self._memory
-        return snapshot if now() - failed_at < self._settings.ttl else None
+    def _is_real(self, outage: _Outage) -> bool:
+        long = now() - outage.proven_at >= LEASE_LEFT * self._settings.ttl
+        return bool(outage.snapshot) and (long or outage.expires_records)
+
+    def _recall(self) -> _Outage | None:
+        current, last = self._current, self._last
+        if current and self._is_real(current):
+            return current
+        return last if last and now() - last.ended_at < self._settings.ttl else None

@@ -28,6 +28,7 @@ class Policy:
     zone: str | None
     slow_start: float
     least_requests: bool = False
+    port: str | None = None
 
     def eligible(self, snapshot: Snapshot[Instance], before: Eligible | None = None) -> Eligible:
         """With `before`, the result for an earlier snapshot, only the difference is looked at."""
@@ -65,6 +66,8 @@ class Policy:
         """Why the filters leave it out, if they do."""
         if not self.tags.issubset(instance.tags):
             return f"it lacks the tag {min(self.tags.difference(instance.tags))!r}"
+        if self.port and self.port not in instance.ports:
+            return f"it has no port named {self.port!r}"
         for key, value in self.meta.items():
             if instance.meta.get(key) != value:
                 return f"its meta {key!r} is not {value!r}"
@@ -87,6 +90,6 @@ class Policy:
 
     def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
         usable = [instance for instance in instances if not instance.draining]
-        if self.tags or self.meta or self.where:
+        if self.tags or self.meta or self.where or self.port:
             return [instance for instance in usable if not self.objection(instance)]
         return usable

@@ -41,14 +41,23 @@ class ServiceState(OutageMemory):
     """It observes the service's watch."""
 
     def __init__(
-        self, target: Service, settings: Settings, watch: Callable[[], Watch[Instance]]
+        self,
+        target: Service,
+        settings: Settings,
+        watch: Callable[[], Watch[Instance]],
+        started: Callable[[], Watch[Instance]],
     ) -> None:
-        super().__init__(settings)
+        super().__init__(settings, watch)
         self.target = target
-        self.watch = watch
+        self.started = started
+        """Gives the watch too, but starts it first."""
         self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
         self.learnt: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
         """What holds only for one registry, such as each balancer's ejections."""
+
+    @property
+    def ready_timeout(self) -> float:
+        return self._settings.ready_timeout
 
     def moved(self, settings: Settings) -> None:
         super().moved(settings)

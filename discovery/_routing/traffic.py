@@ -35,6 +35,7 @@ class Plan:
     pick: Callable[[], int]
     """The index in `best` for the next request."""
     expires_at: float
+    ejected: Mapping[str, float]
 
 
 class Traffic:
@@ -188,7 +189,7 @@ class Traffic:
         if self._policy.least_requests:
             pick = functools.partial(_least_busy, pick, list(tiers[0]), weights, self.in_flight)
         expires_at = min([ramp_at, *ejected.values()])
-        return Plan(snapshot, eligible, tiers, tuple(tiers[0].values()), pick, expires_at)
+        return Plan(snapshot, eligible, tiers, tuple(tiers[0].values()), pick, expires_at, ejected)
 
     def _weigh(self, tier: dict[str, Instance], moment: float) -> tuple[list[int], float]:
         ramps = {address: self._policy.ramp(at, moment) for address, at in self._arrivals.items()}

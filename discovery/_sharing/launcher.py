@@ -97,12 +97,13 @@ def _private(path: str, flags: int) -> int:
 
 
 def _python() -> str:
-    """Under uWSGI and mod_wsgi, `sys.executable` is the server."""
-    if Path(sys.executable or "").name.lower().startswith(("python", "pypy")):
-        return sys.executable
-    name = "python{}.{}".format(*sys.version_info)
-    found = (Path(prefix, "bin", name) for prefix in (sys.prefix, sys.base_prefix))
-    return str(next((each for each in found if each.exists()), Path(sys.prefix, "bin", name)))
+    """Under uWSGI and mod_wsgi, `sys.executable` is the server, or is outside the venv."""
+    own = Path(sys.executable or "")
+    is_python = own.name.lower().startswith(("python", "pypy"))
+    usual = Path(sys.prefix, "bin", "python{}.{}".format(*sys.version_info))
+    if is_python and (own.is_relative_to(sys.prefix) or not usual.exists()):
+        return str(own)
+    return str(usual)
 
 
 def _await_byte(sock: socket.socket, thread: StepThread, deadline: float) -> bool:

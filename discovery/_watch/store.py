@@ -228,6 +228,8 @@ class Store(Generic[V]):
         """For tests: make the last proof this much older."""
         with self._changed:
             self.proven_at -= seconds
+        if error := self.error:
+            self.fail(error)
         self.notifier.check()
 
     # What else the status reports

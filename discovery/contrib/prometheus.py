@@ -38,15 +38,35 @@ _TRAFFIC = {
 class DiscoveryCollector(Collector):
     """Reports on what runs in this process, and starts nothing itself.
 
-    With `host`, it also reports the watches of the client's relay, which every worker sees alike.
+    For several clients, give a dict: each key becomes the label `client`. With `host`, it also
+    reports the watches of a client's relay, which every worker sees alike.
     """
 
-    def __init__(self, client: Client, *, host: bool = False) -> None:
-        self._client = client
-        self._host = host
+    def __init__(self, client: Client | Mapping[str, Client], *, host: bool = False) -> None:
+        self._reports = {
+            name: _Report(each, host)
+            for name, each in (client.items() if isinstance(client, Mapping) else [(None, client)])
+        }
 
     def describe(self) -> list[Metric]:
-        return []
+        """With this, a registry refuses a second collector, whose series would clash."""
+        return [GaugeMetricFamily("discovery_watch_state", "The watcher's state")]
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for name, report in self._reports.items():
+            for metric in report.collect():
+                for sample in metric.samples:
+                    sample.labels.update({} if name is None else {"client": name})
+                if (first := families.setdefault(metric.name, metric)) is not metric:
+                    first.samples += metric.samples
+        return iter(families.values())
+
+
+class _Report:
+    def __init__(self, client: Client, host: bool) -> None:
+        self._client = client
+        self._host = host
 
     def collect(self) -> Iterator[Metric]:
         # Each worker has its own watches, and a scrape reaches just one of them.

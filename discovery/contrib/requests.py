@@ -1,16 +1,15 @@
 """Call services by name with `requests`: `session(client).get("http://api.service/users")`."""
 
 import ssl
-import threading
 from collections.abc import Callable, Mapping
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, NoReturn
+from urllib.parse import SplitResult, urlsplit
 
 from discovery import Balancer, Client, DiscoveryError, Instance
-from discovery.toolkit import PerProcess
 
+from ._calls import Call, Fault, Rules
 from ._extras import needing
-from ._http import FAILING, Fault, Router, may_retry
+from ._http import FAILING, IDEMPOTENT, Naming, Router, shallow_copy
 
 with needing("requests", is_extra=True):
     import requests
@@ -59,15 +58,21 @@ class ServiceAdapter(HTTPAdapter):
         key: Callable[[requests.PreparedRequest], str | bytes | None] | None = None,
         server_name: Callable[[Instance], str] | None = None,
         max_age: float | None = None,
+        port: str | int | None = None,
+        host_header: Callable[[Instance], str] | None = None,
+        tls: Callable[[Instance], object] | None = None,
         timeout: float | tuple[float, float] = (3.05, 30.0),
         pool_maxsize: int = 10,
     ) -> None:
         super().__init__(pool_maxsize=pool_maxsize)
-        self._router = Router(client, suffix, balancers, attempts, max_age)
+        rules = Rules.of(client, port, attempts, max_age)
+        self._new_router: Callable[[], Router[_InstanceAdapter]]
+        self._new_router = lambda: Router(client, suffix, balancers, rules)
+        self._router = self._new_router()
         self._key = key
-        self._server_name = server_name
+        self._naming = Naming(server_name, host_header, tls)
         self._timeout = timeout
-        self._pools: PerProcess[_Pools] = PerProcess(lambda inherited: _Pools(pool_maxsize))
+        self._maxsize = pool_maxsize
 
     def send(
         self,
@@ -79,65 +84,105 @@ class ServiceAdapter(HTTPAdapter):
         proxies: Any = None,
     ) -> requests.Response:
         url = urlsplit(request.url or "")
-        service = self._router.service_of(url.hostname or "")
+        service = self._router.service_of(host := url.hostname or "")
         if service is None:
             return super().send(request, stream, timeout, verify, cert, proxies)
         try:
-            balancer = self._router.balancer(service)
-            tries = self._router.tries(balancer, self._key(request) if self._key else None)
+            call = self._router.call(service, self._key(request) if self._key else None)
         except DiscoveryError as error:
             raise ServiceUnavailable(error, request=request) from error
-        outgoing, pools = request.copy(), self._pools.get()
-        outgoing.headers.setdefault("Host", url.netloc.rpartition("@")[2])
-        pools.prune(service, balancer)
 
-        def retry(fault: Fault) -> bool:
-            return may_retry(fault, request.method or "", lambda: _rewind(outgoing))
+        def repeatable() -> bool:
+            return (request.method or "").upper() in IDEMPOTENT and _rewind(request)
 
-        for number, (instance, last) in enumerate(tries):
-            name = self._server_name(instance) if self._server_name else url.hostname or ""
-            adapter = pools.adapter(service, instance, name)
-            attempt = balancer.attempt(instance, retry=number > 0)
-            try:
-                response = adapter.send(outgoing, stream, timeout or self._timeout, verify, cert)
-                if not stream:
-                    _ = response.content  # read here, so that a reply that breaks off is retried
-            except _INSTANCE_FAULTS as error:
-                attempt.fail()
-                if last or not retry(_fault(error)):
+        try:
+            while True:
+                adapter, outgoing = self._prepare(call, request, url, host)
+                try:
+                    response = adapter.send(
+                        outgoing, stream, timeout or self._timeout, verify, cert
+                    )
+                    if not stream:
+                        _ = (
+                            response.content
+                        )  # read here, so that a reply that breaks off is retried
+                except _INSTANCE_FAULTS as error:
+                    if call.retry(_fault(error), repeatable):
+                        continue
                     raise
-            else:
-                if response.status_code not in FAILING:
-                    attempt.succeed()
-                    break
-                attempt.fail()
-                if last or not retry(Fault.MAYBE_SENT):
+                if response.status_code not in FAILING or not call.retry(
+                    Fault.MAYBE_SENT, repeatable
+                ):
                     break
                 response.close()
-            finally:
-                attempt.cancel()  # unless it has ended above
-        response.request, response.connection = request, self
+            call.attempt.succeed()  # unless it has just been counted as a failure
+        finally:
+            call.finish()
+        response.request, response.connection, response.url = request, self, request.url or ""
         return response
 
     def close(self) -> None:
         super().close()
-        self._pools.get().close()
+        self._router.close()
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "ServiceAdapter":
+        """The copy has the same client and balancers, and connections of its own."""
+        twin = shallow_copy(self)
+        vars(twin).update(_router=self._new_router())
+        HTTPAdapter.__init__(twin, pool_maxsize=self._maxsize, max_retries=self.max_retries)
+        return twin
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("a ServiceAdapter cannot be pickled: make one in each process")
+
+    def _prepare(
+        self,
+        call: "Call[_InstanceAdapter]",
+        request: requests.PreparedRequest,
+        url: SplitResult,
+        host: str,
+    ) -> tuple["_InstanceAdapter", requests.PreparedRequest]:
+        instance, outgoing = call.instance, shallow_copy(request)
+        headers = outgoing.headers = request.headers.copy()
+        names = dict(headers.lower_items())
+        if "proxy-authorization" in names:  # a redirect adds it, for a proxy that is not used
+            del headers["Proxy-Authorization"]
+        if "host" not in names:
+            headers["Host"] = self._naming.host(instance, url.netloc.rpartition("@")[2])
+        if (scheme := self._naming.scheme(instance, url.scheme)) != url.scheme:
+            outgoing.url = url._replace(scheme=scheme).geturl()
+        name = self._naming.certified_name(instance, host)
+        adapter = call.connection(
+            (scheme, name), lambda: _InstanceAdapter(instance.host, call.port, name, self._maxsize)
+        )
+        return adapter, outgoing
 
 
 class _InstanceAdapter(HTTPAdapter):
-    """Connects to one instance, whatever the URL's host, and checks its certificate for `name`."""
+    """Connects to one instance by one scheme, whatever the URL's host, and expects `name`."""
 
-    def __init__(self, instance: Instance, name: str, maxsize: int) -> None:
+    def __init__(self, host: str, port: int, name: str, maxsize: int) -> None:
         super().__init__(pool_maxsize=maxsize)
-        self._instance = instance
+        self._address = {"host": host, "port": port}
         self._name = name
+        self._latest: tuple[object, Any] = None, None
+
+    def get_connection_with_tls_context(
+        self, request: requests.PreparedRequest, verify: Any, proxies: Any = None, cert: Any = None
+    ) -> Any:
+        """Finding the pool anew would cost more than all of the routing does."""
+        settings, pool = self._latest
+        if settings != (verify, cert):
+            pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
+            self._latest = (verify, cert), pool
+        return pool
 
     def build_connection_pool_key_attributes(
         self, request: requests.PreparedRequest, verify: Any, cert: Any = None
     ) -> Any:
         where, tls = super().build_connection_pool_key_attributes(request, verify, cert)
         names = {"server_hostname": self._name} if where["scheme"] == "https" else {}
-        return {**where, "host": self._instance.host, "port": self._instance.port}, {**tls, **names}
+        return {**where, **self._address}, {**tls, **names}
 
     def close(self) -> None:
         pools = self.poolmanager.pools
@@ -145,39 +190,6 @@ class _InstanceAdapter(HTTPAdapter):
             if pool:
                 pool.close()
         super().close()
-
-
-class _Pools:
-    """One process's connections, which close when their instance leaves the service."""
-
-    def __init__(self, maxsize: int) -> None:
-        self._maxsize = maxsize
-        self._lock = threading.Lock()
-        self._adapters: dict[str, dict[tuple[str, str], _InstanceAdapter]] = {}
-        self._pruned_for: dict[str, object] = {}
-
-    def adapter(self, service: str, instance: Instance, name: str) -> _InstanceAdapter:
-        with self._lock:
-            adapters, key = self._adapters.setdefault(service, {}), (instance.address, name)
-            if key not in adapters:
-                adapters[key] = _InstanceAdapter(instance, name, self._maxsize)
-            return adapters[key]
-
-    def prune(self, service: str, balancer: Balancer) -> None:
-        eligible = balancer.eligible
-        if self._pruned_for.get(service) is not eligible:
-            with self._lock:
-                self._pruned_for[service] = eligible
-                adapters = self._adapters.get(service, {})
-                for key in [key for key in adapters if key[0] not in eligible]:
-                    adapters.pop(key).close()  # a request that is under way keeps its connection
-
-    def close(self) -> None:
-        with self._lock:
-            adapters, self._adapters = self._adapters, {}
-        for of_service in adapters.values():
-            for adapter in of_service.values():
-                adapter.close()
 
 
 def _fault(error: Exception) -> Fault:

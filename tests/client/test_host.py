@@ -66,8 +66,10 @@ def test_subprocesses_with_a_preexec_fn_survive_beside_an_etcd_watcher(etcd, nam
         discovery.Client(sys.argv[1]).watch_prefix(sys.argv[2]).wait_ready()
 
         def is_polling():
-            waits = [p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/wchan")]
-            assert any("poll" in wait for wait in waits), waits
+            tasks = pathlib.Path("/proc/self/task").iterdir()
+            waits = [((t / "wchan").read_text(), (t / "stat").read_text()) for t in tasks]
+            # A thread that was preempted as it fell asleep has no wchan yet.
+            assert any("poll" in at or (at == "0" and ") S " in stat) for at, stat in waits)
 
         for _ in range(100):
             subprocess.run(["true"], preexec_fn=is_polling, check=True)

@@ -212,7 +212,8 @@ def test_a_name_is_enough_and_the_port_follows_the_bind(real, keep, connect, nam
     short(tmp_path, options % "health", f"'unix:{tmp_path}/socket'")
     server.master.send_signal(signal.SIGHUP)
     reaches(watcher, {})
-    assert "only to a unix socket" in server.log and server.process.poll() is None
+    prints(server.process, "only to a unix socket")
+    assert server.process.poll() is None
 
 
 def test_a_wildcard_bind_is_advertised_as_this_host():

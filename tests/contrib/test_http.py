@@ -1,6 +1,8 @@
 """The requests adapter and the httpx transport, each held to the same tests."""
 
+import copy
 import io
+import pickle
 import ssl
 
 import httpx
@@ -182,7 +184,6 @@ def test_https_can_verify_each_instances_own_name(upstream, caller):
     assert call(url="https://api.service/").status_code == 200
 
 
-@pytest.mark.parametrize("library", ["requests"])  # httpx lets idle ones expire by itself
 def test_connections_to_an_instance_that_has_left_are_closed(upstream, caller, discovery_registry):
     leaving, call = upstream(), caller()
     call()
@@ -190,3 +191,102 @@ def test_connections_to_an_instance_that_has_left_are_closed(upstream, caller, d
     discovery_registry.remove(leaving.instance)
     call()
     eventually(lambda: leaving.connections == 0, within=3)
+
+
+def test_a_retry_prefers_a_host_that_has_not_been_tried(upstream, caller, discovery_registry, keep):
+    for _ in range(4):
+        discovery_registry.add("api", f"localhost:{reserve_port(keep)}")
+        upstream()
+    call = caller(attempts=2)
+    assert {call().status_code for _ in range(40)} == {200}
+
+
+def test_connections_are_kept_alive_to_many_instances(upstream, caller):
+    servers, call = [upstream() for _ in range(30)], caller()
+    for _ in range(90):
+        call()
+    assert {(server.accepted, len(server.requests)) for server in servers} == {(1, 3)}
+
+
+def test_other_hosts_are_called_through_the_proxy_that_is_set(upstream, caller, monkeypatch):
+    proxy, near = upstream(service="proxy"), upstream(service="near")
+    for name in ("http_proxy", "no_proxy", "all_proxy"):
+        monkeypatch.delenv(name.upper(), raising=False)
+    monkeypatch.setenv("http_proxy", f"http://{proxy.address}")
+    monkeypatch.setenv("no_proxy", "localhost")
+    call = caller()
+    assert call(url=f"http://{near.address}/a").text == str(proxy.port)
+    assert call(url=f"http://localhost:{near.port}/").text == str(near.port)
+    assert proxy.requests[0][0] == ["GET", f"http://{near.address}/a"]
+
+
+def test_an_instance_never_gets_a_proxys_login(upstream, client, keep, monkeypatch):
+    server, proxy = upstream(), upstream(service="proxy")
+    monkeypatch.setenv("http_proxy", f"http://user:secret@{proxy.address}")
+    monkeypatch.setenv("no_proxy", "")
+    keep(session(client)).get(URL + "moved")
+    assert [each["Proxy-Authorization"] for each in server.headers] == [None, None]
+
+
+def test_any_name_can_be_called_with_a_host_header_that_servers_take(upstream, caller, client):
+    legal, odd = upstream(service="user_api"), upstream(service="Users/V2")
+    caller()(url="http://user_api.service/")
+    caller()(url="http://user_api.service/", headers={"Host": "mine"})
+    balancers = {"users": client.watch_service("Users/V2").balancer}
+    caller(balancers=balancers, host_header=lambda instance: instance.address)(
+        url="http://users.service/"
+    )
+    assert [host for _, host, _ in legal.requests + odd.requests] == [
+        "user-api.service",
+        "mine",
+        odd.address,
+    ]
+
+
+def test_the_port_and_the_scheme_can_come_from_the_instance(
+    upstream, caller, discovery_registry, keep
+):
+    authority, without = trustme.CA(), upstream()
+    plain, secure = (
+        keep(Upstream()),
+        keep(Upstream(certificate=authority.issue_cert("api.service"))),
+    )
+    discovery_registry.add("api", "127.0.0.1:1", ports={"web": plain.port})
+    discovery_registry.add(
+        "api", "127.0.0.1:2", ports={"web": secure.port}, meta={"secure": "true"}
+    )
+    call = caller(authority, port="web", tls=lambda instance: instance.meta.get("secure") == "true")
+    replies = [call("POST") for _ in range(4)]
+    assert {(reply.text, str(reply.url)) for reply in replies} == {
+        (str(plain.port), URL),
+        (str(secure.port), URL),
+    }
+    assert without.requests == []
+
+
+def test_a_session_can_be_copied_but_not_pickled(upstream, client, keep):
+    server, original = upstream(), session(client)
+    twin = keep(copy.deepcopy(original))
+    original.close()
+    assert twin.get(URL).text == str(server.port)
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        pickle.dumps(twin)
+
+
+def test_a_reply_that_is_being_read_outlasts_its_instances_removal(
+    upstream, client, keep, discovery_registry
+):
+    leaving, http = upstream(), keep(httpx.Client(transport=ServiceTransport(client)))
+    with http.stream("GET", URL) as reply:
+        upstream()
+        discovery_registry.remove(leaving.instance)
+        http.get(URL)
+        assert reply.read() == b"%d" % leaving.port
+    eventually(lambda: leaving.connections == 0)
+
+
+def test_a_watcher_that_was_closed_is_replaced(upstream, caller, client):
+    server, call = upstream(), caller()
+    call()
+    client.watch_service("api").close()
+    assert call().text == str(server.port)

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from discovery import Instance
@@ -48,3 +49,18 @@ def test_it_reports_watches_the_session_and_registrations(discovery_registry):
     assert [api(name) for name in names] == [1, 1, 1, 1, 0]
     assert value("session_expirations_total") == 1
     assert b'kind="members"' in generate_latest(registry)
+
+
+def test_two_clients_are_told_apart_and_two_collectors_are_refused(discovery_registry):
+    clients, registry = (
+        {name: discovery_registry.client() for name in ("eu", "us")},
+        CollectorRegistry(),
+    )
+    registry.register(DiscoveryCollector(clients))
+    for client in clients.values():
+        client.watch_service("api").wait_ready()
+    lines = generate_latest(registry).decode().splitlines()
+    assert len(set(lines)) == len(lines)
+    assert sum(line.startswith("discovery_watch_entries{client=") for line in lines) == 2
+    with pytest.raises(ValueError, match="Duplicated"):
+        registry.register(DiscoveryCollector(clients["eu"]))

@@ -8,7 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from discovery import Client, ConfigError, Instance, NotReady, Refused, State
-from discovery._model.records import Malformed, _decode_leniently, decode_instance, decode_record
+from discovery._model.records import (
+    Malformed,
+    _instance,
+    decode_instance,
+    decode_record,
+    decode_with,
+)
 from testbed.cable import Listener
 from tests.support.proxies import http_reply, read_request
 from tests.support.waiting import TTL, becomes, eventually, reaches, throughout
@@ -177,7 +183,10 @@ USUAL = st.fixed_dictionaries(
 @given(USUAL, st.sampled_from(["a", "a", ""]), st.sampled_from([2, 3, 32]))
 def test_the_shortcut_for_usual_records_gives_what_the_long_way_gives(document, id, depth):
     value = json.dumps(document).encode()
-    found, expected = (f("web", id, value, depth) for f in (decode_instance, _decode_leniently))
+    found, expected = (
+        decode_instance("web", id, value, depth),
+        decode_with(_instance, "web", id, value, depth),
+    )
     assert (found, repr(found), hash(found)) == (expected, repr(expected), hash(expected))
     with pytest.raises(AttributeError):
         found.port = 1

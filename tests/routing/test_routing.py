@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot
 from discovery._model.snapshot import edit
+from discovery._routing import outage
 from discovery._routing.outliers import Outliers
 from discovery._routing.policy import Policy
 from discovery._routing.rotation import rotation
@@ -185,6 +186,47 @@ def test_candidates_bridge_a_mass_expiry_after_an_outage_but_not_an_ordinary_one
         watcher.select()
     with pytest.raises(NoInstances):
         eventually(lambda: not list(watcher.balancer.candidates()), within=2)
+
+
+def test_a_dropped_stream_is_no_outage_and_max_age_limits_the_bridge(discovery_registry):
+    instance = discovery_registry.add("api", "a:80")
+    watcher = discovery_registry.client(ready_timeout=0).watch_service("api")
+    watcher.wait_ready()
+    discovery_registry.compact()
+    discovery_registry.remove(instance)
+    with pytest.raises(NoInstances):
+        watcher.balancer.candidates()
+    discovery_registry.add("api", "a:80")
+    with discovery_registry.outage():
+        discovery_registry.remove(instance)
+    assert list(watcher.balancer.candidates(max_age=60)) == [instance]
+    with pytest.raises(NoInstances):
+        watcher.balancer.candidates(max_age=5)
+
+
+def test_the_bridge_counts_from_the_recovery_however_long_ago_the_last_failure_was(
+    discovery_registry, monkeypatch
+):
+    instance = discovery_registry.add("api", "a:80")
+    watcher = discovery_registry.client().watch_service("api")
+    watcher.wait_ready()
+    with discovery_registry.outage():
+        discovery_registry.remove(instance)
+        monkeypatch.setattr(watcher._service, "failed", lambda error, snapshot: None)
+        monkeypatch.setattr(outage, "now", lambda now=outage.now: now() + 60)
+    assert list(watcher.balancer.candidates()) == [instance]
+
+
+def test_candidates_offer_each_host_before_any_twice_and_the_ejected_last(discovery_registry):
+    instances = [
+        discovery_registry.add("api", each) for each in ("a:1", "a:2", "a:3", "b:1", "b:2", "c:1")
+    ]
+    balancer = Balancer(discovery_registry.client().watch_service("api"), eject_after=1)
+    balancer.select()
+    balancer.attempt(instances[-1]).fail()
+    for key in (None, None, None, "k", "l"):
+        hosts = "".join(each.host for each in balancer.candidates(key))
+        assert [sorted(hosts[:2]), sorted(hosts[2:4]), hosts[4:]] == [["a", "b"], ["a", "b"], "ac"]
 
 
 def test_bad_arguments_are_refused(service, discovery_registry):

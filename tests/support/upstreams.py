@@ -15,7 +15,7 @@ class Upstream(Listener):
     def __init__(self, behaviour=200, certificate=None):
         super().__init__()
         self.behaviour = behaviour
-        self.requests = []
+        self.requests, self.headers = [], []
         self._tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if certificate:
             certificate.configure_cert(self._tls)
@@ -35,6 +35,7 @@ class Upstream(Listener):
             while line := file.readline().decode():
                 headers = http.client.parse_headers(file)
                 self.requests.append((line.split()[:2], headers["Host"], _body(file, headers)))
+                self.headers.append(headers)
                 if self.behaviour == "hang":
                     continue
                 if self.behaviour == "break off":

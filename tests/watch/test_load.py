@@ -100,11 +100,11 @@ def test_timeouts_of_the_past_lengthen_no_deadline_for_good(keep, connect):
     etcd = keep(Etcd())
     etcd.fill({f"k/{n}": b"" for n in range(5)})
     backend = connect(etcd).backend
-    backend._setbacks["k/", True] = 9
+    backend._dialer.get()._setbacks["k/", True] = 9
     connection = keep(contextlib.closing(backend.connect(backend.endpoints[0])))
     for _ in range(3):
         assert len(connection.read(Prefix("k/")).entries) == 5
-    assert backend._setbacks["k/", True] == 0
+    assert backend._dialer.get()._setbacks["k/", True] == 0
 
 
 def test_a_consul_reply_that_makes_progress_is_finished(consul, keep, connect, name):

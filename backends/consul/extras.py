@@ -1,0 +1,53 @@
+"""The parts of a service that only other software writes: tagged addresses, and a proxy."""
+
+import re
+from urllib.parse import urlsplit
+
+import msgspec
+
+from discovery.toolkit import join_address
+
+_is_port_name = re.compile(r"[A-Za-z0-9_.-]{1,64}").fullmatch
+_is_consuls_own = re.compile(r"(lan|wan)(_ipv[46])?|consul-virtual.*").fullmatch
+
+
+class _Tagged(msgspec.Struct, rename="pascal", gc=False):
+    address: str = ""
+    port: int = 0
+
+
+class _Proxy(msgspec.Struct, rename="pascal", gc=False):
+    destination_service_name: str = ""
+
+
+_decode_tagged = msgspec.json.Decoder(dict[str, _Tagged] | None).decode
+_decode_proxy = msgspec.json.Decoder(_Proxy | None).decode
+
+
+def destination(proxy: msgspec.Raw) -> str:
+    """The name of the service that a sidecar stands beside."""
+    return str((_decode_proxy(proxy) or _Proxy()).destination_service_name)
+
+
+def can_name(name: str, port: int) -> bool:
+    return bool(_is_port_name(name)) and 0 < port < 65536
+
+
+def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, str]]:
+    """Those on `host` as named ports, and those elsewhere as meta."""
+    ports, meta = {}, {}
+    for tag, tagged in (_decode_tagged(raw) or {}).items():
+        there = _host_in(tagged.address) or host
+        if there.lower() != host.lower():
+            meta[f"address.{tag}"] = join_address(there, tagged.port) if tagged.port else there
+        elif not _is_consuls_own(tag) and can_name(tag, tagged.port):
+            ports[tag] = tagged.port
+    return ports, meta
+
+
+def _host_in(address: str) -> str | None:
+    """Kratos writes a whole URL."""
+    try:
+        return urlsplit(address).hostname if "://" in address else address
+    except ValueError:
+        return address

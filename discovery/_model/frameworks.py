@@ -1,0 +1,177 @@
+"""Other frameworks' keys and values in etcd. docs/formats.md has the sources."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import parse_qs, urlsplit
+
+import attrs
+
+from .address import split_address
+from .advertise import is_wildcard
+from .instance import MAX_WEIGHT, Instance, is_port_name
+
+Document = dict[str, Any]
+
+
+@attrs.frozen
+class Framework:
+    """Its keys are `<root><name><infix><id>`. `read` raises `ValueError` for a bad value."""
+
+    root: str
+    read: Callable[[str, str, Document], Instance]
+    infix: str = "/"
+    spell: Callable[[str], str] = str
+    """How it writes a name in a key."""
+
+
+def whole(number: Any) -> Any:
+    """Some JSON writers have only floats, and write a port as 8000.0."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def text_values(meta: object) -> dict[str, str]:
+    """Metadata may be any JSON. An object is kept, with its other values as JSON text."""
+    if not isinstance(meta, dict):
+        return {}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value) for key, value in meta.items()
+    }
+
+
+def named_ports(ports: object) -> dict[str, int]:
+    """Other software's `ports` may be a list, or have blanks. That must not hide the instance."""
+    numbers = {key: whole(port) for key, port in ports.items()} if isinstance(ports, dict) else {}
+    return {
+        key: int(port)
+        for key, port in numbers.items()
+        if is_port_name(key) and re.fullmatch("[0-9]{1,5}", str(port)) and 0 < int(port) < 65536
+    }
+
+
+def _field(document: Mapping[str, Any], name: str, kind: type, default: Any = None) -> Any:
+    value = default if document.get(name) is None else whole(document[name])
+    if type(value) is not kind:
+        raise ValueError(f"its {name!r} is missing, or is not of the type {kind.__name__}")
+    return value
+
+
+def _instance(name: str, id: str, host: str, port: int, **fields: Any) -> Instance:
+    if is_wildcard(host):
+        raise ValueError(f"its host is {host}, which no other host can dial")
+    return Instance(name, host, port, id=id, **fields)
+
+
+def _weight(weight: int, default: int) -> int:
+    return min(weight, MAX_WEIGHT) if weight > 0 else default
+
+
+def _versioned(document: Document, *metadata: object) -> dict[str, str]:
+    meta = {key: value for each in metadata for key, value in text_values(each).items()}
+    return (
+        {**meta, "version": version} if (version := _field(document, "version", str, "")) else meta
+    )
+
+
+def _go_zero(name: str, id: str, document: Document) -> Instance:
+    host, port = split_address(_field(document, "Addr", str))
+    return _instance(name, id, host, port, ports={"grpc": port})
+
+
+def _kratos(name: str, id: str, document: Document) -> Instance:
+    if (other := _field(document, "name", str, name)) != name:
+        raise ValueError(f"it belongs to the service {other!r}")
+    endpoints: dict[str, tuple[str, int]] = {}
+    for url in (urlsplit(str(each)) for each in _field(document, "endpoints", list)):
+        secure = parse_qs(url.query).get("isSecure", [""])[0].lower() in ("1", "t", "true")
+        scheme = url.scheme + "s" * (secure and url.scheme in ("http", "grpc"))
+        if url.hostname and (port := url.port or {"http": 80, "https": 443}.get(scheme)):
+            endpoints.setdefault(scheme, (url.hostname, port))
+    if not endpoints:
+        raise ValueError("it has no endpoint with a host and a port")
+    main = next(each for each in ("http", "https", *endpoints) if each in endpoints)
+    host, port = endpoints[main]
+    meta = _versioned(document, document.get("metadata"))
+    weight = int(text) if re.fullmatch("[+-]?[0-9]{1,18}", text := meta.get("weight", "")) else 100
+    ports = named_ports({scheme: at[1] for scheme, at in endpoints.items() if at[0] == host})
+    meta |= {"secure": "true"} if main in ("https", "grpcs") else {}
+    fields = {"weight": _weight(weight, 1), "draining": weight <= 0}
+    return _instance(name, id, host, port, meta=meta, ports=ports, **fields)
+
+
+def _go_micro(name: str, id: str, document: Document) -> Instance:
+    nodes = _field(document, "nodes", list)
+    if len(nodes) != 1 or not isinstance(nodes[0], dict):
+        raise ValueError(f"it has {len(nodes)} nodes, where go-micro writes one")
+    host, port = split_address(_field(nodes[0], "address", str))
+    meta = _versioned(document, document.get("metadata"), nodes[0].get("metadata"))
+    return _instance(
+        name, id, host, port, meta=meta, ports=named_ports({meta.get("protocol", ""): port})
+    )
+
+
+def _kitex(name: str, id: str, document: Document) -> Instance:
+    if not (network := _field(document, "network", str, "") or "tcp").startswith("tcp"):
+        raise ValueError(f"its network is {network!r}")
+    host, _, port = _field(document, "address", str).rpartition(":")  # IPv6 has no brackets
+    weight = _weight(_field(document, "weight", int, 0), 10)
+    return _instance(name, id, host, port, weight=weight, meta=text_values(document.get("tags")))
+
+
+def _dubbo_go(name: str, id: str, document: Document) -> Instance:
+    meta, ports = text_values(document.get("Metadata")), {}
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        endpoints = json.loads(meta["dubbo.endpoints"])
+        ports = named_ports({str(each["protocol"]): each["port"] for each in endpoints})
+    return _instance(
+        name,
+        id,
+        _field(document, "Host", str),
+        _field(document, "Port", int),
+        tags=[tag] if (tag := _field(document, "Tag", str, "")) else [],
+        meta=meta,
+        ports=ports,
+        weight=_weight(_field(document, "Weight", int, 0), 100),
+        draining=not all(_field(document, flag, bool, True) for flag in ("Enable", "Healthy")),
+    )
+
+
+def _osprey(name: str, id: str, document: Document) -> Instance:
+    host = _field(document, "ip", str, "") or _field(document, "address", str)
+    port = _field(document, "port", int)
+    return _instance(
+        name,
+        id,
+        host,
+        port,
+        meta=text_values(document.get("metadata")),
+        ports=named_ports({"grpc": port + 1}) | named_ports(document.get("ports")),
+        draining=_field(document, "draining", bool, False),
+    )
+
+
+FRAMEWORKS = {
+    "go-zero": Framework("", _go_zero),
+    "kratos": Framework("/microservices/", _kratos),
+    "go-micro": Framework("/micro/registry/", _go_micro, spell=lambda name: name.replace("/", "-")),
+    "kitex": Framework("kitex/registry-etcd/", _kitex),
+    "dubbo-go": Framework("/services/", _dubbo_go),
+    "osprey": Framework("/discovery/", _osprey, infix="/instances/"),
+}
+
+
+def recognise(document: Document) -> Framework | None:
+    """The framework whose value this is, if the plain reading of its fields would be wrong."""
+    keys = document.keys()
+    if {"Host", "Port"} <= keys and keys & {"Enable", "Healthy"}:
+        return FRAMEWORKS["dubbo-go"]
+    if (
+        {"address", "port"} <= keys
+        and keys & {"ip", "id_override"}
+        and not keys & {"weight", "tags", "meta"}
+    ):
+        return FRAMEWORKS["osprey"]
+    kitex = {"address", "weight", "tags"} <= keys <= {"network", "address", "weight", "tags"}
+    return FRAMEWORKS["kitex"] if kitex and not isinstance(document["tags"], list) else None

@@ -1,0 +1,253 @@
+"""A call that does not block: a future, or a stream of responses."""
+
+import contextlib
+import functools
+import logging
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from ._errors import ServiceUnavailable
+from ._invocation import Invocation
+
+log = logging.getLogger("discovery")
+
+STATUS_LAG = 0.05
+_Code = grpc.StatusCode
+
+
+class _Tries:
+    """Moves from one plain call to the next, on whichever thread first sees that one has ended."""
+
+    def __init__(self, invocation: Invocation, how: str) -> None:
+        self.invocation = invocation
+        self.changed = threading.Condition()
+        self.current: Any = None
+        """None between two rounds of a call that waits for an instance."""
+        self.final: Any = None
+        self.cancelled = False
+        self._how = how
+        self._callbacks: list[Callable[[], object]] = []
+
+    def begin(self) -> None:
+        try:
+            plain = self._start(patient=True)
+        except BaseException:
+            self.invocation.finish()
+            raise
+        self._follow(plain)
+
+    def settle(self, plain: Any) -> None:
+        """Act on the end of a plain call, once."""
+        with self.changed:
+            if plain is not self.current or self.final is not None:
+                return
+            following = None
+            if not self.invocation.goes_on(plain, may_retry=not self.cancelled):
+                self.final = plain
+            elif self.invocation.pause > 0:
+                following = self._restart_later()
+            else:
+                following = self._restart()
+            self.current = following or self.final
+            self.changed.notify_all()
+        if following is not None:
+            following.add_done_callback(self.settle)
+            if self.cancelled:
+                following.cancel()
+        self._tell()
+
+    def cancel(self) -> bool:
+        with self.changed:
+            if self.final is not None or self.cancelled:
+                return False
+            if self.current is not None:
+                # gRPC runs no callback from here. The last try may have failed just now.
+                self.cancelled = self.current.cancel() or self.current.code() is _Code.UNAVAILABLE
+            else:
+                self.cancelled = True
+            return self.cancelled
+
+    def abandon(self) -> None:
+        """For the garbage collector, which may run under any lock, so this takes none of ours."""
+        if self.final is None:
+            self.cancelled = True
+            if (plain := self.current) is not None:
+                plain.cancel()
+
+    def wait(self, timeout: float | None = None) -> Any:
+        """The last plain call, once it has ended. Raises `grpc.FutureTimeoutError`."""
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while self.final is None:
+            plain = self.await_current(deadline)
+            left = None if timeout is None else max(0.0, deadline - time.monotonic())
+            with contextlib.suppress(grpc.FutureCancelledError):
+                plain.exception(left)
+            self.settle(plain)
+        return self.final
+
+    def await_current(self, deadline: float = math.inf) -> Any:
+        with self.changed:
+            timeout = None if deadline == math.inf else deadline - time.monotonic()
+            if not self.changed.wait_for(lambda: self.current is not None, timeout):
+                raise grpc.FutureTimeoutError
+            return self.current
+
+    def hand_over(self, plain: Any) -> bool:
+        """Whether what this plain call gave may go to the application, which rules out a retry."""
+        with self.changed:
+            self.invocation.answered |= plain is self.current
+            return plain is self.current
+
+    def when_done(self, callback: Callable[[], object]) -> bool:
+        with self.changed:
+            if self.final is None:
+                self._callbacks.append(callback)
+            return self.final is None
+
+    def _start(self, *, patient: bool) -> Any:
+        try:
+            return self.invocation.start(self._how, patient=patient)
+        except ServiceUnavailable as error:
+            return error
+
+    def _restart(self) -> Any:
+        """There is no caller to raise to."""
+        try:
+            return self._start(patient=False)
+        except Exception as error:
+            self.invocation.finish()
+            failure = ServiceUnavailable(
+                f"the call could not be sent again: {error}", _Code.CANCELLED
+            )
+            failure.__cause__ = error
+            return failure
+
+    def _restart_later(self) -> Any:
+        timer = threading.Timer(self.invocation.pause, self._resume)
+        timer.name, timer.daemon = "discovery-grpc-wait", True
+        try:
+            timer.start()
+        except RuntimeError as error:
+            return ServiceUnavailable(f"the call cannot wait: {error}", _Code.RESOURCE_EXHAUSTED)
+        return None
+
+    def _resume(self) -> None:
+        with self.changed:
+            cancelled = ServiceUnavailable("Locally cancelled by application!", _Code.CANCELLED)
+            self.current = plain = cancelled if self.cancelled else self._restart()
+        self._follow(plain)
+
+    def _follow(self, plain: Any) -> None:
+        with self.changed:
+            self.current = plain
+            self.changed.notify_all()
+        plain.add_done_callback(self.settle)
+
+    def _tell(self) -> None:
+        with self.changed:
+            callbacks = self._callbacks if self.final is not None else []
+            self._callbacks = [] if callbacks else self._callbacks
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                log.exception("the callback %r of a gRPC call raised", callback)
+
+
+class PendingCall(grpc.Call, grpc.Future):  # type: ignore[type-arg,misc,unused-ignore]
+    """What gRPC's own calls are: a `Call`, a `Future` and, for a stream, an iterator."""
+
+    def __init__(self, invocation: Invocation, how: str) -> None:
+        self._tries = tries = _Tries(invocation, how)
+        tries.begin()
+        # As with a plain channel, a call that nobody holds is cancelled.
+        weakref.finalize(self, tries.abandon).atexit = False
+
+    def __iter__(self) -> "PendingCall":
+        return self
+
+    def __next__(self) -> Any:
+        tries = self._tries
+        while True:
+            plain = tries.await_current()
+            try:
+                response = next(plain)
+            except (grpc.RpcError, StopIteration):
+                tries.settle(plain)
+                if tries.final is plain:
+                    raise
+            else:
+                if tries.hand_over(plain):
+                    return response
+
+    def initial_metadata(self) -> Any:
+        tries = self._tries
+        while True:
+            plain = tries.await_current()
+            if not (
+                metadata := plain.initial_metadata()
+            ):  # a failure gives none, just before it ends
+                with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+                    plain.exception(STATUS_LAG)
+                    tries.settle(plain)
+            if tries.hand_over(plain):
+                return metadata
+
+    def trailing_metadata(self) -> Any:
+        return self._tries.wait().trailing_metadata()
+
+    def code(self) -> Any:
+        final = self._tries.wait()
+        return _Code.CANCELLED if self._tries.cancelled else final.code()
+
+    def details(self) -> Any:
+        return self._tries.wait().details()
+
+    def time_remaining(self) -> Any:
+        return self._tries.invocation.remaining()
+
+    def cancel(self) -> bool:  # type: ignore[override,unused-ignore]
+        return self._tries.cancel()
+
+    def cancelled(self) -> bool:
+        return self._tries.cancelled
+
+    def done(self) -> bool:
+        tries = self._tries
+        if (plain := tries.current) is not None and plain.done():
+            tries.settle(plain)
+        return tries.cancelled or tries.final is not None
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def is_active(self) -> bool:
+        return not self.done()
+
+    def result(self, timeout: float | None = None) -> Any:
+        return self._outcome(timeout).result()
+
+    def exception(self, timeout: float | None = None) -> Any:
+        return self._outcome(timeout).exception()
+
+    def traceback(self, timeout: float | None = None) -> Any:
+        return self._outcome(timeout).traceback()
+
+    def add_callback(self, callback: Callable[[], None]) -> bool:
+        return self._tries.when_done(callback)
+
+    def add_done_callback(self, fn: Callable[[Any], None]) -> None:
+        if not self._tries.when_done(functools.partial(fn, self)):
+            fn(self)
+
+    def _outcome(self, timeout: float | None) -> Any:
+        final = None if self._tries.cancelled else self._tries.wait(timeout)
+        if self._tries.cancelled:
+            raise grpc.FutureCancelledError
+        return final
