@@ -9,7 +9,20 @@ import click
 from discovery import DiscoveryError
 from discovery._model.url import parse_url
 
-from . import bulk, calls, faults, load, memory, recovery, routing, sharing, speed, stalls, stress
+from . import (
+    bulk,
+    calls,
+    faults,
+    load,
+    locks,
+    memory,
+    recovery,
+    routing,
+    sharing,
+    speed,
+    stalls,
+    stress,
+)
 from .bench import FULL, QUICK, Bench
 from .plots import plot
 from .registries import KINDS
@@ -25,6 +38,7 @@ SECTIONS = {
     "memory": memory.run,
     "routing": routing.run,
     "calls": calls.run,
+    "locks": locks.run,
     "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,

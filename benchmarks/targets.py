@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, sharing
+from . import calls, locks, sharing
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -112,6 +112,14 @@ TARGETS = [
         for n in calls.SIZES
     ),
     _beside(calls.PLAIN, "a unary gRPC call", 1.15, _ours(calls.GRPC, "grpc", 3)),
+    *(
+        _beside(peer, f"{kind}: {what}", limit, _ours(measure, kind, contenders))
+        for what, limit, measure, contenders in [
+            ("acquire and release", 1.1, locks.ALONE, 1),
+            ("handover among 8", 1.0, locks.HANDOVER, locks.CONTENDERS),
+        ]
+        for kind, peer in locks.PEERS.items()
+    ),
     *(
         _shared(what, limit, measure, kind, ours, theirs)
         for what, limit, measure, kinds, ours, theirs in [

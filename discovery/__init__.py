@@ -2,6 +2,7 @@
 
 from ._client import Client
 from ._connection import Session
+from ._locking import Election, Leadership, Lock
 from ._model import (
     AccessDenied,
     Change,
@@ -9,6 +10,8 @@ from ._model import (
     ConfigError,
     DiscoveryError,
     Instance,
+    LockError,
+    LockLost,
     Member,
     NoInstances,
     NotReady,
@@ -39,8 +42,13 @@ __all__ = [
     "Closed",
     "ConfigError",
     "DiscoveryError",
+    "Election",
     "Explanation",
     "Instance",
+    "Leadership",
+    "Lock",
+    "LockError",
+    "LockLost",
     "Member",
     "NoInstances",
     "NotReady",

@@ -100,11 +100,18 @@ class Cable(Listener):
         self._mode = "up"
         self._era = 0
         self._delay = self._seconds_per_byte = self._free_at = 0.0
+        self._reply_delay = 0.0
         self._lock = threading.Lock()
 
-    def slow(self, round_trip: float = 0.0, rate: float | None = None) -> None:
-        """`rate` is in bytes per second from the server. All connections share it."""
+    def slow(
+        self, round_trip: float = 0.0, rate: float | None = None, replies: float = 0.0
+    ) -> None:
+        """`rate` is in bytes per second from the server. All connections share it.
+
+        `replies` is a further delay, for that direction alone.
+        """
         self._delay, self._seconds_per_byte = round_trip / 2, 1 / rate if rate else 0.0
+        self._reply_delay = replies
 
     def cut(self) -> None:
         self._mode = "cut"
@@ -145,7 +152,7 @@ class Cable(Listener):
     def _delayed(self, source: socket.socket) -> Iterator[bytes]:
         """Each chunk after the link's delay. Reading goes on meanwhile, so delays do not add up."""
         on_its_way: collections.deque[tuple[float, bytes]] = collections.deque()
-        poller, ended = select.poll(), False
+        poller, ended, down = select.poll(), False, source.getsockname()[1] != self.port
         poller.register(source, select.POLLIN)
         while on_its_way or not ended:
             left = on_its_way[0][0] - time.monotonic() if on_its_way else None
@@ -156,7 +163,9 @@ class Cable(Listener):
             elif left is None or poller.poll(left * 1000):
                 data = source.recv(8192 if self._seconds_per_byte else 65536)
                 if not (ended := not data):
-                    on_its_way.append((time.monotonic() + self._delay, data))
+                    on_its_way.append(
+                        (time.monotonic() + self._delay + self._reply_delay * down, data)
+                    )
 
     def _wait_for_turn(self, size: int) -> None:
         with self._lock:

@@ -20,7 +20,7 @@ LAYERS = [
     {"backend"},
     {"_connection"},
     {"_watch"},
-    {"_registration", "_routing", "_sharing"},
+    {"_locking", "_registration", "_routing", "_sharing"},
     {"_relay"},
     {"_client"},
     {"", "relay", "toolkit"},  # "" is discovery/__init__.py

@@ -104,11 +104,18 @@ class Agent:
     def _write(self, writes: Sequence[tuple[Record, Listing | None]]) -> None:
         """A pipeline goes on after a failure, so what depends on a request is sent after it."""
         pairs = [(new, old.record if old else None) for new, old in writes]
-        self._api.send_all([_maintenance(new, None) for new, old in pairs if _undrains(new, old)])
+        first = [_maintenance(new, None) for new, old in pairs if _undrains(new, old)]
+        # A live record that knows of a drain and has none would look as if it had been undrained.
+        first += [
+            _maintenance(new, notes.maintenance_reason(new.drain))
+            for new, old in pairs
+            if new.drain and old and not old.drain
+        ]
+        self._api.send_all(first)
         requests = []
         for new, old in pairs:
             requests.append(self._registration(new, None))
-            if new.drain and not (old and old.drain):
+            if new.drain and not old:
                 requests.append(_maintenance(new, notes.maintenance_reason(new.drain)))
             elif new.instance.draining and not new.drain:  # so that DNS avoids it too
                 requests.append(_maintenance(new, notes.DRAINING))

@@ -76,6 +76,13 @@ class ConsulBackend(Backend):
     def credential_files(self) -> list[str]:
         return [*self._tls.credential_files, *filter(None, [self._credentials.file])]
 
+    def require(self, capability: Capability) -> None:
+        if capability is Capability.LOCKS and "datacenter" in self.settings.options:
+            raise ConfigError(
+                "a lock is in the agent's own datacenter, as its session is: use a client without"
+                " datacenter="
+            )
+
     def identity(self) -> str:
         return super().identity() + self._base_path
 

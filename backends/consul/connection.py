@@ -17,6 +17,7 @@ from discovery.backend import (
     Inspection,
     Key,
     Listing,
+    LockView,
     Position,
     Record,
     Refused,
@@ -29,7 +30,7 @@ from discovery.backend import (
 )
 from discovery.toolkit import parse_seconds
 
-from . import inspection, limits
+from . import inspection, limits, locks
 from .agent import Agent
 from .api import CONSISTENT, STALE, Api
 from .catalog import Catalog
@@ -100,17 +101,32 @@ class ConsulConnection(AgentConnection):
         )
 
     def open_session(self) -> str:
+        return self._open_session(name="discovery", lock_delay=0)
+
+    def open_lock_session(self, ttl: float) -> str:
+        # A session also ends when its node leaves. The delay keeps others out until the holder
+        # has found out. Without checks, at least an agent's failure alone does not end it.
+        return self._open_session(name="discovery lock", lock_delay=math.ceil(ttl), checks=[])
+
+    def view_lock(self, name: str, session: str | None) -> LockView:
+        return locks.view(self._api, name, session)
+
+    def contend(self, name: str, value: bytes, session: str) -> LockView:
+        return locks.contend(self._api, name, value, session)
+
+    def leave_lock(self, name: str, session: str) -> bool:
+        return locks.leave(self._api, name, session)
+
+    def _open_session(self, **fields: object) -> str:
         try:
-            session = self._sessions.create(name="discovery", ttl=self._session_ttl, lock_delay=0)
+            session = self._sessions.create(ttl=self._session_ttl, **fields)
         except (Unavailable, Refused) as error:  # the error names the servers' session_ttl_min
             bounds = re.search(r"Invalid Session TTL.* between \[([0-9.hms]+)=", str(error))
-            if (
-                not bounds
-                or (least := parse_seconds("a session's TTL", bounds[1])) <= self._session_ttl
-            ):
+            least = parse_seconds("a session's TTL", bounds[1]) if bounds else 0
+            if least <= self._session_ttl:
                 raise
             self._session_ttl = math.ceil(least)
-            return self.open_session()
+            return self._open_session(**fields)
         self._api.require_written(session)
         return str(session)
 

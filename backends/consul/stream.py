@@ -39,21 +39,22 @@ class BlockingQueries(Stream):
     def __iter__(self) -> Iterator[Batch]:
         query, api = self._query, self._query.api
         connection = self._connection = api.pool.take()
-        ended = False
+        idle = True
         try:
             while not self._closed and (left := self._ends_at - time.monotonic()) > self._margin:
                 wait = max(0.001, min(MAX_WAIT, left / JITTER))
                 request = query.full(("index", self._index), ("wait", f"{wait:.3f}s"))
+                idle = False
                 (reply,) = api.send_all([request], connection, wait * JITTER)
+                idle = True
                 batch = query.batch(reply, consistent=False)
                 self._index = batch.revision
                 yield batch
-            ended = True
         finally:
             # Once it is taken from here, `close` cannot interrupt the connection's next user.
             with self._lock:
                 self._connection = None
-            api.pool.give_back(connection, reusable=ended and not self._closed)
+            api.pool.give_back(connection, reusable=idle and not self._closed)
 
     def close(self) -> None:
         with self._lock:

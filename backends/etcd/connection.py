@@ -8,11 +8,14 @@ from discovery.backend import (
     AccessDenied,
     Batch,
     Connection,
+    Entry,
     Inspection,
     Key,
     Layout,
     Listing,
+    LockView,
     Position,
+    Prefix,
     Record,
     Roster,
     Service,
@@ -23,6 +26,7 @@ from discovery.backend import (
     paced,
 )
 
+from . import locks
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
 from .members import MemberPoller
@@ -127,7 +131,10 @@ class EtcdConnection(Connection):
         self._write("KV/DeleteRange", etcdrpc.DeleteRangeRequest(key=to_bytes(key)), key)
 
     def open_session(self) -> str:
-        request = etcdrpc.LeaseGrantRequest(TTL=math.ceil(self._settings.ttl))
+        return self.open_lock_session(self._settings.ttl)
+
+    def open_lock_session(self, ttl: float) -> str:
+        request = etcdrpc.LeaseGrantRequest(TTL=math.ceil(ttl))
         return f"{self._channel.call('Lease/LeaseGrant', request).ID:x}"
 
     def renew_session(self, session: str) -> None:
@@ -164,6 +171,19 @@ class EtcdConnection(Connection):
 
     def withdraw_many(self, listings: Mapping[Key, Listing]) -> None:
         self._records.withdraw(listings)
+
+    def view_lock(self, name: str, session: str | None) -> LockView:
+        return locks.view(self._channel, name, session)
+
+    def contend(self, name: str, value: bytes, session: str) -> LockView:
+        return locks.contend(self._channel, name, value, session)
+
+    def leave_lock(self, name: str, session: str) -> bool:
+        return locks.leave(self._channel, name, session)
+
+    def follow_lock(self, target: Prefix, revision: int) -> Stream:
+        # etcd looks at a watch that starts in the past only ten times a second.
+        return EtcdStream(self._channel, target.prefix, Entry, revision, start_at=revision + 1)
 
     def close(self) -> None:
         self._channel.close()

@@ -22,7 +22,9 @@ class EtcdStream(Stream):
         prefix: str,
         decode: Callable[[str, bytes | None, int], Entry],
         revision: int,
+        start_at: int = 0,
     ) -> None:
+        self._start_at = start_at
         self._channel = channel
         self._decode = decode
         self._revision = revision
@@ -40,7 +42,8 @@ class EtcdStream(Stream):
     def _follow(self) -> Iterator[Batch]:
         # Start at the last revision seen, not after it. Before 3.4.36 and 3.5.18, a watch that
         # starts at the compaction revision silently loses a delete made in that revision.
-        create = {"key": self._start, "range_end": self._end, "start_revision": self._revision}
+        start_at = max(self._revision, self._start_at)
+        create = {"key": self._start, "range_end": self._end, "start_revision": start_at}
         channel, request = self._channel, etcdrpc.WatchRequest(create_request=create)
         with channel.translating(self._right), channel.stream("Watch/Watch", request) as call:
             self._call = call

@@ -13,6 +13,7 @@ from discovery.backend import (
     Key,
     Layout,
     Listing,
+    LockView,
     Record,
     Roster,
     Settings,
@@ -131,6 +132,26 @@ class MemoryConnection(Connection):
 
     def withdraw(self, key: Key, listing: Listing) -> None:
         self._swap(key, listing, None, None)
+
+    def open_lock_session(self, ttl: float) -> str:
+        with self.request() as store:
+            return store.open_session(ttl)
+
+    def view_lock(self, name: str, session: str | None) -> LockView:
+        with self.request() as store:
+            return LockView.of_queue(name, store.contenders(name), session, store.revision)
+
+    def contend(self, name: str, value: bytes, session: str) -> LockView:
+        with self.request() as store:
+            if (key := f"{name}/{session}") not in store.rows:
+                store.commit({key: value}, session)
+            return self.view_lock(name, session)
+
+    def leave_lock(self, name: str, session: str) -> bool:
+        with self.request() as store:
+            had_its_key = (key := f"{name}/{session}") in store.rows
+            store.commit({key: None})
+            return had_its_key
 
     def close(self) -> None:
         with self.store.changed:

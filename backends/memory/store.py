@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from discovery.backend import HistoryGone, SessionExpired
+from discovery.backend import HistoryGone, Holder, SessionExpired
 from discovery.toolkit import PerProcess
 
 MAX_HISTORY = 10_000
@@ -98,6 +98,11 @@ class Store:
         with self.changed:
             self._sessions.pop(session, None)
             self.commit({key: None for key, row in self.rows.items() if row.session == session})
+
+    def contenders(self, lock: str) -> list[Holder]:
+        with self.changed:
+            rows = ((session, self.rows.get(f"{lock}/{session}")) for session in self._sessions)
+            return [Holder(session, row.version, row.value) for session, row in rows if row]
 
     def reap(self) -> float | None:
         """Close overdue sessions. Return the seconds until the next could be."""

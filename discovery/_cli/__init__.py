@@ -5,6 +5,7 @@ import click
 from .demo import demo
 from .doctor import doctor
 from .drain import drain, undrain
+from .lock import lock
 from .members import members
 from .options import Commands
 from .register import register
@@ -27,6 +28,7 @@ for command in (
     register,
     drain,
     undrain,
+    lock,
     relay,
     status,
     doctor,

@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from .._connection import Session, load_backend, registry_url
+from .._locking import Election, Lock
 from .._model import (
     Closed,
     ConfigError,
@@ -31,6 +32,8 @@ from .._watch import Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
 from .sharing import find_launcher
+
+MAX_NAME = 512
 
 T = TypeVar("T")
 W = TypeVar("W", bound=Watcher[Any])
@@ -167,8 +170,19 @@ class Client:
         manager, seconds = self._registrations(), parse_seconds("probation", probation)
         return Registrar(manager, manager.open_ownership(owner, seconds))
 
+    def lock(self, name: str) -> Lock:
+        """A lock that is not acquired yet. Making one starts nothing."""
+        return Lock(self._lock_name(name), lambda: self._runtime.get().locks)
+
+    def election(self, name: str, candidate: str | None = None) -> Election:
+        """Begin to campaign under the name `candidate`. Without one, only observe."""
+        name = self._lock_name(name)
+        if candidate is not None:
+            _check_text(candidate, "a candidate")
+        return Election(name, candidate, self._runtime.get().locks)
+
     def close(self) -> None:
-        """Withdraw registrations, and stop all threads. Prompt even if the registry is frozen."""
+        """Let go of registrations and locks, and stop. Prompt even if the registry is frozen."""
         self._close(deregister=True)
 
     def __enter__(self) -> "Client":
@@ -205,12 +219,24 @@ class Client:
         self._close(deregister=False)  # in a forked child this closes only what the child made
 
     def _registrations(self) -> RegistrationManager:
+        self._prepare_for(Capability.REGISTRATION)
+        return self._runtime.get().registrations
+
+    def _lock_name(self, name: str) -> str:
+        self._prepare_for(Capability.LOCKS)
+        name = _check_text(name.strip() if isinstance(name, str) else name, "a lock's name")
+        if name.endswith("/"):  # etcdctl would keep it, and the consul command would drop it
+            raise ConfigError(f"a lock's name must not end with '/', as {name!r} does")
+        self._backend.check(Prefix(f"{name}/"))
+        return name
+
+    def _prepare_for(self, capability: Capability) -> None:
+        """For what the client holds in the registry, and lets go of when the process exits."""
         self._require_open()
-        self._backend.require(Capability.REGISTRATION)
+        self._backend.require(capability)
         if not self._closes_at_exit:
             self._closes_at_exit = True
             atexit.register(self._at_exit)
-        return self._runtime.get().registrations
 
     def _require_open(self) -> None:
         if self._closed:
@@ -243,6 +269,12 @@ class Client:
                 return request(link.connection)
         with failover.use() as link:
             return request(link.connection)
+
+
+def _check_text(text: str, what: str) -> str:
+    if len(check_name(text, what)) > MAX_NAME or not text.isprintable():
+        raise ConfigError(f"{what} must be printable text of at most {MAX_NAME} characters")
+    return text
 
 
 def move_client(client: Client, url: str, options: Mapping[str, object]) -> None:

@@ -18,12 +18,14 @@ class Harness:
         """Start the next heartbeat, the next proofs and any waiting reconnects now."""
         self._runtime.heartbeat.thread.wake()  # its answer wakes the watches
         self._runtime.watches.checker.hurry()
+        self._runtime.locks.hurry()
 
     def backdate(self, seconds: float) -> None:
-        """Make the running watchers and the session this much older, instead of waiting."""
+        """Make the running watchers, the session and the locks this much older."""
         for watch in self._runtime.watches.running():
             watch.store.backdate(seconds)
         self._runtime.heartbeat.backdate(seconds)
+        self._runtime.locks.backdate(seconds)
 
     def caught_up(self) -> bool:
         """Whether each running watcher is LIVE, equals the registry, and has told its listeners."""
@@ -34,6 +36,16 @@ class Harness:
         keys = {each.key for each in self._runtime.registrations.desired.all() if each.wanted}
         with self._runtime.failover.use() as link:
             return not keys or keys <= link.connection.listings(keys).keys()
+
+    def knows_its_locks(self) -> bool:
+        """Whether the registry agrees with each lock that the client thinks it holds."""
+        locks = self._runtime.locks
+        for claim in [each for each in locks.claims() if each.token is not None]:
+            with locks.failover.use() as link:
+                holder = link.connection.view_lock(claim.name, None).holder
+            if holder is None or holder.session != claim.tenure.session:
+                return False
+        return True
 
     def crash(self) -> None:
         """Stop without telling the registry, as if the process were killed."""

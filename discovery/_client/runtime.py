@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from .._connection import Failback, Failover, Heartbeat, IdentityGuard
+from .._locking import LockKeeper
 from .._registration import RegistrationManager
 from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, now
 from .._watch import JOIN_TIMEOUT, WatchManager
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("discovery")
 
 MAX_CLOSE = 0.9  # of the second that is promised
+LOCKS_TIMEOUT = 0.6
 MANY_CLIENTS = 10
 
 # A runtime's threads keep it alive after the application has dropped its client.
@@ -80,16 +82,20 @@ class Runtime:
         self.registrations = RegistrationManager(
             backend, new_failover(), self.heartbeat, scheduler, pool
         )
+        self.locks = LockKeeper(backend.settings, new_failover(), scheduler, pool)
         _runtimes.get()[self] = backend
         if parent:
             self.heartbeat.notifier.inherit(parent.heartbeat.notifier)
             if parent.closed:
+                self.locks.close()
                 self.halt()
 
     def close(self, *, deregister: bool) -> None:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
         started, watches = now(), self.watches.close()
+        self.locks.close()
         deadline = self.registrations.close(deregister=deregister)
+        self.locks.await_leaving(started + LOCKS_TIMEOUT)
         self.heartbeat.thread.join(deadline)
         self.halt()
         self.heartbeat.notifier.check()
@@ -103,6 +109,7 @@ class Runtime:
         self.closed = True
         self.failover.close()
         self.identity.close()
+        self.locks.failover.close()
         if self._relay:
             self._relay.close()
         self.registrations.reconciler.failover.close()

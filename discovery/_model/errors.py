@@ -37,6 +37,14 @@ class WatchRefused(NotReady, Refused):
     """The first sync was refused, such as for being over a limit, so waiting would not help."""
 
 
+class LockError(DiscoveryError, RuntimeError):
+    """A lock was released without being held, or acquired again by the thread that holds it."""
+
+
+class LockLost(LockError):
+    """The lock was lost during a `with` block, so someone else may have held it meanwhile."""
+
+
 class Unavailable(DiscoveryError):
     """The endpoint gave no usable answer in time. Another one may."""
 

@@ -162,16 +162,29 @@ FRAMEWORKS = {
 }
 
 
+_SHAPES = {  # the fields that a framework's value must have, and the others that it may
+    "dubbo-go": (
+        {"Host", "Port", "Enable", "Healthy"},
+        {
+            "ID",
+            "ServiceName",
+            "Weight",
+            "Metadata",
+            "ServiceMetadata",
+            "Address",
+            "GroupName",
+            "Tag",
+        },
+    ),
+    "osprey": ({"address", "port", "id_override"}, {"name", "ip", "ports", "metadata", "draining"}),
+    "kitex": ({"address", "weight", "tags"}, {"network"}),
+}
+
+
 def recognise(document: Document) -> Framework | None:
-    """The framework whose value this is, if the plain reading of its fields would be wrong."""
-    keys = document.keys()
-    if {"Host", "Port"} <= keys and keys & {"Enable", "Healthy"}:
-        return FRAMEWORKS["dubbo-go"]
-    if (
-        {"address", "port"} <= keys
-        and keys & {"ip", "id_override"}
-        and not keys & {"weight", "tags", "meta"}
-    ):
-        return FRAMEWORKS["osprey"]
-    kitex = {"address", "weight", "tags"} <= keys <= {"network", "address", "weight", "tags"}
-    return FRAMEWORKS["kitex"] if kitex and not isinstance(document["tags"], list) else None
+    """The framework whose value this is, among those that the plain reading would get wrong."""
+    if not isinstance(document.get("tags"), list):
+        for name, (needed, optional) in _SHAPES.items():
+            if needed <= document.keys() <= needed | optional:
+                return FRAMEWORKS[name]
+    return None

@@ -56,9 +56,12 @@ class Layout:
         if self.style == "default":
             name, _, id = rest.partition("/")
             return name.replace("%2F", "/").replace("%25", "%"), id
-        name, _, id = rest.rpartition(self._infix)
-        # go-zero has no root, so only the number at the end tells its keys from all others.
-        return (name, id) if self.style != "go-zero" or id.isdecimal() else ("", rest)
+        if self.style != "go-zero":
+            name, _, id = rest.partition(self._infix)
+            return name, id
+        # It has no root, so only the number at the end tells its keys from all others.
+        name, _, id = rest.rpartition("/")
+        return (name, id) if id.isdecimal() else ("", rest)
 
     def service_of(self, path: str) -> str | None:
         """The service whose watchers get this path, if there is one."""

@@ -123,6 +123,13 @@ _decode_usual = msgspec.json.Decoder(_Usual).decode
 _USUAL_DEPTH = 3
 _NO_PORTS: dict[str, int] = {}
 _DOWN = {
+    "maintenance",
+    "disabled",
+    "inactive",
+    "failed",
+    "failing",
+    "dead",
+    "terminating",
     "down",
     "out_of_service",
     "critical",
@@ -207,6 +214,8 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         return framework.read(name, id, document)
     fields = {key.lower(): value for key, value in document.items() if value is not None}
     host = fields.get("addr") or fields.get("host") or fields.get("address")
+    if host == fields.get("address") and fields.get("ip") and "port" in fields:
+        host = fields["ip"]  # beside it, the address is a name that only that host may know
     if not isinstance(host, str):
         raise ValueError("it has no Addr, host or address")
     port = whole(fields.get("port"))

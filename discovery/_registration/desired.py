@@ -169,8 +169,10 @@ class DesiredState:
             if not record.was_listed and record.owner is None and not record.written_to:
                 record.incarnation = outranking(record.incarnation, [found], time.time_ns())
             record.was_listed, ours = True, record.owns(listing)
+            if found and found.acknowledged and found.incarnation == record.incarnation:
+                pass  # it is as this process wrote it, and may be from a backup or an earlier agent
             # A drain ends with its registration. The registry's own switch passes to the next.
-            if found and found.drain and (ours or not found.drain.by):
+            elif found and found.drain and (ours or not found.drain.by):
                 record.drain = found.drain
             elif listing and not listing.partial and before and (ours or not before.by):
                 record.drain = None

@@ -5,7 +5,7 @@
 
 from .backoff import MAX_DELAY, Backoff, jitter
 from .clock import Clock, deadline_after, now
-from .notifier import StateNotifier
+from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
 from .scheduler import Scheduler
@@ -21,6 +21,7 @@ __all__ = [
     "PerProcess",
     "Process",
     "Scheduler",
+    "StateListener",
     "StateNotifier",
     "StepThread",
     "Subscription",

@@ -12,30 +12,32 @@ from .scheduler import Scheduler
 
 log = logging.getLogger("discovery")
 S = TypeVar("S", Status, SessionStatus)
+T = TypeVar("T")
 
 MAX_BACKLOG = 64
 
 
-class StateListener(Generic[S]):
+class StateListener(Generic[T]):
     """One listener and the states it has yet to hear. If it blocks, the oldest are dropped."""
 
-    def __init__(self, listener: Callable[[S], object], told: State | None = None) -> None:
-        self._listener: Callable[[S], object] = listener
+    def __init__(self, listener: Callable[[T], object], told: object = None) -> None:
+        self._listener = listener
         self._told = told
         self._cancelled = False
-        self._backlog: collections.deque[S] = collections.deque(maxlen=MAX_BACKLOG)
+        self._backlog: collections.deque[T] = collections.deque(maxlen=MAX_BACKLOG)
         self._busy = threading.Lock()
 
-    def tell(self, status: S, pool: CallbackPool) -> None:
-        if status.state is not self._told:
-            self._told = status.state
+    def tell(self, state: object, status: T, pool: CallbackPool) -> None:
+        """Have it called with `status`, unless `state` is the one that it has last been told."""
+        if state != self._told:
+            self._told = state
             self._backlog.append(status)
             pool.submit(self._drain)
 
     def cancel(self) -> None:
         self._cancelled = True
 
-    def copy(self) -> "StateListener[S]":
+    def copy(self) -> "StateListener[T]":
         return StateListener(self._listener, self._told)
 
     def _drain(self) -> None:
@@ -103,7 +105,7 @@ class StateNotifier(Generic[S]):
             status = self._status()
             changed, self._state = status.state is not self._state, status.state
             for listener in self._listeners.values():
-                listener.tell(status, self._pool)
+                listener.tell(status.state, status, self._pool)
         if status.state is State.LIVE:
             self._scheduler.after(self._ttl - status.age, self.check)
         if changed and status.state is State.STALE:

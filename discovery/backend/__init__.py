@@ -37,6 +37,7 @@ from .._model import (
 from .._model import export as _export
 from ._backend import Backend, Capability
 from ._connection import AgentConnection, Connection, Failing, Listing, Position, Stream
+from ._locks import Holder, LockView
 from ._polling import PollingStream
 
 __all__ = [
@@ -53,10 +54,12 @@ __all__ = [
     "Entry",
     "Failing",
     "HistoryGone",
+    "Holder",
     "Inspection",
     "Key",
     "Layout",
     "Listing",
+    "LockView",
     "Malformed",
     "Members",
     "Overloaded",

@@ -31,6 +31,8 @@ class Capability(enum.Enum):
     REGISTRATION = "registration"
     """It needs sessions too, unless the connection is an `AgentConnection`."""
     MEMBERS = "members"
+    LOCKS = "locks"
+    """It needs keys and sessions too."""
 
 
 _METHODS = {
@@ -38,12 +40,14 @@ _METHODS = {
     Capability.SESSIONS: "open_session",
     Capability.REGISTRATION: "publish",
     Capability.MEMBERS: "members",
+    Capability.LOCKS: "contend",
 }
 _WITHOUT = {
     Capability.KEYS: "has only services, and no keys to watch or write",
     Capability.SESSIONS: "has no sessions",
     Capability.REGISTRATION: "cannot register instances",
     Capability.MEMBERS: "cannot list its members",
+    Capability.LOCKS: "has no locks",
 }
 
 

@@ -12,6 +12,7 @@ from .._model import (
     Inspection,
     Key,
     Malformed,
+    Prefix,
     Record,
     Refused,
     Roster,
@@ -19,6 +20,7 @@ from .._model import (
     SessionExpired,
     Target,
 )
+from ._locks import LockView
 
 
 class Position(NamedTuple):
@@ -222,6 +224,27 @@ class Connection(abc.ABC):
         assert listing.record
         record = attrs.evolve(listing.record, drain=drain, acknowledged=False)
         self.publish(record, listing.session, listing)
+
+    # Capability.LOCKS
+
+    def open_lock_session(self, ttl: float) -> str:
+        """A session whose lock nobody else gets for `ttl` after each `renew_session`."""
+        raise _missing("open_lock_session")
+
+    def view_lock(self, name: str, session: str | None) -> LockView:
+        raise _missing("view_lock")
+
+    def contend(self, name: str, value: bytes, session: str) -> LockView:
+        """Take the lock, or a place in line. It is safe to repeat. Raises `SessionExpired`."""
+        raise _missing("contend")
+
+    def leave_lock(self, name: str, session: str) -> bool:
+        """Give up the lock, or the place in line. Say whether the session still had that."""
+        raise _missing("leave_lock")
+
+    def follow_lock(self, target: Prefix, revision: int) -> Stream:
+        """As `follow`. It may miss a change now and then, if that makes it quicker."""
+        return self.follow(target, revision)
 
     # Capability.MEMBERS
 

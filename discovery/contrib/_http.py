@@ -1,7 +1,8 @@
 """What the requests adapter and the httpx transport have in common."""
 
+import re
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from discovery import Balancer, Client, Closed, Instance, Refused, ServiceWatcher
@@ -40,6 +41,14 @@ class Naming(NamedTuple):
     def host(self, instance: Instance, netloc: str) -> str:
         """A service's name may have `_`, which Django and others refuse in a `Host` header."""
         return self.host_header(instance) if self.host_header else netloc.replace("_", "-")
+
+    def mend_redirect(self, headers: MutableMapping[str, str], netloc: str) -> None:
+        """A server builds a `Location` from the `Host` that it got, which names no service."""
+        if "_" in netloc and not self.host_header and (location := headers.get("Location")):
+            sent = re.escape(netloc.replace("_", "-"))
+            headers["Location"] = re.sub(
+                f"^(https?:|)//{sent}(?=[/?#]|$)", lambda at: f"{at[1]}//{netloc}", location
+            )
 
 
 class Router(Generic[C]):

@@ -98,6 +98,8 @@ class ServiceTransport(httpx.BaseTransport):
         except BaseException:
             call.finish()
             raise
+        if "_" in host:
+            self._naming.mend_redirect(response.headers, request.url.netloc.decode())
         assert isinstance(response.stream, httpx.SyncByteStream)
         response.stream = _Body(response.stream, call)
         return response

@@ -118,6 +118,7 @@ class ServiceAdapter(HTTPAdapter):
             call.attempt.succeed()  # unless it has just been counted as a failure
         finally:
             call.finish()
+        self._naming.mend_redirect(response.headers, url.netloc.rpartition("@")[2])
         response.request, response.connection, response.url = request, self, request.url or ""
         return response
 

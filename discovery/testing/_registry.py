@@ -61,12 +61,12 @@ class MemoryRegistry:
     def outage(self) -> Iterator[None]:
         """Inside the block, the registry has been down for longer than `ttl`.
 
-        Watchers and sessions are STALE. What the test writes meanwhile arrives afterwards.
+        Watchers and sessions are STALE, and locks are lost. Writes arrive afterwards.
         """
         self._store.stop()
         try:
             self._wait(_has_noticed_the_outage)
-            for client in self._running_clients():
+            for client in self._all_clients():
                 Harness(client).backdate(client.backend.settings.ttl)
             yield
         finally:
@@ -94,7 +94,15 @@ class MemoryRegistry:
         self._store.expire_sessions()
         if self._store.available:
             self._wait(has_recovered)
+            self._await_locks()
         self.settle()
+
+    def revoke_lock(self, name: str) -> None:
+        """Take a lock or an election from its holder. Return when that has noticed."""
+        if not (contenders := self._store.contenders(name)):
+            raise ConfigError(f"nobody holds the lock {name!r}")
+        self._store.close_session(min(contenders, key=lambda each: each.token).session)
+        self._await_locks()
 
     def close(self) -> None:
         """Close the clients that `client` made, and empty the registry."""
@@ -109,12 +117,14 @@ class MemoryRegistry:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
+    def _all_clients(self) -> list[Client]:
+        return [c for c in open_clients() if getattr(c.backend, "store", None) is self._store]
+
     def _running_clients(self) -> list[Client]:
-        return [
-            client
-            for client in open_clients()
-            if getattr(client.backend, "store", None) is self._store and client.session.started
-        ]
+        return [client for client in self._all_clients() if client.session.started]
+
+    def _await_locks(self) -> None:
+        self._wait(lambda client: Harness(client).knows_its_locks(), self._all_clients)
 
     def _has_caught_up(self, client: Client) -> bool:
         past_compaction = all(
@@ -125,9 +135,11 @@ class MemoryRegistry:
         live = client.session.status.state is State.LIVE
         return past_compaction and live and Harness(client).caught_up()
 
-    def _wait(self, condition: Callable[[Client], bool]) -> None:
+    def _wait(
+        self, condition: Callable[[Client], bool], among: Callable[[], list[Client]] | None = None
+    ) -> None:
         deadline = time.monotonic() + TIMEOUT
-        while not all(map(condition, clients := self._running_clients())):
+        while not all(map(condition, clients := (among or self._running_clients)())):
             if time.monotonic() > deadline:
                 raise NotReady(
                     "the clients of the memory registry have not caught up: does a listener block?"

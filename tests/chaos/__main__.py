@@ -27,7 +27,9 @@ def main(kinds, seed, faults):
         changes = sum(judge.changes for judge in campaign.judges)
         click.echo(
             f"{kind}: passed {dict(campaign.faults)}, {samples} LIVE readings, {changes} changes,"
-            f" {campaign.quiet_spells} quiet spells"
+            f" {campaign.quiet_spells} quiet spells,"
+            f" {campaign.contenders.acquisitions} acquisitions,"
+            f" {campaign.contenders.excused} overlaps that a known fault of the server explains"
         )
 
 

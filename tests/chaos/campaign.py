@@ -1,7 +1,8 @@
-"""One cluster with its writer, watchers, relays and registrar, and the faults that befall them."""
+"""A cluster with its writer, watchers, relays, registrar and locks, and their faults."""
 
 import collections
 import contextlib
+import functools
 import random
 import threading
 import time
@@ -11,6 +12,7 @@ import psutil
 from etcd3 import etcdrpc
 
 from discovery import Client, Instance, State
+from discovery_backends.etcd.versions import caveats
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -19,6 +21,7 @@ from tests.support.proxies import meddler_for
 from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
 
+from .contenders import Contenders
 from .history import History, Judge, contents, state
 
 TTL = 2.0
@@ -28,7 +31,7 @@ REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError)  # how an oper
 TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
 TIMED |= {"relay_kill": 2, "relay_freeze": 2}
 # These need the whole cluster, and last until the clients have recovered from them.
-SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1}
+SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1, "holder": 1}
 # Each of these lies under a third of all other faults, and under the recovery from them.
 CONDITIONS = ("slow", "threads")
 
@@ -37,6 +40,7 @@ class Campaign:
     def __init__(self, kind, seed):
         self.faults = collections.Counter()
         self.judges = []
+        self.contenders = Contenders()
         self.quiet_spells = 0
         self._kind, self._seed, self._random = kind, seed, random.Random(seed)
         self._history, self._number, self._writing = History(), 0, threading.RLock()
@@ -55,6 +59,7 @@ class Campaign:
                             self._rest()
                     finally:
                         complaints = [text for judge in self.judges for text in judge.complaints]
+                        complaints += self.contenders.complaints()
                         assert not complaints, complaints[:2] + complaints[-2:]
                 except AssertionError as error:
                     where = f"{self._kind}, seed {self._seed}, fault {self.faults.total()} {faults}"
@@ -73,6 +78,7 @@ class Campaign:
     def _inflict(self, faults):
         with contextlib.ExitStack() as conditions:
             with contextlib.ExitStack() as timed:
+                self.contenders.clinging = any(fault in TIMED for fault in faults)
                 for fault in faults:
                     begin = getattr(self, f"_{fault}")
                     if fault in SOLO:
@@ -83,6 +89,7 @@ class Campaign:
                     else:
                         conditions.enter_context(begin())
             self._converge()
+            self.contenders.clinging = False
 
     def _rest(self):
         """After a quiet `ttl` on a healthy registry, nothing is STALE, and the relays are back."""
@@ -122,6 +129,14 @@ class Campaign:
         for id in "abc":
             registrar.register(Instance("web", "127.0.0.1", 80, id=id))
         self._converge()
+        for name in ("direct", "cabled", "shared"):  # whose locks are direct, through the cables
+            contend = functools.partial(self.contenders.contend, name, clients[name].lock("lock"))
+            keep(repeating(lambda n, contend=contend: contend(), 0.01, limit))
+        keep(contextlib.ExitStack()).callback(setattr, self.contenders, "clinging", False)
+        self._revokes_on_thaw = False
+        if self._kind == "etcd":
+            version = cluster.member_status(cluster.server).version
+            self._revokes_on_thaw = "can revoke leases" in (caveats(version) or "")
         keep(repeating(lambda n: self._write(), pause=0.1, limit=limit))
         keep(repeating(lambda n: [judge.sample() for judge in self.judges], 0.02, limit))
 
@@ -166,6 +181,8 @@ class Campaign:
         yield
         for server in chosen:
             if server.frozen:
+                if self._revokes_on_thaw:
+                    self.contenders.excuse(TTL)
                 server.thaw()
 
     @contextlib.contextmanager
@@ -249,8 +266,27 @@ class Campaign:
             )
             self._cluster.call("Maintenance", "MoveLeader", request, leader)
 
+    def _holder(self):
+        """A lock's holder gets its answers late, and is cut off just after one."""
+        contenders = self.contenders
+        contenders.pinned = "cabled"
+        try:
+            claim = eventually(lambda: contenders.holder("cabled"), 60).claim
+            for cable in self._cables:
+                cable.slow(replies=0.28 * TTL)
+            for _ in range(2):  # the first renewal may have begun before
+                last = claim.tenure.renewed_at
+                eventually(lambda last=last: claim.tenure.renewed_at > last or not claim.token)
+            for cable in self._cables:
+                cable.swallow()
+                cable.slow()
+            time.sleep(1.5 * TTL)
+        finally:
+            contenders.pinned = None
+        self._mend()
+
     def _restore(self):
-        with self._writing:
+        with self._writing, self.contenders.starting_over():
             self._history.sending(self._backed_up)
             self._cluster.restore()
             self._history.settled(answered=True)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from discovery._locking import tenure
 from discovery._threads import now
 from discovery._watch import freshness
 from discovery._watch.freshness import FreshnessChecker
@@ -14,6 +15,7 @@ def test_a_short_schedule_breaks_no_promise(kind):
     campaign = Campaign(kind, seed=1)
     campaign.run(16)
     assert all(judge.live_samples and judge.changes > 8 for judge in campaign.judges)
+    assert campaign.contenders.acquisitions > 3
 
 
 def test_without_the_proofs_the_campaign_fails(monkeypatch):
@@ -44,3 +46,14 @@ def test_without_the_resync_the_campaign_fails(monkeypatch):
     monkeypatch.setattr(WatchLoop, "_read", skip_ahead)
     with pytest.raises(AssertionError, match=r"seed 1.*cabled: LIVE with state"):
         Campaign("etcd", seed=1).run(1, only="compact")
+
+
+def test_without_the_safety_margin_two_hold_the_lock(monkeypatch):
+    """The margin is counting from when a renewal was sent, and a little less than `ttl`."""
+    Campaign("etcd", seed=1).run(1, only="holder")
+    monkeypatch.setattr(tenure, "MARGIN", 0.0)
+    monkeypatch.setattr(
+        tenure, "after_renewal", lambda old, sent, now, ttl: old._replace(renewed_at=now)
+    )
+    with pytest.raises(AssertionError, match=r"cabled and \w+ both held"):
+        Campaign("etcd", seed=1).run(3, only="holder")

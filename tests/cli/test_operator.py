@@ -5,6 +5,7 @@ import threading
 
 import pytest
 from click.testing import CliRunner
+from etcd3 import etcdrpc
 
 from discovery import AccessDenied, Check, Instance, _cli
 from discovery import RegistrationState as Is
@@ -267,3 +268,15 @@ def test_every_command_that_prints_has_json():
         if "--json" not in CliRunner().invoke(c, ["--help"]).output
     ]
     assert without == ["relay"]  # which only logs
+
+
+def test_an_older_copy_of_the_record_undoes_neither_a_drain_nor_an_undrain(keep, connect):
+    etcd = keep(Etcd())
+    connect(etcd).register(Instance("web", "h", 80, id="a")).wait_ready()
+    watcher = connect(etcd).watch_service("web")
+    for command, draining in [("drain", True), ("undrain", False)]:
+        old = etcd.get("/services/web/a")
+        lines(etcd, command, "web", "a")
+        etcd.call("KV", "Put", etcdrpc.PutRequest(key=old.key, value=old.value, lease=old.lease))
+        eventually(lambda old=old: etcd.get("/services/web/a").value != old.value, within=TTL)
+        reaches(watcher, {"a": Instance("web", "h", 80, id="a", draining=draining)})

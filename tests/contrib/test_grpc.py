@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -480,3 +481,57 @@ def test_the_example_runs_and_a_channel_can_be_made_before_a_fork(real, keep, ge
 def test_bad_options_are_refused(client, options):
     with pytest.raises(ConfigError):
         channel(client, "api", **options)
+
+
+def test_a_future_sends_the_request_as_it_was_when_it_was_made(
+    serve, dial, prefer, discovery_registry, keep
+):
+    discovery_registry.add("api", f"127.0.0.1:{reserve_port(keep)}", **FIRST)
+    good, stub, request = serve(), dial(**prefer()), Text(text="then")
+    future, request.text = stub.Greet.future(request), "now"
+    assert future.result().text == f"then@{good.port}"
+    assert code_of(stub.Greet, "no message") is Code.INTERNAL
+
+
+def test_neither_a_failed_call_nor_a_dropped_channel_is_kept(serve, client):
+    serve(lambda context: context.abort(Code.NOT_FOUND, ""))
+    plain = channel(client, "api")
+    future = Stub(plain).Greet.future(Text())
+    assert code_of(future.result) is Code.NOT_FOUND and "NOT_FOUND" in future.debug_error_string()
+    references = [weakref.ref(each) for each in (future, plain._instances)]
+    del future, plain
+    eventually(lambda: gc.collect() is not None and not any(each() for each in references))
+
+
+def test_a_stream_that_waits_for_an_instance_takes_no_more_threads(
+    serve, dial, discovery_registry, keep
+):
+    class Requests:  # all that gRPC asks of one, and it ends only once
+        def __next__(self):
+            if (text := texts.get()) is None:
+                raise StopIteration
+            return Text(text=text)
+
+    texts, before = queue.SimpleQueue(), threading.active_count()
+    discovery_registry.add("api", f"127.0.0.1:{reserve_port(keep)}")
+    future = dial(idempotent="Join").Join.future(Requests(), timeout=30, wait_for_ready=True)
+    time.sleep(1.5)
+    assert threading.active_count() < before + 12
+    for text in ("a", None):
+        texts.put(text)
+    good = serve()
+    assert future.result().text == f"a@{good.port}"
+
+
+def test_waiting_futures_are_each_carried_out_once(serve, dial, client, keep):
+    keep(contextlib.ExitStack()).callback(sys.setswitchinterval, sys.getswitchinterval())
+    sys.setswitchinterval(1e-5)
+    stub = dial()
+    futures = [stub.Greet.future(Text(text=str(n)), 30, wait_for_ready=True) for n in range(30)]
+    with repeating(lambda _: [future.done() for future in futures], pause=0):
+        time.sleep(0.5)
+        server = serve()
+        eventually(lambda: all(future.done() for future in futures))
+    assert sorted(map(int, server.calls)) == list(range(30))
+    client.close()
+    assert code_of(invoke, stub, "call", wait_for_ready=True) is Code.UNAVAILABLE

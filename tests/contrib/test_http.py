@@ -290,3 +290,11 @@ def test_a_watcher_that_was_closed_is_replaced(upstream, caller, client):
     call()
     client.watch_service("api").close()
     assert call().text == str(server.port)
+
+
+def test_a_redirect_that_is_built_from_the_mended_host_header_stays_with_the_service(
+    upstream, caller
+):
+    server = upstream(service="user_api")
+    server.moved_to = "http://user-api.service/there"
+    assert str(caller()(url="http://user_api.service/moved").url) == "http://user_api.service/there"

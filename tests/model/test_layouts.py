@@ -209,3 +209,22 @@ def test_consuls_tagged_addresses_are_read_and_a_sidecar_is_not_the_service(cons
         {"address.wan": "198.51.100.7:443"},
     )
     assert watcher.status.skipped == 1 and client.watch_service(f"{name}-sidecar-proxy").snapshot()
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ({"Host": "h", "Port": 80, "Healthy": True, "Draining": True}, api(draining=True)),
+        ({"Host": "h", "Port": "80", "Healthy": True, "Tags": ["a"]}, api(tags=["a"])),
+        ({"address": "name", "ip": "h", "port": "80", "healthy": False}, api(draining=True)),
+        ({"address": "h:80", "weight": 0, "tags": []}, api(draining=True)),
+        ({"host": "h", "port": 80, "state": "Maintenance"}, api(draining=True)),
+    ],
+)
+def test_a_plain_record_is_not_taken_for_a_frameworks(value, expected):
+    assert decode_instance("api", "7", encoded(value)) == expected
+
+
+def test_a_templates_name_ends_at_the_first_separator():
+    layout = Client("etcd://a", layout="/apps/{name}:{id}").backend.service_layout()
+    assert list(layout.services(["/apps/api:10.0.0.1:80"])) == ["api"]

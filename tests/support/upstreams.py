@@ -15,6 +15,7 @@ class Upstream(Listener):
     def __init__(self, behaviour=200, certificate=None):
         super().__init__()
         self.behaviour = behaviour
+        self.moved_to = "/there"
         self.requests, self.headers = [], []
         self._tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if certificate:
@@ -42,7 +43,7 @@ class Upstream(Listener):
                     client.sendall(http_reply(200, b"whole")[:-2])
                 if isinstance(self.behaviour, str):
                     return client.shutdown(socket.SHUT_RDWR)
-                moved = [("Location", "/there")] if "/moved" in line else []
+                moved = [("Location", self.moved_to)] if "/moved" in line else []
                 status = 307 if moved else self.behaviour
                 client.sendall(http_reply(status, b"%d" % self.port, moved))
         return None

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -104,8 +105,16 @@ class Instances:
 
     def _subscribe(self) -> None:
         """Calls retire channels too, but there may be none for a long time."""
+        retire = weakref.WeakMethod(self._retire_removed)  # so that a dropped channel is collected
+
+        def listener(change: Change[Instance]) -> None:
+            if method := retire():
+                method(change)
+
         with contextlib.suppress(DiscoveryError):  # the next call tries again
-            self._subscriptions.append(self._watcher.subscribe(self._retire_removed))
+            subscription = self._watcher.subscribe(listener)
+            self._subscriptions.append(subscription)
+            weakref.finalize(self, subscription.close).atexit = False
 
     def _retire_removed(self, change: Change[Instance]) -> None:
         if gone := {instance.address for instance in change.removed.values()}:

@@ -8,7 +8,7 @@ from typing import Any
 import attrs
 import grpc
 
-from discovery import DiscoveryError
+from discovery import Closed, ConfigError, DiscoveryError
 
 from .._calls import Call, Fault
 from ._errors import ServiceUnavailable
@@ -54,11 +54,17 @@ class Invocation:
         streaming = method.kind.startswith("stream")
         self._method = method
         self._replay = Replay(request, method.serialize) if streaming else None
-        self._request = None if streaming else request
         self._metadata = metadata = None if metadata is None else tuple(metadata)
         self._options = metadata, credentials, False, compression
         self._waits = bool(wait_for_ready)
-        self._key = method.key(method.path, self._request, metadata or ()) if method.key else None
+        request = None if streaming else request
+        self._key = method.key(method.path, request, metadata or ()) if method.key else None
+        try:  # now, because the caller may change the request while a future is under way
+            self._request = (
+                method.serialize(request) if method.serialize and not streaming else request
+            )
+        except Exception as error:
+            raise ServiceUnavailable("Exception serializing request!", _Code.INTERNAL) from error
         self._call: Call[grpc.Channel] | None = None
 
     def remaining(self) -> float | None:
@@ -73,14 +79,16 @@ class Invocation:
         if self._call is None:
             try:
                 self._call = method.instances.call(self._key, self.remaining() if patient else 0)
+            except ConfigError:
+                raise
             except DiscoveryError as error:
+                self._waits &= not isinstance(error, Closed)
                 late = self._waits and self.remaining() == 0
                 code = _Code.DEADLINE_EXCEEDED if late else _Code.UNAVAILABLE
                 raise ServiceUnavailable(str(error), code) from error
         self._channel = method.instances.channel(self._call)
-        serialize = None if replay else method.serialize
         make = getattr(self._channel, method.kind)
-        plain = make(method.path, serialize, method.deserialize, **method.extra)
+        plain = make(method.path, None, method.deserialize, **method.extra)
         request = replay.reader() if replay else self._request
         self._budget = self.remaining()
         return getattr(plain, how)(request, self._budget, *self._options)

@@ -36,11 +36,11 @@ class _Tries:
 
     def begin(self) -> None:
         try:
-            plain = self._start(patient=True)
+            self.current = plain = self._start(patient=True)
         except BaseException:
             self.invocation.finish()
             raise
-        self._follow(plain)
+        plain.add_done_callback(self.settle)
 
     def settle(self, plain: Any) -> None:
         """Act on the end of a plain call, once."""
@@ -141,11 +141,6 @@ class _Tries:
         with self.changed:
             cancelled = ServiceUnavailable("Locally cancelled by application!", _Code.CANCELLED)
             self.current = plain = cancelled if self.cancelled else self._restart()
-        self._follow(plain)
-
-    def _follow(self, plain: Any) -> None:
-        with self.changed:
-            self.current = plain
             self.changed.notify_all()
         plain.add_done_callback(self.settle)
 
@@ -160,14 +155,17 @@ class _Tries:
                 log.exception("the callback %r of a gRPC call raised", callback)
 
 
-class PendingCall(grpc.Call, grpc.Future):  # type: ignore[type-arg,misc,unused-ignore]
+class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg,misc,unused-ignore]
     """What gRPC's own calls are: a `Call`, a `Future` and, for a stream, an iterator."""
 
     def __init__(self, invocation: Invocation, how: str) -> None:
         self._tries = tries = _Tries(invocation, how)
         tries.begin()
         # As with a plain channel, a call that nobody holds is cancelled.
-        weakref.finalize(self, tries.abandon).atexit = False
+        finalizer = weakref.finalize(self, tries.abandon)
+        finalizer.atexit = False
+        if not tries.when_done(finalizer.detach):  # or an error's traceback would keep it for ever
+            finalizer.detach()
 
     def __iter__(self) -> "PendingCall":
         return self
@@ -185,6 +183,12 @@ class PendingCall(grpc.Call, grpc.Future):  # type: ignore[type-arg,misc,unused-
             else:
                 if tries.hand_over(plain):
                     return response
+
+    def next(self) -> Any:
+        return next(self)
+
+    def debug_error_string(self) -> Any:
+        return self._tries.wait().debug_error_string()
 
     def initial_metadata(self) -> Any:
         tries = self._tries

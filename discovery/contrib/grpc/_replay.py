@@ -16,20 +16,20 @@ class Replay:
     """
 
     def __init__(self, requests: Iterable[Any], serialize: Callable[[Any], bytes] | None) -> None:
-        self._source = iter(requests)
+        self._source: Any = requests if hasattr(requests, "__next__") else iter(requests)
         self._serialize = serialize
-        self._pulling = threading.Lock()
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self._kept: list[bytes] = []
         self._bytes = 0
-        self._overflowed = False
-        self._error: Exception | None = None
+        self._pulling = self._overflowed = False
+        self._end: Exception | None = None
         self._reader = 0
 
     def rewind(self) -> bool:
         """End the current reader, unless requests have been dropped. Say whether it has been."""
-        with self._lock:
+        with self._changed:
             self._reader += not self._overflowed
+            self._changed.notify_all()
             return not self._overflowed
 
     def reader(self) -> Iterator[bytes]:
@@ -37,32 +37,39 @@ class Replay:
 
     def _read(self, reader: int) -> Iterator[bytes]:
         position = 0
-        while reader == self._reader:
-            if position == len(self._kept) and not self._pull(position):
-                return
-            with self._lock:
+        while True:
+            data = None
+            with self._changed:
+                while self._pulling and position == len(self._kept) and reader == self._reader:
+                    self._changed.wait()
                 if reader != self._reader:
                     return
-                data, position = self._kept[position], position + 1
-                if self._bytes > MAX_BYTES and position == len(self._kept):
-                    self._kept, self._overflowed, position = [], True, 0
-            yield data
+                if position < len(self._kept):
+                    data, position = self._kept[position], position + 1
+                    if self._bytes > MAX_BYTES and position == len(self._kept):
+                        self._kept, self._overflowed, position = [], True, 0
+                elif isinstance(self._end, StopIteration):
+                    return
+                elif self._end:  # ending quietly would pass off a broken stream as whole
+                    raise self._end
+                else:
+                    self._pulling = True
+            if data is None:
+                self._pull()
+            else:
+                yield data
 
-    def _pull(self, position: int) -> bool:
-        with self._pulling:
-            if position < len(self._kept):  # an earlier reader has got it meanwhile
-                return True
-            if self._error:  # ending quietly would pass off a broken stream as whole
-                raise self._error
-            try:
-                request = next(self._source)
-                data = self._serialize(request) if self._serialize else request
-            except StopIteration:
-                return False
-            except Exception as error:
-                self._error = error
-                raise
-            with self._lock:
-                self._bytes += len(data) + OVERHEAD if self._kept else 0
+    def _pull(self) -> None:
+        data, end = b"", None
+        try:
+            request = next(self._source)
+            data = self._serialize(request) if self._serialize else request
+            size = len(data) + OVERHEAD
+        except Exception as error:
+            end = error
+        with self._changed:
+            if end is None:
+                self._bytes += size if self._kept else 0
                 self._kept.append(data)
-            return True
+            self._pulling, self._end = False, end
+            self._changed.notify_all()

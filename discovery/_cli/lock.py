@@ -1,0 +1,64 @@
+"""`discovery lock`."""
+
+import logging
+import sys
+
+import click
+
+from discovery import Client
+
+from .options import Seconds, json_option, log_to_stderr, ttl_option, url_option
+from .output import Output
+from .supervise import Supervisor
+
+BUSY, LOST = 75, 76  # exit statuses. Few commands use these themselves.
+
+
+@click.command()
+@click.argument("name")
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@url_option
+@ttl_option
+@json_option
+@click.option("--timeout", type=Seconds(), help="How long to wait for the lock. Default: for ever.")
+@click.option(
+    "--kill-after",
+    type=Seconds(),
+    help="After a loss, the wait between SIGTERM and SIGKILL. Default: a twentieth of --ttl.",
+)
+def lock(
+    name: str,
+    command: tuple[str, ...],
+    url: str | None,
+    ttl: float | None,
+    as_json: bool,
+    timeout: float | None,
+    kill_after: float | None,
+) -> None:
+    """Run COMMAND under the lock NAME, with the fencing token in $DISCOVERY_LOCK_TOKEN.
+
+    The exit status is the command's, 75 if the wait timed out, or 76 if the lock was lost.
+    """
+    log_to_stderr(logging.WARNING)
+    output = Output(as_json)
+
+    def end(event: str, text: str, status: int) -> None:
+        if as_json:
+            output.event(event, text)
+        output.note(f"discovery: {text}")
+        sys.exit(status)
+
+    with Client(url, ttl=ttl) as client:
+        settings, wanted = client.backend.settings, client.lock(name)
+        if settings.url.backend == "memory":
+            output.note("discovery: memory:// ends with this process, and so excludes no other")
+        if not wanted.acquire(timeout):
+            end("busy", f"someone else holds the lock {name!r}", BUSY)
+        if as_json:
+            output.event("acquired", "", token=wanted.token)
+        supervisor = Supervisor(command, DISCOVERY_LOCK_TOKEN=str(wanted.token))
+        patience = min(settings.ttl, 60) / 20 if kill_after is None else kill_after
+        status = supervisor.run_while(lambda: wanted.held, patience)
+        if not wanted.release() or status is None:
+            end("lost", f"the lock {name!r} was lost while the command ran", LOST)
+    sys.exit(status)

@@ -1,0 +1,160 @@
+"""Leader election: a lock that is contended for in the background, and whose holder has a name."""
+
+import logging
+import math
+import threading
+from collections.abc import Callable
+
+import attrs
+
+from .._model import Closed, DiscoveryError, Unavailable, as_discovery_error, check_callable
+from .._threads import Backoff, Process, StateListener, StepThread, Subscription, now
+from .keeper import LockKeeper
+from .tenure import valid_until
+
+log = logging.getLogger("discovery")
+
+CLOSE_TIMEOUT = 0.6
+
+
+@attrs.frozen(kw_only=True)
+class Leadership:
+    """An election as a listener is told of it. The fields are those of `Election`."""
+
+    is_leader: bool = False
+    leader: str | None = None
+    token: int | None = None
+
+
+class Election:
+    """Get one from a `Client`. It campaigns until it is closed, and again after each loss.
+
+    Its properties are worked out when they are read. In a forked child it is closed.
+    """
+
+    def __init__(self, name: str, candidate: str | None, keeper: LockKeeper) -> None:
+        self._name = name
+        self._value = None if candidate is None else candidate.encode()
+        self._keeper = keeper
+        self._process = Process()
+        self._backoff = Backoff(reset_after=keeper.ttl, longest=keeper.ttl / 4)
+        self._lock = threading.RLock()
+        self._listeners: dict[object, StateListener[Leadership]] = {}
+        self._told = Leadership()
+        self._error: DiscoveryError | None = None
+        self._claim = keeper.claim(name, self._value, self._notify)
+        self._thread = StepThread(f"election {name!r}", self._step, self._resign)
+        self._error = keeper.scheduler.launch(self._thread)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.token is not None
+
+    @property
+    def token(self) -> int | None:
+        """A number that rises with each new leader, or None unless this one leads."""
+        return self._claim.token
+
+    @property
+    def leader(self) -> str | None:
+        """The leader's name. None if there is none, or if nothing has been confirmed for `ttl`."""
+        return self._leadership().leader
+
+    @property
+    def last_error(self) -> DiscoveryError | None:
+        """What keeps it from campaigning or observing now, such as `AccessDenied`."""
+        return self._error
+
+    def subscribe(self, listener: Callable[[Leadership], object]) -> Subscription:
+        """Call `listener` with how things stand now, and whenever that changes."""
+        check_callable(listener, "a listener")
+        if self._thread.stopped:
+            raise Closed(f"the election {self._name!r} is closed in this process")
+        entry: StateListener[Leadership] = StateListener(listener)
+        with self._lock:
+            self._listeners[entry] = entry
+        self._notify()
+
+        def cancel() -> None:
+            entry.cancel()
+            self._listeners.pop(entry, None)
+
+        return Subscription(cancel)
+
+    def close(self) -> None:
+        """Stop leading and campaigning. Another candidate takes over at once."""
+        if not self._process.inherited:
+            self._thread.stop()
+            self._claim.end("the election was closed")
+            self._notify()
+            deadline = now() + CLOSE_TIMEOUT
+            self._thread.join(deadline)
+            self._keeper.await_gone(self._claim, deadline)
+
+    def __enter__(self) -> "Election":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Election {self._name!r}, led by {self.leader!r}>"
+
+    def _leadership(self) -> Leadership:
+        claim = self._claim
+        viewed_at, view, tenure = claim.viewed_at, claim.view, claim.tenure
+        if tenure.ended or not (view and view.holder):
+            return Leadership()
+        name = view.holder.value.decode(errors="backslashreplace")
+        if tenure.token is not None:
+            return Leadership(is_leader=True, leader=name, token=tenure.token)
+        known = now() < viewed_at + claim.ttl and view.holder.session != tenure.session
+        return Leadership(leader=name if known else None)
+
+    def _notify(self) -> None:
+        """The scheduler calls this when the answer runs out, so nothing can delay a loss."""
+        with self._lock:
+            before, current = self._told, self._leadership()
+            self._told, claim = current, self._claim
+            for listener in list(self._listeners.values()):
+                listener.tell(current, current, self._keeper.pool)
+        if current.leader is not None:
+            lasts = (
+                valid_until(claim.tenure, claim.ttl)
+                if current.is_leader
+                else claim.viewed_at + claim.ttl
+            )
+            self._keeper.scheduler.after(lasts - now(), self._notify)
+        if current.is_leader and not before.is_leader:
+            log.info("leading the election %r", self._name)
+        elif before.is_leader and not (current.is_leader or self._thread.stopped):
+            log.warning("no longer leading the election %r: %s", self._name, claim.tenure.ended)
+        if self._keeper.closed:
+            self._thread.stop()
+
+    def _step(self) -> float:
+        keeper = self._keeper
+        try:
+            if reason := self._claim.tenure.ended:
+                self._notify()
+                keeper.leave(self._claim, reason, wait=False)
+                self._claim = keeper.claim(self._name, self._value, self._notify)
+            if not self._thread.stopped:
+                keeper.refresh(claim := self._claim)
+                self._error = None
+                self._backoff.succeeded(now())
+                self._notify()
+                if claim.view and not claim.tenure.ended:
+                    keeper.wait(claim, claim.view.changes, math.inf)
+        except Exception as exception:
+            before, self._error = self._error, as_discovery_error(exception)
+            if type(before) is not type(self._error) and not (
+                self._thread.stopped or keeper.closed
+            ):
+                log.warning("the election %r: %s", self._name, self._error)
+            delay = self._backoff.failed(now())
+            return delay if isinstance(self._error, Unavailable) else max(delay, keeper.ttl / 4)
+        return 0.0
+
+    def _resign(self) -> None:
+        self._keeper.leave(self._claim, "the election was closed", wait=False)

@@ -1,0 +1,146 @@
+"""A lock that excludes all processes and threads that use the same registry."""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from .._model import Closed, LockError, LockLost, Unavailable
+from .._threads import Backoff, PerProcess, Process, deadline_after, now
+from .claim import Claim
+from .keeper import LockKeeper
+
+log = logging.getLogger("discovery")
+
+MAX_BACKOFF = 0.5
+
+
+class _Turn:
+    """Which of this process's threads has a `Lock` object, and its claim once that holds."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.thread: threading.Thread | None = None
+        self.holding: tuple[LockKeeper, Claim] | None = None
+
+
+class Lock:
+    """Get one from a `Client`. Threads may share it, and then take turns. It is not re-entrant."""
+
+    def __init__(self, name: str, keeper: Callable[[], LockKeeper]) -> None:
+        self._name = name
+        self._keeper = keeper
+        self._turns: PerProcess[_Turn] = PerProcess(lambda parent: _Turn())
+        self._taken_in: Process | None = None
+
+    @property
+    def held(self) -> bool:
+        """Worked out now. Unless the lock is taken away from outside, this is False in time."""
+        holding = self._turns.get().holding
+        return holding is not None and holding[1].token is not None
+
+    @property
+    def token(self) -> int | None:
+        """A number that rises with each acquisition. It stays until the release, even if lost."""
+        holding = self._turns.get().holding
+        return holding[1].tenure.token if holding else None
+
+    def acquire(self, timeout: float | None = None) -> bool:
+        """Wait for the lock. Return False if someone else still has it after `timeout` seconds.
+
+        If the registry cannot say by then, raise `Unavailable`.
+        """
+        deadline, turn = deadline_after(timeout), self._turns.get()
+        if turn.thread is threading.current_thread():
+            if self.held:
+                raise LockError(f"this thread holds the lock {self._name!r} already")
+            with contextlib.suppress(LockError):
+                self.release()
+        with turn.changed:
+            while turn.thread is not None:
+                if now() >= deadline:
+                    return False
+                turn.changed.wait(min(deadline - now(), 3600))
+            turn.thread = threading.current_thread()
+        try:
+            keeper = self._keeper()
+            if claim := self._contend(keeper, deadline):
+                turn.holding, self._taken_in = (keeper, claim), claim.process
+                keeper.keep(claim)
+            return claim is not None
+        finally:
+            if turn.holding is None:
+                self._pass_on(turn)
+
+    def release(self) -> bool:
+        """Let go of it. Return False if it had been lost."""
+        return self._release() is None
+
+    def __enter__(self) -> "Lock":
+        self.acquire()
+        return self
+
+    def __exit__(self, exc_type: object, *exc_info: object) -> None:
+        if self._turns.get().holding is None and (
+            exc_type or (self._taken_in and self._taken_in.inherited)
+        ):
+            return  # a forked child that leaves its parent's block has nothing to release
+        if (reason := self._release()) and exc_type is None:
+            raise LockLost(f"the lock {self._name!r} was lost while it was in use: {reason}")
+
+    def __repr__(self) -> str:
+        return f"<Lock {self._name!r}, {'held' if self.held else 'not held'}>"
+
+    def _release(self) -> str | None:
+        """Return why it had been lost, if it had."""
+        turn = self._turns.get()
+        with turn.changed:
+            holding, turn.holding = turn.holding, None
+        if holding is None:
+            raise LockError(f"the lock {self._name!r} has not been acquired in this process")
+        keeper, claim = holding
+        try:
+            return keeper.leave(claim, "it was released", wait=True)
+        finally:
+            self._pass_on(turn)
+
+    def _pass_on(self, turn: _Turn) -> None:
+        with turn.changed:
+            turn.thread = None
+            turn.changed.notify_all()
+
+    def _contend(self, keeper: LockKeeper, deadline: float) -> Claim | None:
+        value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
+        claim, backoff, complained = (
+            keeper.claim(self._name, value),
+            Backoff(0.0, MAX_BACKOFF),
+            False,
+        )
+        try:
+            while True:
+                try:
+                    keeper.refresh(claim)
+                    if claim.token is not None:
+                        return claim
+                    if claim.tenure.ended:
+                        keeper.leave(claim, "it was replaced", wait=False)
+                        claim = keeper.claim(self._name, value)
+                    elif now() >= deadline:
+                        keeper.leave(claim, "the wait was given up", wait=True)
+                        return None
+                    elif claim.view:
+                        keeper.wait(claim, claim.view.turn, deadline)
+                except Unavailable as error:
+                    if keeper.closed:
+                        raise Closed("the client is closed: make a new one") from None
+                    if now() >= deadline:
+                        raise
+                    if not complained:
+                        log.warning("waiting for the lock %r: %s", self._name, error)
+                    complained = True
+                    time.sleep(max(0.0, min(backoff.failed(now()), deadline - now())))
+        except BaseException:
+            keeper.leave(claim, "the wait was given up", wait=False)
+            raise
