@@ -20,6 +20,7 @@ from testbed.cable import Cable
 
 from . import worker
 from .bench import Bench, contenders, hire
+from .peers import Etcdctl
 from .registries import KINDS, Place, Registry, Written, open_registry
 from .results import Series
 
@@ -125,7 +126,9 @@ def _trial(
             cable = stack.enter_context(Cable(kind, first))
             url = ",".join([cable.url, *(server.address for server in rest)])
             place = attrs.evolve(place, url=url)
-            hired = [stack.enter_context(hire(each, place)) for each in contenders(registry)]
+            # etcdctl picks an endpoint by itself, so it may not be on the member that fails.
+            entrants = [each for each in contenders(registry) if not (failover and each is Etcdctl)]
+            hired = [stack.enter_context(hire(each, place)) for each in entrants]
             for each in hired:
                 each.call(worker.sync)
             for _ in range(20):  # more than a restored backup will have made up for

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import uhashring
 
-from discovery import ServiceWatcher
+from discovery import Balancer, ServiceWatcher
 from discovery.testing import MemoryRegistry
 
 from .bench import Bench
@@ -17,6 +17,8 @@ from .results import Series
 RING_SIZE = 1_000
 KEYS = [f"user-{n}" for n in range(20_000)]
 UPDATES = 10
+HOT_KEY = "select(key=) with one key, µs"
+AFTER_CHANGE = "the first select() after a change, ms"
 
 
 class LockedTuple:
@@ -47,8 +49,28 @@ def run(bench: Bench) -> None:
                     timer = timeit.Timer("picker.select()", globals={"picker": picker})
                     best = min(timer.repeat(5, 20_000)) / 20_000
                     bench.results.add(Series("select(), ns", "any", name, size), best, 1e9)
+            if size == bench.scale.sizes[-1]:
+                _after_changes(bench, registry, even, size)
     for _ in bench.rounds("consistent hashing"):
         _hashing(bench)
+
+
+def _after_changes(
+    bench: Bench, registry: MemoryRegistry, watcher: ServiceWatcher, size: int
+) -> None:
+    plain, hashing = Balancer(watcher), Balancer(watcher)
+    for key in KEYS[:5_000]:  # this builds every ring
+        hashing.select(key)
+    calls: dict[str, Callable[[], object]] = {
+        "discovery": plain.select,
+        "discovery, by key": lambda: hashing.select("k"),
+    }
+    for turn in range(-1, bench.scale.rounds):
+        registry.add("even", f"{host_of(size + 1 + turn)}:80")
+        for name, call in bench.shuffled(list(calls.items())):
+            seconds = timeit.timeit(call, number=1)
+            if turn >= 0:
+                bench.results.add(Series(AFTER_CHANGE, "any", name, size), seconds, 1e3)
 
 
 def _services(registry: MemoryRegistry, size: int, **weights: int) -> list[ServiceWatcher]:
@@ -76,6 +98,13 @@ def _hashing(bench: Bench) -> None:
         for name, look_up in bench.shuffled(list(lookups.items())):
             best = min(timeit.repeat(look_up, number=1, repeat=4))
             note("select(key=), µs", name, best / len(KEYS) * 1e6)
+
+        timers = {
+            "discovery": timeit.Timer("api.select(key='hot')", globals={"api": watcher}),
+            "uhashring": timeit.Timer("ring.get_node('hot')", globals={"ring": ring}),
+        }
+        for name, timer in bench.shuffled(list(timers.items())):
+            note(HOT_KEY, name, min(timer.repeat(8, 5_000)) / 5_000 * 1e6)
 
         # From the changed membership to the first answer by it, with every ring in use.
         ours, theirs = [], []

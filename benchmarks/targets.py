@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, locks, sharing
+from . import calls, locks, routing, sharing
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -76,6 +76,13 @@ TARGETS = [
         for n in SIZES
     ),
     _beside("uhashring", "select(key=), 1,000", 1.0, _ours("select(key=), µs", "any", 1_000)),
+    _beside("uhashring", "select(key=) with one key", 0.9, _ours(routing.HOT_KEY, "any", 1_000)),
+    Target(
+        "select(key=) after a change to 100,000, over select()",
+        2.0,
+        Series(routing.AFTER_CHANGE, "any", "discovery, by key", 100_000),
+        _ours(routing.AFTER_CHANGE, "any", 100_000),
+    ),
     _beside("uhashring", "ring update", 0.1, _ours("ring update, ms", "any", 1_000)),
     *(
         Target(f"{kind}: 50 idle watches, % of a core", 1, _ours("idle CPU, % of a core", kind, 50))

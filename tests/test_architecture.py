@@ -4,6 +4,8 @@ import ast
 import importlib
 import importlib.util
 import inspect
+import subprocess
+import sys
 import traceback
 from pathlib import Path
 
@@ -131,3 +133,10 @@ def test_a_traceback_shows_the_name_to_catch(discovery_registry):
     with pytest.raises(discovery.NoInstances) as caught:
         discovery_registry.client().watch_service("api").select()
     assert traceback.format_exception_only(caught.value)[0].startswith("discovery.NoInstances: ")
+
+
+def test_importing_the_package_loads_no_network_library_and_no_optional_part():
+    program = "import discovery, sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    unwanted = {"ssl", "http.client", "grpc", "consul", "click", "ifaddr", "difflib"}
+    assert not set(loaded) & {*unwanted, "discovery._sharing", "discovery._relay"}

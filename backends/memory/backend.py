@@ -10,10 +10,12 @@ from discovery.backend import (
     Capability,
     Connection,
     Endpoint,
+    HistoryGone,
     Key,
     Layout,
     Listing,
     LockView,
+    Position,
     Record,
     Roster,
     Settings,
@@ -81,6 +83,14 @@ class MemoryConnection(Connection):
     def probe(self, target: Target) -> int:
         with self.request() as store:
             return store.revision
+
+    def confirm(self, target: Target, position: Position) -> int | None:
+        """By the history, which unlike a read takes no longer for a large target."""
+        prefix = self.layout.prefix(target)
+        with contextlib.suppress(HistoryGone), self.request() as store:
+            paths = (path for _, edits in store.since(position.revision) for path in edits)
+            return None if any(path.startswith(prefix) for path in paths) else store.revision
+        return super().confirm(target, position)
 
     def members(self, timeout: float) -> Roster:
         with self.request() as store:

@@ -1,6 +1,5 @@
 """A client's options, checked, from its arguments and its URL."""
 
-import difflib
 import functools
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -108,6 +107,8 @@ def resolve_settings(
     arguments = _unaliased(arguments, known)
     for name in (*url.query, *arguments):
         if name not in known and (name in url.query or arguments[name] is not None):
+            import difflib  # late, since only a mistake needs it
+
             close = difflib.get_close_matches(name.lower(), known, n=1)
             hint = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
             raise ConfigError(f"{url.backend}:// has no option {name!r}. {hint}")

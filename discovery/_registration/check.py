@@ -1,6 +1,5 @@
 """Health checks that gate a registration."""
 
-import http.client
 import socket
 from collections.abc import Callable
 from typing import Any
@@ -48,6 +47,8 @@ class Check:
     @classmethod
     def http(cls, url: str, **timing: Any) -> "Check":
         """Passes while a GET gets a status from 200 to 399. It follows no redirect or proxy."""
+        import http.client  # late, since it loads ssl, and a watch needs neither
+
         try:
             parts = urlsplit(url.strip())
         except ValueError as error:

@@ -18,6 +18,22 @@ class Eligible:
     by_address: dict[str, Instance]
     has_duplicates: bool
     """Whether an address is listed twice. It gets one share, the larger."""
+    lineage: object = attrs.field(factory=object, eq=False)
+    """The same for results that were patched from each other."""
+
+    def weights_since(self, before: "Eligible | None") -> dict[str, int]:
+        """By address: all that may differ from those `before`, with 0 for one that has left."""
+        if before is None:
+            return {address: each.weight for address, each in self.by_address.items()}
+        addresses: set[str] = set()
+        if before.lineage is not self.lineage:  # `where=` was asked anew about every instance
+            addresses = before.by_address.keys() | self.by_address.keys()
+        elif change := difference(before.snapshot, self.snapshot):
+            olds = (before.snapshot[key] for key in (*change.removed, *change.updated))
+            addresses = {
+                i.address for i in (*olds, *change.added.values(), *change.updated.values())
+            }
+        return {a: each.weight if (each := self.by_address.get(a)) else 0 for a in addresses}
 
 
 @attrs.frozen
@@ -86,7 +102,7 @@ class Policy:
                 vacated.discard(instance.address)
             for address in vacated:
                 del by_address[address]
-        return Eligible(snapshot, by_address, has_duplicates=False)
+        return Eligible(snapshot, by_address, has_duplicates=False, lineage=before.lineage)
 
     def _usable(self, instances: Iterable[Instance]) -> list[Instance]:
         usable = [instance for instance in instances if not instance.draining]

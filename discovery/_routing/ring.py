@@ -10,15 +10,17 @@ import hashlib
 import heapq
 import math
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 RINGS = 512
+MAX_EDITS = 2000
 
 # A point has 44 bits of position, above 20 bits for the slot of the address that owns it.
 _SLOT = (1 << 20) - 1
 _CIRCLE = 1 << 64
 _POSITION = _CIRCLE - 1 - _SLOT
 
+_Edit = tuple[bool, int, int]  # whether a point comes or goes, its slot, and its seed
 
 _BLAKE2B = hashlib.blake2b(digest_size=8)  # a copy is made faster than a new one
 
@@ -39,25 +41,52 @@ def locate(key: str | bytes) -> tuple[int, int]:
 
 
 class _WeightGroup:
-    """The rings of the addresses that have one weight. Each is built when a key first needs it."""
+    """The rings of the addresses that have one weight.
 
-    def __init__(self, addresses: set[str], previous: "_WeightGroup | None") -> None:
+    Each is built, or brought up to date, only when a key needs it. Other threads may be reading
+    the group that this one was made from, so nothing of that is changed.
+    """
+
+    def __init__(self, addresses: Iterable[str]) -> None:
         self.rings: list[array[int] | None] = [None] * RINGS
-        self.slots: dict[str, tuple[int, int]] = {}  # address -> slot, seed
-        self.owners: list[str] = []  # by slot; "" is free
-        gone = previous.slots.keys() - addresses if previous else set()
-        new = addresses - previous.slots.keys() if previous else addresses
-        if previous and 8 * (len(gone) + len(new)) <= len(addresses):
-            self.slots, self.owners = previous.slots.copy(), previous.owners.copy()
-            self._patch(previous, [self._free(each) for each in gone], list(map(self._assign, new)))
-        else:
-            self.owners = list(addresses)
-            self.slots = {a: (slot, _hash(a.encode())) for slot, a in enumerate(self.owners)}
+        self.owners = list(addresses)  # by slot
+        self.slots = {
+            a: (slot, _hash(a.encode())) for slot, a in enumerate(self.owners)
+        }  # and seed
+        self.free: list[int] = []
+        self.outdated: list[tuple[array[int], tuple[_Edit, ...]] | None] = [None] * RINGS
+
+    def edited(self, gone: Collection[str], new: Collection[str]) -> "_WeightGroup":
+        group, edits = _WeightGroup(()), []
+        group.slots, group.owners, group.free = self.slots.copy(), self.owners[:], self.free[:]
+        for address in gone:
+            slot, seed = group.slots.pop(address)
+            group.free.append(slot)
+            edits.append((False, slot, seed))
+        for address in new:
+            if not group.free:
+                group.free.append(len(group.owners))
+                group.owners.append("")
+            slot, seed = group.slots[address] = group.free.pop(), _hash(address.encode())
+            group.owners[slot] = address
+            edits.append((True, slot, seed))
+        most, joined = min(len(group.slots) // 8, MAX_EDITS), {}  # beyond that, building is quicker
+        for ring in range(RINGS):
+            outdated, points = self.outdated[ring], self.rings[ring]
+            points, earlier = (points, ()) if points else outdated or (None, ())
+            if points and len(earlier) + len(edits) <= most:
+                if id(earlier) not in joined:  # most rings have missed the same edits
+                    joined[id(earlier)] = earlier, (*earlier, *edits)
+                group.outdated[ring] = points, joined[id(earlier)][1]
+        return group
 
     def first(self, key: str | bytes) -> str:
-        ring, position = locate(key)
-        points = self.rings[ring] or self._build(ring)
-        return self.owners[points[bisect.bisect_left(points, position) % len(points)] & _SLOT]
+        state = _BLAKE2B.copy()  # as in `locate`, to spare two calls
+        state.update(key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key)
+        hashed = int.from_bytes(state.digest(), "big")
+        points = self.rings[hashed % RINGS] or self._build(hashed % RINGS)
+        nearest = bisect.bisect_left(points, hashed & _POSITION) - len(points)
+        return self.owners[points[nearest] & _SLOT]  # past the end, that is index 0
 
     def walk(self, ring: int, position: int, weight: int) -> Iterator[tuple[float, str]]:
         points = self.rings[ring] or self._build(ring)
@@ -68,50 +97,43 @@ class _WeightGroup:
 
     def _build(self, ring: int) -> "array[int]":
         multiplier = _MULTIPLIERS[ring]
-        points = [seed * multiplier & _POSITION | slot for slot, seed in self.slots.values()]
-        built = self.rings[ring] = array("Q", sorted(points))
-        return built
-
-    def _free(self, address: str) -> tuple[int, int]:
-        slot, seed = self.slots.pop(address)
-        self.owners[slot] = ""
-        return slot, seed
-
-    def _assign(self, address: str) -> tuple[int, int]:
-        if len(self.slots) == len(self.owners):
-            self.owners.append("")
-        slot = self.owners.index("")
-        self.owners[slot], self.slots[address] = address, (slot, _hash(address.encode()))
-        return self.slots[address]
-
-    def _patch(
-        self, previous: "_WeightGroup", gone: list[tuple[int, int]], new: list[tuple[int, int]]
-    ) -> None:
-        """Edit copies of the rings that exist: other threads may be reading the originals."""
-        for ring, (points, multiplier) in enumerate(zip(previous.rings, _MULTIPLIERS, strict=True)):
-            if points is not None and (gone or new):
-                points = points[:]
-                for slot, seed in gone:
-                    del points[bisect.bisect_left(points, seed * multiplier & _POSITION | slot)]
-                for slot, seed in new:
-                    bisect.insort(points, seed * multiplier & _POSITION | slot)
-            self.rings[ring] = points
+        if outdated := self.outdated[ring]:
+            points = outdated[0][:]
+            for is_new, slot, seed in outdated[1]:
+                point = seed * multiplier & _POSITION | slot
+                if is_new:
+                    bisect.insort(points, point)
+                else:
+                    del points[bisect.bisect_left(points, point)]
+        else:
+            every = [seed * multiplier & _POSITION | slot for slot, seed in self.slots.values()]
+            points = array("Q", sorted(every))
+        self.rings[ring], self.outdated[ring] = points, None
+        return points
 
 
 class Ring:
-    """Immutable. `previous` only saves work: the result does not depend on it."""
+    """Immutable. Where a key goes depends only on the weights, and not on how they came about."""
 
     def __init__(self, weights: Mapping[str, int], previous: "Ring | None" = None) -> None:
-        groups: dict[int, set[str]] = {}
+        """With `previous`, `weights` has only what has changed, and 0 for an address that left."""
+        self.groups: dict[int, _WeightGroup] = dict(previous.groups) if previous else {}
+        by_weight: dict[int, list[str]] = {}
         for address, weight in weights.items():
-            groups.setdefault(weight, set()).add(address)
-        before = previous.groups if previous else {}
-        self.groups: dict[int, _WeightGroup] = {
-            weight: _WeightGroup(addresses, before.get(weight))
-            for weight, addresses in groups.items()
-        }
+            by_weight.setdefault(weight, []).append(address)
+        for weight in (self.groups.keys() | by_weight.keys()) - {0}:
+            group, wanted = self.groups.get(weight), by_weight.get(weight, [])
+            if group is None:
+                self.groups[weight] = _WeightGroup(wanted)
+                continue
+            gone = [a for a in group.slots.keys() & weights.keys() if weights[a] != weight]
+            new = [address for address in wanted if address not in group.slots]
+            if len(gone) == len(group.slots) and not new:
+                del self.groups[weight]
+            elif gone or new:
+                self.groups[weight] = group.edited(gone, new)
         # With one weight, the nearest point wins, and no score is needed.
-        only = next(iter(self.groups.values())) if len(groups) == 1 else None
+        only = next(iter(self.groups.values())) if len(self.groups) == 1 else None
         self.first: Callable[[str | bytes], str] = only.first if only else self._best
 
     def _best(self, key: str | bytes) -> str:

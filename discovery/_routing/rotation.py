@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import operator
+from array import array
 from collections.abc import Iterator
 
 _GOLDEN = (math.sqrt(5) - 1) / 2
@@ -27,7 +28,7 @@ def rotation(weights: list[int], turns: Iterator[int]) -> Iterator[int]:
         stride += 1
     steps = map(operator.mul, turns, itertools.repeat(stride))
     points = map(operator.mod, steps, itertools.repeat(period))
-    if period <= MAX_TABLE:
+    if period <= max(MAX_TABLE, 4 * len(shares)):
         owners = itertools.chain.from_iterable(map(itertools.repeat, itertools.count(), shares))
-        return map(list(owners).__getitem__, points)
+        return map(array("I", owners).__getitem__, points)
     return map(bisect.bisect_right, itertools.repeat(list(itertools.accumulate(shares))), points)

@@ -162,8 +162,8 @@ class Traffic:
             return built[1]
         with self._lock:
             if self._ring is None or self._ring[0] is not plan.eligible:
-                weights = {a: each.weight for a, each in plan.eligible.by_address.items()}
-                self._ring = plan.eligible, Ring(weights, self._ring[1] if self._ring else None)
+                before, ring = self._ring or (None, None)
+                self._ring = plan.eligible, Ring(plan.eligible.weights_since(before), ring)
             return self._ring[1]
 
     def _make_plan(self, snapshot: Snapshot[Instance], old: Plan | None) -> Plan:

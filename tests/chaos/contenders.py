@@ -36,7 +36,9 @@ class Contenders:
         self._inside.add(name)
         try:
             with contextlib.suppress(Unavailable):
-                if not self._paused.is_set() and lock.acquire(1):
+                # On Consul the quickest wins, so the others stand back until a pinned one holds.
+                its_turn = self.pinned in (None, name) or self.holder(self.pinned)
+                if its_turn and not self._paused.is_set() and lock.acquire(1):
                     self._hold(name, lock)
                     lock.release()
         finally:

@@ -8,7 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from discovery import Instance, Snapshot
+from discovery._model import edit
+from discovery._routing.outliers import Outliers
+from discovery._routing.policy import Policy
 from discovery._routing.ring import Ring
+from discovery._routing.service import Counters
+from discovery._routing.traffic import Traffic
 
 KEYS = [f"user-{n}" for n in range(100)]
 
@@ -50,7 +56,7 @@ def test_history_does_not_matter_and_only_the_keys_that_must_move_do(weights, ed
     for address, weight in edits:
         before = [ring.first(key) for key in KEYS]
         weights = {a: w for a, w in {**weights, address: weight}.items() if w} or weights
-        old, ring = ring, Ring(weights, ring)
+        old, ring = ring, Ring({address: weights.get(address, 0)}, ring)
         for key, owner in zip(KEYS, before, strict=True):
             assert old.first(key) == owner
             assert ring.first(key) == owner or address in (owner, ring.first(key))
@@ -83,3 +89,30 @@ def test_only_a_watch_that_hashes_builds_a_ring(discovery_registry):
     order = as_documented("k", {instance.address: 1 for instance in watcher.snapshot().values()})
     assert [instance.address for instance in watcher.balancer.candidates("k")] == order
     assert watcher.select(key="k").address == order[0]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 60), st.integers(0, 3), st.sampled_from(KEYS)), max_size=25)
+)
+def test_a_balancer_that_has_lived_through_changes_hashes_like_a_new_one(steps):
+    """Most rings miss several changes before a key needs them, and ids may share an address."""
+
+    def new_traffic():
+        return Traffic("api", Policy(frozenset(), {}, None, None, 0), Outliers(3, 5), Counters())
+
+    def instance(number, weight):
+        return Instance("api", f"h{number % 55}", 80, id=str(number), weight=weight)
+
+    traffic, snapshot = new_traffic(), Snapshot({str(n): instance(n, 1) for n in range(50)}, 1)
+    for key in KEYS:
+        traffic.by_key(traffic.plan(snapshot), key)
+    for number, weight, key in steps:
+        change = edit(snapshot, {str(number): instance(number, weight) if weight else None}, 1)
+        snapshot = change.snapshot if change else snapshot
+        if weight != 3:
+            traffic.by_key(traffic.plan(snapshot), key)
+    fresh = new_traffic()
+    for key in KEYS[:40]:
+        assert list(traffic.fallbacks(traffic.plan(snapshot), key)) == list(
+            fresh.fallbacks(fresh.plan(snapshot), key)
+        )
