@@ -134,7 +134,10 @@ class Channel:
                 raise PausedForFork from None
             finally:
                 call.cancel()
-                free_cancelled(call)
+                with contextlib.suppress(
+                    KeyError
+                ):  # gRPC frees it itself after a KeyboardInterrupt
+                    free_cancelled(call)
 
     def call_all(self, method: str, requests: Sequence[Any], right: str) -> list[Any]:
         """Send the requests side by side, so that they share one round trip."""

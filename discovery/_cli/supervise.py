@@ -52,27 +52,41 @@ class Supervisor:
         return self._status()
 
     def run_while(self, allowed: Callable[[], bool], patience: float) -> int | None:
-        """Pass all signals on. Return None if the command had to be stopped."""
-        assert self._child
-        while self._child.poll() is None:
-            if not allowed():
-                self._stop(self._child, patience)
-                return None
-            with contextlib.suppress(queue.Empty):
-                self._send(self._signals.get(timeout=POLL))
-        return self._status()
+        """Return None if the command had to be stopped.
 
-    def _stop(self, child: "subprocess.Popen[bytes]", patience: float) -> None:
-        """Its whole process group, since a script's children do its work."""
-        deadline = time.monotonic() + patience
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(child.pid, signal.SIGTERM)
-            while time.monotonic() < deadline:
-                child.poll()
-                os.killpg(child.pid, 0)  # this raises once the group is empty
-                time.sleep(POLL)
-            os.killpg(child.pid, signal.SIGKILL)
-        child.wait()
+        A script's children do its work, so signals go to its whole process group, and what is left
+        of that is stopped at the end. Ctrl-Z is ignored, since it would pause only this process.
+        """
+        assert self._child
+        signal.signal(signal.SIGTSTP, signal.SIG_IGN)
+        try:
+            while self._child.poll() is None:
+                if not allowed():
+                    return None
+                with contextlib.suppress(queue.Empty):
+                    self._signal_group(self._signals.get(timeout=POLL))
+            return self._status()
+        finally:
+            self._stop_group(patience)
+
+    def _stop_group(self, patience: float) -> None:
+        assert self._child
+        deadline, number = time.monotonic() + patience, int(signal.SIGTERM)
+        while self._signal_group(number) and number != signal.SIGKILL:
+            time.sleep(POLL)
+            self._child.poll()
+            number = 0 if time.monotonic() < deadline else signal.SIGKILL
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(1)
+
+    def _signal_group(self, number: int) -> bool:
+        """Whether anything in it could be reached."""
+        assert self._child
+        try:
+            os.killpg(self._child.pid, number)
+        except (ProcessLookupError, PermissionError):
+            return False
+        return True
 
     def _status(self) -> int:
         assert self._child

@@ -123,6 +123,7 @@ class Runtime:
             self.heartbeat.thread,
             *self.watches.checker.threads,
             *([self._relay.thread] if self._relay else []),
+            *self.locks.all_threads(),
             self._scheduler.thread,
         ]
 

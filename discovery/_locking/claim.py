@@ -28,17 +28,21 @@ class Claim:
         self.is_in_doubt = False
         """Whether a write has gone unanswered, and so may still land."""
         self._value = value
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # for the stream
+        self._ended: dict[None, str] = {}  # `setdefault` keeps the first reason
         self._tenure = Tenure(spare.session, spare.renewed_at) if spare else Tenure("", -math.inf)
         self._stream: Stream | None = None
         self._hurried = False
 
     @property
     def tenure(self) -> Tenure:
-        """As it is now."""
-        if self.process.inherited:  # and its lock may be held for ever
+        """As it is now. This takes no lock, so a signal handler cannot be caught behind it."""
+        if self.process.inherited:
             return rules.ended(self._tenure, "it belongs to the parent process")
-        return self._change(lambda tenure: rules.as_of(tenure, now(), self.ttl))
+        tenure = rules.as_of(self._tenure, now(), self.ttl)
+        if tenure.ended:  # noted for good, even if a renewal is being stored just now
+            self._ended.setdefault(None, tenure.ended)
+        return tenure._replace(ended=self._ended[None]) if self._ended else tenure
 
     @property
     def token(self) -> int | None:
@@ -61,6 +65,9 @@ class Claim:
         if self._value is not None and not tenure.session:
             session = connection.open_lock_session(self.ttl)
             tenure = self._change(lambda old: old._replace(session=session, renewed_at=sent))
+            if tenure.ended:  # whoever ended it found no session to close
+                connection.close_session(session)
+                return
         try:
             sent, view = now(), self._look(connection, tenure)
             self.view, self.viewed_at = view, sent
@@ -109,9 +116,8 @@ class Claim:
 
     def end(self, reason: str) -> Tenure:
         """Return the tenure as it was."""
-        with self._lock:
-            before = self.tenure
-            self._tenure = rules.ended(before, reason)
+        before = self.tenure
+        self._ended.setdefault(None, reason)
         self.interrupt()
         return before
 
@@ -132,6 +138,5 @@ class Claim:
         return view
 
     def _change(self, rule: Callable[[Tenure], Tenure]) -> Tenure:
-        with self._lock:
-            self._tenure = rule(self._tenure)
-            return self._tenure
+        self._tenure = rule(self.tenure)
+        return self.tenure

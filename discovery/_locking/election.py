@@ -9,6 +9,7 @@ import attrs
 
 from .._model import Closed, DiscoveryError, Unavailable, as_discovery_error, check_callable
 from .._threads import Backoff, Process, StateListener, StepThread, Subscription, now
+from .claim import Claim
 from .keeper import LockKeeper
 from .tenure import valid_until
 
@@ -42,8 +43,10 @@ class Election:
         self._listeners: dict[object, StateListener[Leadership]] = {}
         self._told = Leadership()
         self._error: DiscoveryError | None = None
-        self._claim = keeper.claim(name, self._value, self._notify)
+        self._claim = Claim(name, None, keeper.ttl, None)  # for a client that is closed meanwhile
         self._thread = StepThread(f"election {name!r}", self._step, self._resign)
+        keeper.add_thread(self._thread)
+        self._claim = keeper.claim(name, self._value, self._notify)
         self._error = keeper.scheduler.launch(self._thread)
 
     @property
@@ -129,8 +132,6 @@ class Election:
             log.info("leading the election %r", self._name)
         elif before.is_leader and not (current.is_leader or self._thread.stopped):
             log.warning("no longer leading the election %r: %s", self._name, claim.tenure.ended)
-        if self._keeper.closed:
-            self._thread.stop()
 
     def _step(self) -> float:
         keeper = self._keeper
@@ -152,6 +153,7 @@ class Election:
                 self._thread.stopped or keeper.closed
             ):
                 log.warning("the election %r: %s", self._name, self._error)
+            self._notify()  # it may have won just before the error
             delay = self._backoff.failed(now())
             return delay if isinstance(self._error, Unavailable) else max(delay, keeper.ttl / 4)
         return 0.0

@@ -5,6 +5,7 @@ import functools
 import logging
 import math
 import threading
+import weakref
 from collections.abc import Callable
 
 from .._connection import Failover
@@ -18,7 +19,7 @@ from .._model import (
     Unavailable,
     as_discovery_error,
 )
-from .._threads import CallbackPool, Scheduler, now
+from .._threads import CallbackPool, Scheduler, StepThread, now
 from .claim import Claim
 from .tenure import MAX_TTL, valid_until
 
@@ -40,6 +41,7 @@ class LockKeeper:
         self.scheduler = scheduler
         self.pool = pool
         self.closed = False
+        self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = threading.Condition()
         self._claims: dict[Claim, Callable[[], None]] = {}  # with who is told of its end
         self._tasks: dict[Claim, tuple[float, Callable[[Claim], None]]] = {}
@@ -64,6 +66,14 @@ class LockKeeper:
     def claims(self) -> list[Claim]:
         with self._changed:
             return list(self._claims)
+
+    def add_thread(self, thread: StepThread) -> None:
+        with self._changed:
+            self._threads.add(thread)
+
+    def all_threads(self) -> list[StepThread]:
+        with self._changed:
+            return list(self._threads)
 
     def refresh(self, claim: Claim) -> None:
         """Try each endpoint once."""
@@ -92,9 +102,11 @@ class LockKeeper:
         """
         with self._changed:
             # Only the first call acts, since the session may go on to another claim.
-            first, lost = self._claims.pop(claim, None) is not None, claim.end(reason).ended
-            if not (first and claim.tenure.session):
-                return lost
+            first = self._claims.pop(claim, None) is not None
+        lost = claim.end(reason).ended
+        if not (first and claim.tenure.session):
+            return lost
+        with self._changed:
             self._tasks.pop(claim, None)
             self._leaving[claim] = now() + LEAVE_FOR * self.ttl
         had_its_key = None
@@ -114,6 +126,8 @@ class LockKeeper:
         with self._changed:
             self.closed, claims = True, dict(self._claims)
             waiting = [claim for claim in self._leaving if self._tasks.pop(claim, None)]
+        for thread in self.all_threads():
+            thread.stop()
         for claim in waiting:
             self.pool.submit(functools.partial(self._clean_up, claim))
         for claim, on_change in claims.items():

@@ -399,12 +399,13 @@ def test_the_command_is_stopped_when_the_lock_is_lost(real, keep, connect, name,
     script = (
         "(trap '' TERM; exec sleep 60) & echo $!; wait"
         if end == "loss"
-        else "echo $$; exec sleep 60"
+        else "sleep 60 & echo $!; wait"
     )
     options = [f"--url={cable.url}", f"--ttl={TTL}", "--json"]
     process = keep(running([*DISCOVERY, "lock", name, *options, "--", "sh", "-c", script]))
     child = psutil.Process(int(eventually(lambda: process.lines[1:])[0]))
     assert json.loads(process.lines[0])["token"] > 0
+    process.send_signal(signal.SIGTSTP)
     cable.swallow() if end == "loss" else process.terminate()
     assert process.wait(30) == (76 if end == "loss" else 143)
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
@@ -440,3 +441,45 @@ def test_a_session_that_is_taken_over_is_not_ended_for_its_earlier_claim(registr
         assert session_of(lock) == old.tenure.session and lock.token > old.tenure.token
         keeper.leave(old, "as a renewal that was under way would", wait=False)
         throughout(1.5, lambda: lock.held)
+
+
+INTERRUPTED = """
+import signal, sys, discovery
+client = discovery.Client(sys.argv[1], ttl=3)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with discovery.Client(sys.argv[1]).lock(sys.argv[2]):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 1)
+        client.lock(sys.argv[2]).acquire()
+    except KeyboardInterrupt:
+        pass
+assert client.lock(sys.argv[2]).acquire(2)
+for round in range(8):
+    election = client.election(f"{sys.argv[2]}-{round}", "me")
+    while not election.is_leader:
+        pass
+    closed = []
+    signal.signal(signal.SIGALRM, lambda *_: closed.append(election.close()))
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    while not closed:
+        election.is_leader
+    assert not election.is_leader
+"""
+
+
+def test_a_signal_may_interrupt_a_wait_or_close_an_election(real, name):
+    subprocess.run([sys.executable, "-c", INTERRUPTED, real.url, name], check=True, timeout=60)
+
+
+def test_a_claim_that_ends_while_its_session_opens_does_not_contend(single, connect, keep):
+    keeper = (client := connect(single, ttl=30))._runtime.get().locks
+    claim = keeper.claim("n", b"")
+    connection = keep(contextlib.closing(client.backend.connect(client.backend.endpoints[0])))
+
+    def late(ttl, open_session=connection.open_lock_session):
+        keeper.leave(claim, "the client was closed", wait=False)
+        return open_session(ttl)
+
+    connection.open_lock_session = late
+    claim.refresh(connection)
+    assert leftovers(single) == []
