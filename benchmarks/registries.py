@@ -84,7 +84,8 @@ class Registry(abc.ABC):
 
     def change(self, place: Place, size: int, count: int = 1) -> Written:
         """Move `count` instances, one after the other, to a port that none has had of late."""
-        moves = [(n % size, 1024 + n % 60_000) for n in itertools.islice(self._serial, count)]
+        # The count of ports is a prime, or an instance could be given the port that it has.
+        moves = [(n % size, 1024 + n % 59_999) for n in itertools.islice(self._serial, count)]
         steps = [dict(moves[n : n + size]) for n in range(0, count, size)]
         sends = [send for step in steps for send in self.prepare(place, step)]
         sent_at = time.monotonic()

@@ -48,6 +48,7 @@ class BlockingQueries(Stream):
                 (reply,) = api.send_all([request], connection, wait * JITTER)
                 idle = True
                 batch = query.batch(reply, consistent=False)
+                del reply  # it is larger than the snapshot, and the next one may be long in coming
                 self._index = batch.revision
                 yield batch
         finally:

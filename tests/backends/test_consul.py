@@ -2,6 +2,7 @@
 
 import json
 import time
+import tracemalloc
 
 import pytest
 
@@ -191,3 +192,18 @@ def test_only_what_has_changed_is_decoded_again(consul, connect, name, monkeypat
     consul.add_instance(name, f"{name}-10")
     reaches(watcher, {f"{name}-{n}" for n in range(11)})
     assert len(decoded) == 11
+
+
+def test_a_reply_is_not_kept_while_the_next_is_awaited(consul, connect, name):
+    size = 400_000
+    consul.add_instance(name, "a", node=name, checks=[check("passing") | {"Notes": "x" * size}])
+    watcher = connect(consul).watch_service(name)
+    watcher.wait_ready()
+    tracemalloc.start()
+    try:
+        consul.add_instance(name, "b", node=name)
+        eventually(lambda: len(watcher.snapshot()) == 2)
+        assert tracemalloc.get_traced_memory()[1] > size
+        eventually(lambda: tracemalloc.get_traced_memory()[0] < size)
+    finally:
+        tracemalloc.stop()
