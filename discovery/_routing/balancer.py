@@ -1,6 +1,7 @@
 """The public face of routing: `Balancer`, and the watcher that comes with a default one."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from math import inf
 from typing import Any, Literal
 
@@ -159,10 +160,11 @@ class Balancer:
         plan = traffic.plan(snapshot)
         if not plan.best:
             raise self._no_instances(plan)
-        order = (
-            _in_order(plan, plan.pick()) if key is None else traffic.fallbacks(plan, _checked(key))
-        )
-        return _across_hosts(order, plan.ejected)
+        if key is not None:
+            return _across_hosts(traffic.fallbacks(plan, _checked(key)), plan.ejected)
+        order = _across_hosts(_in_order(plan, first := plan.pick()), plan.ejected)
+        # Most calls need only the first, and so never pay for starting and closing the generators.
+        return chain([plan.best[first]], islice(order, 1, None))
 
     def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
