@@ -71,12 +71,12 @@ class Hub:
         """Tell each worker that is listening how all watches are doing."""
         # The next one is due even if there is no news, so that silence means a frozen relay.
         self._reported_at, self.report_at = now(), now() + 1.25 * self._period
-        identity, moment = self._upstream.identity, now()
+        moment = now()
         session = self._upstream.heartbeat.status()
         message = Reports(
             answered_at=moment - session.age,
             problem=Problem.of(self._upstream.heartbeat.error),
-            identity=Identity(identity.registry, [str(each) for each in identity.ours]),
+            identity=Identity.of(self._upstream.identity),
             watches=[feed.report() for feed in self.feeds.values()],
         )
         data = frame(message)

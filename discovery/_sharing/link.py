@@ -134,7 +134,7 @@ class RelayLink:
 
     def _greet(self, path: Path, stack: contextlib.ExitStack) -> Control | None:
         """None if there is no relay, or only one that is leaving."""
-        known = Identity(self._identity.registry, [str(each) for each in self._identity.ours])
+        known = Identity.of(self._identity)
         hello = Hello(Process().pid, Terms.of(self._settings), known, access_digest(self._backend))
         with contextlib.ExitStack() as attempt:
             self._channel = channel = attempt.enter_context(Channel())

@@ -18,6 +18,7 @@ from typing import Generic, Literal, TypeVar
 import attrs
 import msgspec
 
+from .._connection import IdentityGuard
 from .._model import (
     AccessDenied,
     ConfigError,
@@ -124,6 +125,10 @@ class Identity(Part, frozen=True):
 
     registry: str | None
     endpoints: list[str]
+
+    @classmethod
+    def of(cls, guard: IdentityGuard) -> "Identity":
+        return cls(guard.registry, [str(each) for each in guard.ours])
 
 
 # From a worker
