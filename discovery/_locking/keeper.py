@@ -56,7 +56,8 @@ class LockKeeper:
             if self.closed:
                 raise Closed("the client is closed: make a new one")
             self.scheduler.thread.start()
-            spare, tenure = None if value is None else self._spares.pop(name, None), None
+            spare = None if value is None else self._spares.pop(name, None)
+            tenure = None
             if spare and self._tasks.pop(spare, None):
                 self._leaving.pop(spare)
                 tenure = spare.tenure

@@ -113,11 +113,8 @@ class Lock:
 
     def _contend(self, keeper: LockKeeper, deadline: float) -> Claim | None:
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
-        claim, backoff, complained = (
-            keeper.claim(self._name, value),
-            Backoff(0.0, MAX_BACKOFF),
-            False,
-        )
+        backoff, complained = Backoff(0.0, MAX_BACKOFF), False
+        claim = keeper.claim(self._name, value)
         try:
             while True:
                 try:

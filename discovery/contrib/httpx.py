@@ -113,19 +113,15 @@ class ServiceTransport(httpx.BaseTransport):
         self, call: "Call[_InstanceTransport]", request: httpx.Request, host: str
     ) -> httpx.Response:
         instance, url, naming = call.instance, request.url, self._naming
-        scheme, name = (
-            naming.scheme(instance, url.scheme),
-            naming.certified_name(instance, host),
-        )
+        scheme = naming.scheme(instance, url.scheme)
+        name = naming.certified_name(instance, host)
         transport = call.connection(
             (scheme, name),
             lambda: _InstanceTransport(scheme, instance.host, call.port, self._options),
         )
         outgoing = shallow_copy(request)
-        outgoing.url, outgoing.extensions = (
-            transport.origin,
-            {**request.extensions, "sni_hostname": name},
-        )
+        outgoing.url = transport.origin
+        outgoing.extensions = {**request.extensions, "sni_hostname": name}
         if self._options.get("proxy"):  # it is sent the whole URL
             outgoing.url = transport.origin.copy_with(raw_path=url.raw_path)
         else:  # making a URL would cost a fifth of the request
