@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import attrs
 
@@ -17,15 +18,17 @@ from discovery._cli.local import Server
 from discovery.testing._waiting import eventually
 from discovery.toolkit import Harness
 from testbed.cable import Cable
+from testbed.meddlers import ConsulMeddler, EtcdMeddler, meddler_for
 
 from . import worker
 from .bench import Bench, contenders, hire
-from .peers import Etcdctl
+from .peers import Etcd3gw, Etcdctl
 from .registries import KINDS, Place, Registry, Written, open_registry
 from .results import Series
 
 SIZE = 100
 PATIENCE = 25.0  # how long a fault lasts, and how long a contender has afterwards
+SILENT_PATIENCE = 60.0  # the library's default `audit_interval`
 
 
 @attrs.frozen
@@ -93,13 +96,30 @@ FAULTS = [
 ]
 
 
+def _mute(proxy: EtcdMeddler | ConsulMeddler) -> None:
+    proxy.muted = True
+
+
+def _lose_event(proxy: EtcdMeddler | ConsulMeddler) -> None:
+    if isinstance(proxy, ConsulMeddler):
+        proxy.drop_next_event(lasting=False)
+    else:
+        proxy.drop_next_event()
+
+
+# These break no connection. They take a proxy that understands the protocol.
+SILENT_FAULTS = {"mute stream": _mute, "lost event": _lose_event}
+
+
 def run(bench: Bench) -> None:
     kinds = [kind for kind in bench.kinds if kind not in bench.urls]
+    real = [kind for kind in kinds if kind != "memory"]
     for _ in bench.rounds("faults", most=3):
-        trials = [(kind, fault) for kind in kinds if kind != "memory" for fault in FAULTS]
+        trials = [partial(_trial, bench, kind, fault) for kind in real for fault in FAULTS]
+        trials += [partial(_silent_trial, bench, kind, f) for kind in real for f in SILENT_FAULTS]
         ready, one_at_a_time = threading.Barrier(len(trials) or 1), threading.Lock()
         with ThreadPoolExecutor(len(trials) + len(KINDS), "fault") as pool:
-            jobs = [pool.submit(_trial, bench, *trial, one_at_a_time, ready) for trial in trials]
+            jobs = [pool.submit(trial, one_at_a_time, ready) for trial in trials]
             jobs += [pool.submit(_crash, bench, kind) for kind in kinds]
             try:
                 for job in jobs:
@@ -145,9 +165,40 @@ def _trial(
         if not end:
             complaints = [each.call(worker.complained_at) for each in hired]
         for each, complained_at, delay in zip(hired, complaints, delays, strict=True):
-            noticed = complained_at - struck_at if complained_at < math.inf else None
-            bench.results.add(Series("noticed after, s", kind, each.name, fault.name), noticed)
-            bench.results.add(Series("current again after, s", kind, each.name, fault.name), delay)
+            _note(bench, (kind, each.name, fault.name), complained_at - struck_at, delay)
+
+
+def _silent_trial(
+    bench: Bench, kind: str, fault: str, setting_up: threading.Lock, ready: threading.Barrier
+) -> None:
+    """Each contender has a proxy of its own. The one for etcd speaks gRPC, and etcd3gw does not."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(ready.abort)
+        with setting_up:
+            registry = stack.enter_context(open_registry(kind))
+            place, proxies, hired = registry.new_service(SIZE), [], []
+            for contender in (each for each in contenders(registry) if each is not Etcd3gw):
+                stack.enter_context(proxy := meddler_for(registry.cluster))
+                proxies.append(proxy)
+                hired.append(
+                    stack.enter_context(hire(contender, attrs.evolve(place, url=proxy.url)))
+                )
+                hired[-1].call(worker.sync)
+            written = registry.change(place, SIZE)
+            assert all(each.call(worker.delay, written) for each in hired)
+        ready.wait()
+        for proxy in proxies:
+            SILENT_FAULTS[fault](proxy)
+        written = registry.change(place, SIZE)
+        for each in hired:
+            delay = each.call(worker.delay, written, SILENT_PATIENCE)
+            noticed = each.call(worker.complained_at) - written.sent_at
+            _note(bench, (kind, each.name, fault), noticed, delay)
+
+
+def _note(bench: Bench, case: tuple[str, str, str], noticed: float, delay: float | None) -> None:
+    bench.results.add(Series("noticed after, s", *case), noticed if noticed < math.inf else None)
+    bench.results.add(Series("current again after, s", *case), delay)
 
 
 def _try_change(registry: Registry, place: Place) -> Written | None:

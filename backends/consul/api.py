@@ -55,8 +55,10 @@ class Api:
         self.name = f"Consul at {pool.endpoint}"
         self.datacenter = params(dc="datacenter")
         """For watches and keys. Sessions and registrations belong to the agent's own."""
+        self.tenancy = dict(params(Namespace="namespace", Partition="partition"))
+        """For each operation of a transaction, since `/v1/txn` ignores them in the query."""
         self._has_acls: bool | None = None
-        self._tenancy = params(ns="namespace", partition="partition")
+        self._tenancy_params = params(ns="namespace", partition="partition")
         self._settings = settings
         self._timeout = timeout or settings.timeout
         self._credentials = credentials
@@ -116,7 +118,7 @@ class Api:
 
     def decode(self, reply: Reply, kind: type[T]) -> T:
         try:
-            return msgspec.json.decode(reply.body, type=kind)
+            return msgspec.json.decode(reply.buffer, type=kind)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise self.bad_reply(reply, str(error)) from None
 
@@ -161,12 +163,12 @@ class Api:
             raise self.bad_reply(reply, "it is not the JSON that was expected") from None
 
     def _url(self, request: Request) -> str:
-        params = [*request.params, *self._tenancy]
+        params = [*request.params, *self._tenancy_params]
         path = quote(self._base_path + request.path, safe="/:")
         return path + (f"?{urlencode(params)}" if params else "")
 
     def _excerpt(self, reply: Reply) -> str:
-        text, token = reply.body[:1000].decode(errors="replace"), self._credentials.token
+        text, token = str(reply.buffer[:1000], errors="replace"), self._credentials.token
         return " ".join((text.replace(token, "...") if token else text).split())[:200]
 
     def _outage(self, error: Exception) -> Unavailable:

@@ -76,7 +76,7 @@ class Catalog:
             doomed[at : at + OPERATIONS_PER_TXN] for at in range(0, len(doomed), OPERATIONS_PER_TXN)
         ]
         if len(doomed) > 1:
-            replies = self._api.send_all([_deletion(group) for group in groups])
+            replies = self._api.send_all([_deletion(self._api, group) for group in groups])
             groups = [g for g, reply in zip(groups, replies, strict=True) if reply.code != 200]
         self._api.send_all(
             [
@@ -133,13 +133,17 @@ class Catalog:
         ]
 
 
-def _deletion(copies: list[tuple[Key, Health]]) -> Request:
+def _deletion(api: Api, copies: list[tuple[Key, Health]]) -> Request:
     operations = [
         {
             "Service": {
                 "Verb": "delete",
                 "Node": health.node.node,
-                "Service": {"ID": health.service.id, "Service": health.service.service},
+                "Service": {
+                    "ID": health.service.id,
+                    "Service": health.service.service,
+                    **api.tenancy,
+                },
             }
         }
         for _, health in copies

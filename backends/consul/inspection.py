@@ -41,7 +41,8 @@ def service_names(api: Api) -> list[str]:
     )
     api.index(reply)
     names = list(api.decode(reply, dict[str, Any]))
-    if not names and api.has_acls():  # there is always the service `consul`
+    # The default namespace and partition always have the service `consul`.
+    if not names and (rights.is_filtered(reply) if api.tenancy else api.has_acls()):
         raise AccessDenied(f"{api.name} shows this token no service. The token needs {right}.")
     if rights.is_filtered(reply):
         log.warning(
@@ -74,10 +75,8 @@ def _service(name: str, elements: list[msgspec.Raw]) -> list[Inspection]:
         try:
             rank, found = _instance(name, _decode(raw))
         except (msgspec.DecodeError, UnicodeError) as error:
-            rank, found = (
-                (),
-                Inspection.of(name, Entry(f"unreadable-{number}", Malformed(str(error)))),
-            )
+            unreadable = Entry(f"unreadable-{number}", Malformed(str(error)))
+            rank, found = (), Inspection.of(name, unreadable)
         if found.key not in best or best[found.key][0] < rank:
             best[found.key] = rank, found
     return [found for _, found in best.values()]

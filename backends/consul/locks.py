@@ -11,7 +11,7 @@ from .api import CONSISTENT, Api, Request
 from .wire import Reply
 
 FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has others
-DELAY_POLL = 0.25  # the end of a lock delay changes no key
+DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
 
 
 class _Pair(msgspec.Struct, rename="pascal"):
@@ -45,7 +45,7 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
         raise Refused(f"the key {_key(name)!r} is no lock, and is left alone: choose another name")
     # Unlike a plain acquire, a transaction gives the index, which is the fencing token.
     request = _transaction(
-        name, {"Verb": "lock", "Session": session, "Flags": FLAGS, "Value": value}
+        api, name, {"Verb": "lock", "Session": session, "Flags": FLAGS, "Value": value}
     )
     (reply,) = api.send_all([request])
     if not _has_passed(api, reply, request):
@@ -60,7 +60,9 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
 
 def leave(api: Api, name: str, session: str) -> bool:
     """Unlike the end of a session that holds it, this starts no lock delay."""
-    request = _transaction(name, {"Verb": "check-session", "Session": session}, {"Verb": "delete"})
+    request = _transaction(
+        api, name, {"Verb": "check-session", "Session": session}, {"Verb": "delete"}
+    )
     return _has_passed(api, api.send_all([request])[0], request)
 
 
@@ -86,8 +88,10 @@ def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
     return pair, LockView(holder, index, Prefix(key), Prefix(key))
 
 
-def _transaction(name: str, *operations: dict[str, Any]) -> Request:
-    body = msgspec.json.encode([{"KV": {"Key": _key(name), **each}} for each in operations])
+def _transaction(api: Api, name: str, *operations: dict[str, Any]) -> Request:
+    body = msgspec.json.encode(
+        [{"KV": {"Key": _key(name), **api.tenancy, **each}} for each in operations]
+    )
     return Request("PUT", "/v1/txn", _right(name), body=body, expected=(200, 409))
 
 

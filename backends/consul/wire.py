@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import io
+import mmap
 import socket
 import time
 import zlib
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 
 MAX_PATIENCE = 60.0
 MIN_RATE = 10_000  # bytes per second: a reply that comes more slowly runs out of time
+CHUNK = 2**16
+MAX_ON_HEAP = 2**18
 
 
 class Message(NamedTuple):
@@ -24,7 +27,12 @@ class Message(NamedTuple):
 class Reply(NamedTuple):
     code: int
     headers: http.client.HTTPMessage
-    body: bytes
+    buffer: memoryview
+
+    @property
+    def body(self) -> bytes:
+        """A copy. Decode what may be long from `buffer`."""
+        return bytes(self.buffer)
 
 
 class TooLong(Exception):
@@ -48,7 +56,7 @@ class ReplyReader:
     def __init__(self, sock: socket.socket, timeout: float, max_bytes: int) -> None:
         self.will_close = False
         self._raw = _Deadlined(sock, timeout)
-        self._file = _KeptOpen(self._raw, 65536)
+        self._file = _KeptOpen(self._raw, CHUNK)
         self._max_bytes = max_bytes
 
     @property
@@ -68,25 +76,48 @@ class ReplyReader:
             self.will_close = bool(response.will_close)
             return Reply(response.status, response.headers, self._body(response, compress_after))
 
-    def _body(self, response: http.client.HTTPResponse, compress_after: float) -> bytes:
+    def _body(self, response: http.client.HTTPResponse, compress_after: float) -> memoryview:
         source: Any = response
         if response.headers.get("Content-Encoding") == "gzip":
             source, compress_after = gzip.GzipFile(fileobj=response), float("inf")
-        body = io.BytesIO()  # it grows in place and is not copied at the end, as a join would be
-        started = time.monotonic()
-        while (response.length or 0) + body.tell() <= self._max_bytes:
+        body, started = _Body(), time.monotonic()
+        while (response.length or 0) + body.size <= self._max_bytes:
             try:
-                if not body.write(source.read(2**16)):
+                if not (data := source.read(CHUNK)):
                     break
             except (EOFError, zlib.error):
                 raise http.client.IncompleteRead(b"") from None
-            if body.tell() > 2**16 and time.monotonic() - started > compress_after:
+            body.append(data)
+            if body.size > CHUNK and time.monotonic() - started > compress_after:
                 raise TooSlow
-        if (response.length or 0) + body.tell() > self._max_bytes:
+        if (response.length or 0) + body.size > self._max_bytes:
             raise TooLong
         if response.length:
             raise http.client.IncompleteRead(b"")
-        return body.getvalue()
+        return body.view()
+
+
+class _Body:
+    """A long one gets pages of its own, which return to the system when the reply is dropped.
+
+    On the heap, the allocator would keep them, and that is more than the snapshot takes.
+    """
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._space: bytearray | mmap.mmap = bytearray()
+
+    def append(self, data: bytes) -> None:
+        end = self.size + len(data)
+        if end > max(len(self._space), MAX_ON_HEAP):
+            larger = mmap.mmap(-1, 4 * end, access=mmap.ACCESS_COPY)  # unused pages cost nothing
+            larger.write(self.view())
+            self._space = larger
+        self._space[self.size : end] = data
+        self.size = end
+
+    def view(self) -> memoryview:
+        return memoryview(self._space)[: self.size]
 
 
 class _Deadlined(io.RawIOBase):

@@ -1,16 +1,18 @@
 """What only Consul does: health, and answers that must not be believed."""
 
 import json
+import mmap
 import time
-import tracemalloc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 
 from discovery import ConfigError, Instance, RegistrationState, State
 from discovery.backend import Service
-from discovery_backends.consul import queries
+from discovery_backends.consul import queries, wire
 from testbed.consul import Consul
-from tests.support.proxies import ConsulMeddler
+from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
 
 
@@ -194,16 +196,20 @@ def test_only_what_has_changed_is_decoded_again(consul, connect, name, monkeypat
     assert len(decoded) == 11
 
 
-def test_a_reply_is_not_kept_while_the_next_is_awaited(consul, connect, name):
-    size = 400_000
-    consul.add_instance(name, "a", node=name, checks=[check("passing") | {"Notes": "x" * size}])
-    watcher = connect(consul).watch_service(name)
-    watcher.wait_ready()
-    tracemalloc.start()
-    try:
-        consul.add_instance(name, "b", node=name)
-        eventually(lambda: len(watcher.snapshot()) == 2)
-        assert tracemalloc.get_traced_memory()[1] > size
-        eventually(lambda: tracemalloc.get_traced_memory()[0] < size)
-    finally:
-        tracemalloc.stop()
+def test_a_long_reply_has_pages_of_its_own_that_are_not_kept(consul, connect, name, monkeypatch):
+    made = []
+
+    def mapped(*args, **options):
+        made.append(weakref.ref(pages := mmap.mmap(*args, **options)))
+        return pages
+
+    monkeypatch.setattr(wire, "mmap", SimpleNamespace(mmap=mapped, ACCESS_COPY=mmap.ACCESS_COPY))
+    for id in "abcd":  # enough to outgrow the first pages
+        notes = {"Notes": id * 400_000}
+        consul.add_instance(name, id, node=name, checks=[check("passing", id, id) | notes])
+    reaches(watcher := connect(consul).watch_service(name), set("abcd"))
+    made.clear()
+    consul.add_instance(name, "e", node=name)
+    eventually(lambda: len(watcher.snapshot()) == 5)
+    assert len(made) >= 2
+    eventually(lambda: not any(pages() for pages in made), within=TTL)

@@ -11,7 +11,7 @@ from discovery.backend import Record
 from discovery_backends.consul.services import own_meta, service_id
 from testbed.cable import Cable
 from testbed.consul import Consul
-from tests.support.proxies import ConsulMeddler
+from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 WEB = Instance("web", "127.0.0.1", 80, id="a")

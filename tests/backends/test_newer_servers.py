@@ -11,12 +11,14 @@ import pytest
 
 from discovery import AccessDenied, Instance, Refused, State, Unavailable
 from discovery._cli.local.http import request
-from discovery.backend import Endpoint, Overloaded
+from discovery.backend import Endpoint, Overloaded, Record
+from discovery_backends.consul.api import CONSISTENT
+from discovery_backends.consul.catalog import Catalog
 from discovery_backends.etcd.errors import from_text
 from discovery_backends.etcd.versions import caveats
 from testbed.etcd import Etcd
+from testbed.meddlers import ConsulMeddler, EtcdMeddler
 from tests.support.commands import run, running
-from tests.support.proxies import ConsulMeddler, EtcdMeddler
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, crash, eventually, reaches, throughout
 
@@ -200,3 +202,45 @@ def test_a_renewal_that_is_denied_over_one_key_costs_the_other_records_nothing(
     eventually(lambda: client.session.status.id != session)
     del proxy.refusals["Lease/LeaseKeepAlive"]
     throughout(TTL + 1, lambda: recorder.steps == [])
+
+
+@pytest.fixture
+def enterprise(consul, keep):
+    """It takes any namespace for the default one, and keeps the operations of transactions."""
+    proxy = keep(ConsulMeddler(consul.server))
+    forward, proxy.operations = proxy._forward, []
+
+    def in_the_default_namespace(method, url, headers, body, port):
+        if url.startswith("/v1/txn"):
+            proxy.operations += json.loads(body)
+        return forward(method, url.replace("ns=team", "x=team"), headers, body, port)
+
+    proxy._forward = in_the_default_namespace
+    return proxy
+
+
+def test_each_operation_of_a_transaction_names_the_namespace(enterprise, connect, name):
+    client = connect(enterprise, namespace="team")
+    with client.lock(name):
+        pass
+    assert [each["KV"].get("Namespace") for each in enterprise.operations] == ["team"] * 3
+
+    records = [Record(Instance(name, "127.0.0.1", port), 1) for port in (1, 2)]
+    for record in records:
+        client.register(record.instance).wait_ready()
+    with client._runtime.get().failover.use() as link:
+        Catalog(link.connection._api, TTL).remove(records, lambda *copy: True, CONSISTENT)
+    deletions = [each["Service"]["Service"] for each in enterprise.operations[3:]]
+    assert [each.get("Namespace") for each in deletions] == ["team"] * 2
+
+
+def test_a_namespace_without_services_is_no_denial(enterprise, connect):
+    headers = {"X-Consul-Index": "1"}
+    enterprise.meddle = lambda url, *reply: (
+        (200, headers, b"{}") if "/catalog/services" in url or "/acl/" in url else None
+    )
+    client = connect(enterprise, namespace="team")
+    assert client.services() == []
+    headers["X-Consul-Results-Filtered-By-ACLs"] = "true"
+    with pytest.raises(AccessDenied, match="service:read"):
+        client.services()

@@ -12,8 +12,8 @@ from discovery import AccessDenied, Client, Instance, NotReady, State
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
+from testbed.meddlers import ConsulMeddler
 from tests.support.commands import run
-from tests.support.proxies import ConsulMeddler
 from tests.support.upstreams import Upstream, reserve_port
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 

@@ -17,7 +17,7 @@ from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
 from testbed.host import Host
-from tests.support.proxies import meddler_for
+from testbed.meddlers import meddler_for
 from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
 

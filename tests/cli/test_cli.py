@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 from testbed.cable import Cable
+from testbed.meddlers import meddler_for
 from tests.support.commands import DISCOVERY, events, prints, run, running
-from tests.support.proxies import meddler_for
 from tests.support.waiting import eventually
 
 

@@ -9,8 +9,8 @@ from discovery._connection import failback
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
+from testbed.meddlers import meddler_for
 from tests.support.commands import run
-from tests.support.proxies import meddler_for
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 

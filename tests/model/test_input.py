@@ -16,7 +16,7 @@ from discovery._model.records import (
     decode_with,
 )
 from testbed.cable import Listener
-from tests.support.proxies import http_reply, read_request
+from testbed.meddlers import http_reply, read_request
 from tests.support.waiting import TTL, becomes, eventually, reaches, throughout
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from discovery import Check, Client, ConfigError, Instance, NotReady
 from discovery.contrib.gunicorn import install
+from testbed.meddlers import ConsulMeddler
 from tests.support.commands import DISCOVERY, prints, running
-from tests.support.proxies import ConsulMeddler
 
 
 @pytest.mark.parametrize(

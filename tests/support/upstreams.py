@@ -5,8 +5,7 @@ import socket
 import ssl
 
 from testbed.cable import Listener
-
-from .proxies import http_reply
+from testbed.meddlers import http_reply
 
 
 class Upstream(Listener):

@@ -10,7 +10,7 @@ from discovery.backend import Overloaded, Prefix
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
-from tests.support.proxies import ConsulMeddler
+from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, becomes, eventually, reaches, repeating, throughout
 
 

@@ -9,8 +9,8 @@ from etcd3 import etcdrpc
 from discovery import State
 from testbed.consul import Consul
 from testbed.etcd import Etcd
+from testbed.meddlers import EtcdMeddler
 from tests.support.commands import DISCOVERY, prints, run, running
-from tests.support.proxies import EtcdMeddler
 from tests.support.waiting import Recorder, becomes, eventually, throughout
 
 

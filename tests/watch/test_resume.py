@@ -5,7 +5,7 @@ import pytest
 from discovery import State
 from testbed.cable import Cable
 from testbed.etcd import Etcd
-from tests.support.proxies import EtcdMeddler
+from testbed.meddlers import EtcdMeddler
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, repeating
 
 

@@ -9,7 +9,7 @@ from discovery._threads import backoff
 from discovery._watch import freshness
 from testbed.cable import Cable
 from testbed.etcd import Etcd
-from tests.support.proxies import meddler_for
+from testbed.meddlers import meddler_for
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, repeating, throughout
 
 

@@ -4,15 +4,23 @@ import http.client
 import itertools
 import math
 import socket
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from io import BufferedReader
+from typing import Any
 
 import grpc
 from etcd3 import etcdrpc
 
-from testbed.cable import Listener
+from discovery._cli.local import Server
+
+from .cable import Listener
+from .etcd import Etcd
+
+Reply = tuple[int, dict[str, str], bytes]  # the status, the headers and the body
 
 
-def read_request(file):
+def read_request(file: BufferedReader) -> tuple[str, http.client.HTTPMessage, bytes] | None:
     """The request line, the headers and the body, or None at the end of the connection."""
     line = file.readline().decode()
     if not line:
@@ -21,7 +29,7 @@ def read_request(file):
     return line, headers, file.read(int(headers.get("Content-Length", 0)))
 
 
-def http_reply(status, body, headers=()):
+def http_reply(status: int, body: bytes, headers: Iterable[tuple[str, str]] = ()) -> bytes:
     lines = [f"HTTP/1.1 {status} X", f"Content-Length: {len(body)}", *map(": ".join, headers)]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
@@ -29,22 +37,27 @@ def http_reply(status, body, headers=()):
 class ConsulMeddler(Listener):
     """Forwards HTTP. `meddle(url, status, headers, body)` may return another such triple."""
 
-    def __init__(self, server):
+    def __init__(self, server: Server) -> None:
         super().__init__()
         self.url = f"consul://{self.address}"
         self.muted = False
-        self.requests = []
+        self.requests: list[str] = []
         self.requests_per_connection, self.announces_close = math.inf, True
-        self.meddle = lambda url, status, headers, body: None
-        self.ports = itertools.repeat(server.port)
+        self.meddle: Callable[[str, int, dict[str, str], bytes], Reply | None] = lambda *_: None
+        self.ports: Iterator[int] = itertools.repeat(server.port)
         """It gives the server's port for each new connection."""
+        self._last_state = b""
 
-    def drop_next_event(self):
-        """Pass on the next index with the contents from before, until someone reads in full."""
-        previous, dropped = self._last_state, []
+    def drop_next_event(self, *, lasting: bool = True) -> None:
+        """Pass on the next index with the contents from before.
 
-        def stale(url, status, headers, body):
-            if "index=" in url:
+        If that is `lasting`, it goes on until someone reads a prefix in full.
+        """
+        previous = self._last_state
+        dropped: list[str] = []
+
+        def stale(url: str, status: int, headers: dict[str, str], body: bytes) -> Reply | None:
+            if "index=" in url and body != previous and (lasting or not dropped):
                 dropped.append(url)
                 return status, headers, previous
             if dropped and "recurse" in url:
@@ -53,7 +66,7 @@ class ConsulMeddler(Listener):
 
         self.meddle = stale
 
-    def serve(self, client):
+    def serve(self, client: socket.socket) -> None:
         with client.makefile("rb") as file:
             served, port = 0, next(self.ports)
             while served < self.requests_per_connection and (request := read_request(file)):
@@ -72,7 +85,9 @@ class ConsulMeddler(Listener):
                 elif not reply:
                     return
 
-    def _forward(self, method, url, headers, body, port):
+    def _forward(
+        self, method: str, url: str, headers: http.client.HTTPMessage, body: bytes, port: int
+    ) -> Reply | None:
         del headers["Accept-Encoding"]
         with self.tracked(socket.socket()) as sock:
             sock.connect(("127.0.0.1", port))
@@ -88,40 +103,41 @@ class ConsulMeddler(Listener):
 class EtcdMeddler(grpc.GenericRpcHandler):
     """Forwards gRPC. `before_range(request)` and `meddle(watch_reply)` see what passes."""
 
-    def __init__(self, cluster):
+    def __init__(self, cluster: Etcd) -> None:
         self.muted = False
-        self.refusals = {}
-        self.before_range = lambda request: None
-        self.meddle = lambda reply: None
+        self.refusals: dict[str, tuple[grpc.StatusCode, str]] = {}
+        self.before_range: Callable[[Any], object] = lambda request: None
+        self.meddle: Callable[[Any], object] = lambda reply: None
         self._upstream = cluster.channel()
         self._pool = ThreadPoolExecutor(16)
         self._server = grpc.server(self._pool, [self])
         self.url = f"etcd://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
 
-    def __enter__(self):
+    def __enter__(self) -> "EtcdMeddler":
         self._server.start()
         return self
 
-    def __exit__(self, *exc_info):
+    def __exit__(self, *exc_info: object) -> None:
         self._server.stop(0).wait()
         self._upstream.close()
         self._pool.shutdown()
 
-    def drop_next_event(self):
-        def once(reply):
+    def drop_next_event(self) -> None:
+        def once(reply: Any) -> None:
             if reply.events:
                 del reply.events[-1]
                 self.meddle = lambda reply: None
 
         self.meddle = once
 
-    def service(self, details):
-        def forward(request, context):
+    def service(self, details: grpc.HandlerCallDetails) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        def forward(request: bytes, context: grpc.ServicerContext) -> Iterator[bytes]:
             if refusal := self.refusals.get(details.method.removeprefix("/etcdserverpb.")):
                 context.abort(*refusal)
             if details.method.endswith("/Range"):
                 self.before_range(etcdrpc.RangeRequest.FromString(request))
-            call = self._upstream.unary_stream(details.method)(request)
+            start: Any = self._upstream.unary_stream(details.method)
+            call = start(request)
             if not context.add_callback(call.cancel):
                 call.cancel()
             try:
@@ -133,10 +149,10 @@ class EtcdMeddler(grpc.GenericRpcHandler):
                         self.meddle(message)
                         yield message.SerializeToString()
             except grpc.RpcError as error:
-                context.abort(error.code(), error.details())
+                context.abort(error.code(), error.details() or "")
 
         return grpc.unary_stream_rpc_method_handler(forward)
 
 
-def meddler_for(cluster):
+def meddler_for(cluster: Any) -> EtcdMeddler | ConsulMeddler:
     return EtcdMeddler(cluster) if cluster.kind == "etcd" else ConsulMeddler(cluster.server)
