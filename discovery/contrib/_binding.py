@@ -1,7 +1,9 @@
 """What a gunicorn master advertises and checks, given the addresses that it listens on."""
 
 import ipaddress
+import socket
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import attrs
 
@@ -38,6 +40,21 @@ class Wish:
         port = self.instance(binds).port
         host, port = _best([each for each in binds if each[1] == port] or binds, "a path as check=")
         return f"http://{join_address(_LOOPBACK.get(host, host), port)}{self.check}"
+
+
+def binds_of(server: Any) -> list[Bind]:
+    """The TCP addresses that a gunicorn master listens on, or that its workers will."""
+    if server.LISTENERS:
+        names = (listener.getsockname() for listener in server.LISTENERS)
+        return [name[:2] for name in names if isinstance(name, tuple)]
+    # With `reuse_port`, gunicorn 24 and later leave the binding to each worker.
+    wanted = [each for each in server.cfg.address if isinstance(each, tuple)]
+    try:
+        return [
+            (host if ":" in host else socket.gethostbyname(host), port) for host, port in wanted
+        ]
+    except OSError as error:
+        raise ConfigError(f"a host in gunicorn's bind cannot be resolved: {error}") from None
 
 
 def listens_on(instance: Instance, binds: Sequence[Bind]) -> bool:

@@ -43,7 +43,8 @@ def validate(config: RegistrationConfig) -> None:
     result = subprocess.run(
         [*SIDECAR, "validate"], input=_line(config), capture_output=True, timeout=60
     )
-    if result.returncode:
+    # The exit status is no guide: gunicorn 23 reaps the child first, and it then reads 0.
+    if not result.stdout.strip().endswith(b"valid"):
         raise ConfigError(result.stderr.decode(errors="replace").strip())
 
 

@@ -99,6 +99,7 @@ def main(argument: str) -> None:
             Advertiser(json.loads(sys.stdin.readline())["order"])
         except ConfigError as error:
             sys.exit(str(error))
+        print("valid")
         return
     logging.basicConfig(
         level=logging.INFO,

@@ -10,7 +10,7 @@ from typing import Any
 from discovery import Check, ConfigError, Instance
 from discovery.toolkit import open_clients, parse_seconds, plain_fields
 
-from ._binding import Wish, is_loopback, listens_on
+from ._binding import Wish, binds_of, is_loopback, listens_on
 from ._master import Master, RegistrationConfig, validate
 
 __all__ = ["install"]
@@ -56,8 +56,7 @@ def install(
     seconds = parse_seconds("drain", drain)
 
     def wanted(server: Any) -> RegistrationConfig:
-        names = (listener.getsockname() for listener in server.LISTENERS)
-        binds = [name[:2] for name in names if isinstance(name, tuple)]
+        binds = binds_of(server)
         instance, check_url = wish.instance(binds), wish.check_url(binds, tls=server.cfg.is_ssl)
         if doubtful := not listens_on(instance, binds):
             server.log.warning(

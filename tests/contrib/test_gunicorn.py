@@ -175,11 +175,14 @@ def test_an_outage_fails_no_boot(real, keep, connect, configure, name):
     assert workers <= set(server.children()) and "Traceback" not in server.log
 
 
-def test_a_bad_url_stops_the_start_with_its_cause(configure):
-    command = gunicorn("flask", configure(options="url='etdc://a'"))
-    result = subprocess.run(
-        command, env={**os.environ, "PORT": "1"}, capture_output=True, text=True
-    )
+REAPED = "import signal\ndef when_ready(server): signal.signal(signal.SIGCHLD, signal.SIG_IGN)"
+
+
+@pytest.mark.parametrize("before", ["", REAPED], ids=["plain", "exit statuses lost, as in 23"])
+def test_a_bad_url_stops_the_start_with_its_cause(keep, configure, before):
+    command = gunicorn("flask", configure(before, options="url='etdc://a'"))
+    env = {**os.environ, "PORT": str(reserve_port(keep))}
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert result.returncode == 1 and "no backend handles etdc://" in result.stderr
     assert "Traceback" not in result.stderr
 
@@ -214,6 +217,12 @@ def test_a_name_is_enough_and_the_port_follows_the_bind(real, keep, connect, nam
     reaches(watcher, {})
     prints(server.process, "only to a unix socket")
     assert server.process.poll() is None
+
+
+def test_the_port_is_known_although_only_the_workers_bind_it(etcd, keep, connect, name, tmp_path):
+    command = short(tmp_path, f"register={name!r}, check='/health'", 'f"localhost:{port}"')
+    server = WebServer(keep, [*command, "--reuse-port"], etcd.url)
+    reaches(connect(etcd).watch_service(name), {f"127.0.0.1:{server.port}"})
 
 
 def test_a_wildcard_bind_is_advertised_as_this_host():
