@@ -55,7 +55,8 @@ class ConsulConnection(AgentConnection):
         self._agent = Agent(api, settings.ttl)
         self._catalog = Catalog(api, settings.ttl)
         self._sessions = api.client("session:write").session
-        self._session_ttl = min(max(math.ceil(settings.ttl), MIN_SESSION_TTL), MAX_SESSION_TTL)
+        self._ttl = settings.ttl
+        self._min_session_ttl = MIN_SESSION_TTL
 
     def read(self, target: Target) -> Batch:
         return self._queries.read([target])[0]
@@ -101,12 +102,12 @@ class ConsulConnection(AgentConnection):
         )
 
     def open_session(self) -> str:
-        return self._open_session(name="discovery", lock_delay=0)
+        return self._open_session(self._ttl, name="discovery", lock_delay=0)
 
     def open_lock_session(self, ttl: float) -> str:
         # A session also ends when its node leaves. The delay keeps others out until the holder
         # has found out. Without checks, at least an agent's failure alone does not end it.
-        return self._open_session(name="discovery lock", lock_delay=math.ceil(ttl), checks=[])
+        return self._open_session(ttl, name="discovery lock", lock_delay=math.ceil(ttl), checks=[])
 
     def view_lock(self, name: str, session: str | None) -> LockView:
         return locks.view(self._api, name, session)
@@ -117,16 +118,17 @@ class ConsulConnection(AgentConnection):
     def leave_lock(self, name: str, session: str) -> bool:
         return locks.leave(self._api, name, session)
 
-    def _open_session(self, **fields: object) -> str:
+    def _open_session(self, ttl: float, **fields: object) -> str:
+        asked = min(max(math.ceil(ttl), self._min_session_ttl), MAX_SESSION_TTL)
         try:
-            session = self._sessions.create(ttl=self._session_ttl, **fields)
+            session = self._sessions.create(ttl=asked, **fields)
         except (Unavailable, Refused) as error:  # the error names the servers' session_ttl_min
             bounds = re.search(r"Invalid Session TTL.* between \[([0-9.hms]+)=", str(error))
             least = parse_seconds("a session's TTL", bounds[1]) if bounds else 0
-            if least <= self._session_ttl:
+            if least <= asked:
                 raise
-            self._session_ttl = math.ceil(least)
-            return self._open_session(**fields)
+            self._min_session_ttl = math.ceil(least)
+            return self._open_session(ttl, **fields)
         self._api.require_written(session)
         return str(session)
 

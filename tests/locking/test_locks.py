@@ -483,3 +483,10 @@ def test_a_claim_that_ends_while_its_session_opens_does_not_contend(single, conn
     connection.open_lock_session = late
     claim.refresh(connection)
     assert leftovers(single) == []
+
+
+def test_a_long_ttl_does_not_keep_a_dead_holders_consul_session(consul, connect, name):
+    with connect(consul, ttl=600).lock(name):
+        (pair,) = consul.query(f"/v1/kv/{name}/.lock")
+        (session,) = consul.query(f"/v1/session/info/{pair['Session']}")
+    assert session["TTL"] == "60s"
