@@ -31,9 +31,8 @@ class Watch(Generic[V]):
     @property
     def is_hopeless(self) -> bool:
         """Whether waiting for a first snapshot is of no use."""
-        error = self.store.error
         may_restore = self._cache is not None and not self._cache.was_tried
-        return isinstance(error, AccessDenied) or (isinstance(error, Refused) and not may_restore)
+        return isinstance(self.store.error, AccessDenied | Refused) and not may_restore
 
     def start(self, scheduler: Scheduler, settings: Settings) -> None:
         """An old snapshot, a parent's or the disk's, is served only if the first sync is late."""

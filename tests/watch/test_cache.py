@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from discovery import Instance, NotReady, StaleSnapshot, State
+from discovery import AccessDenied, Instance, NotReady, Refused, StaleSnapshot, State
 from discovery._watch.cachefile import CacheFile
 from discovery.backend import Prefix, Service
 from testbed.cable import Cable
@@ -184,3 +184,22 @@ def test_format_version_1_opens(connect, folder):
         "a:80": Instance("api", "a", 80, tags=["t"], meta={"k": "v"}, weight=2)
     }
     assert (snapshot.revision, proven_at, file.encode(snapshot)) == (7, 1.5e9, body)
+
+
+@pytest.mark.parametrize("error", [AccessDenied, Refused])
+def test_a_first_read_that_is_turned_down_waits_for_a_slow_disk(
+    memory, connect, saved, folder, monkeypatch, error
+):
+    def turn_down(*arguments):
+        raise error("no")
+
+    def slowly(file, load=CacheFile.load):
+        time.sleep(0.3)
+        return load(file)
+
+    monkeypatch.setattr(CacheFile, "load", slowly)
+    client = connect(memory, cache_dir=folder)
+    monkeypatch.setattr(client.backend, "connect", turn_down)
+    watcher = client.watch_prefix("k/")
+    assert watcher.snapshot() == {"k/a": b"\xff"}
+    assert (watcher.status.state, type(watcher.status.last_error)) == (State.STALE, error)
