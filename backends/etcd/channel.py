@@ -134,9 +134,8 @@ class Channel:
                 raise PausedForFork from None
             finally:
                 call.cancel()
-                with contextlib.suppress(
-                    KeyError
-                ):  # gRPC frees it itself after a KeyboardInterrupt
+                # After a KeyboardInterrupt, gRPC has freed it already.
+                with contextlib.suppress(KeyError):
                     free_cancelled(call)
 
     def call_all(self, method: str, requests: Sequence[Any], right: str) -> list[Any]:

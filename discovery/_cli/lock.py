@@ -12,6 +12,7 @@ from .output import Output
 from .supervise import Supervisor
 
 BUSY, LOST = 75, 76  # exit statuses. Few commands use these themselves.
+MAX_PATIENCE = 3.0  # a twentieth of the longest `ttl` that a lock has
 
 
 @click.command()
@@ -57,7 +58,7 @@ def lock(
         if as_json:
             output.event("acquired", "", token=wanted.token)
         supervisor = Supervisor(command, DISCOVERY_LOCK_TOKEN=str(wanted.token))
-        patience = min(settings.ttl, 60) / 20 if kill_after is None else kill_after
+        patience = min(settings.ttl / 20, MAX_PATIENCE) if kill_after is None else kill_after
         status = supervisor.run_while(lambda: wanted.held, patience)
         if not wanted.release() or status is None:
             end("lost", f"the lock {name!r} was lost while the command ran", LOST)

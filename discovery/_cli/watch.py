@@ -62,9 +62,8 @@ def list_(
     """Print the instances of SERVICE."""
     choose = _target(service, prefix)
     if everything and service is not None:
-        with Client(
-            url, share=False, ttl=max(0.1, 3 * timeout)
-        ) as client:  # a request gets a third
+        ttl = max(0.1, 3 * timeout)  # a request gets a third of it
+        with Client(url, share=False, ttl=ttl) as client:
             show_all(client, service, Output(as_json))
         return
     with Client(url, share=False) as client:  # one read is not worth a relay

@@ -1,7 +1,6 @@
 """The entry point."""
 
 import atexit
-import contextlib
 import os
 import weakref
 from collections.abc import Callable, Mapping
@@ -11,7 +10,6 @@ from typing import Any, TypeVar, cast
 from .._connection import Session, load_backend, registry_url
 from .._locking import Election, Lock
 from .._model import (
-    Closed,
     ConfigError,
     Instance,
     Key,
@@ -20,9 +18,9 @@ from .._model import (
     Prefix,
     Service,
     Target,
-    Unavailable,
     check_name,
     check_service_name,
+    client_closed,
     parse_seconds,
 )
 from .._registration import Check, Registrar, Registration, RegistrationManager
@@ -35,7 +33,6 @@ from .sharing import find_launcher
 
 MAX_NAME = 512
 
-T = TypeVar("T")
 W = TypeVar("W", bound=Watcher[Any])
 
 _open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKeyDictionary()
@@ -50,7 +47,7 @@ def runtime_of(client: "Client") -> PerProcess[Runtime]:
     try:
         return _open[client]
     except KeyError:
-        raise Closed("the client is closed: make a new one") from None
+        raise client_closed() from None
 
 
 class Client:
@@ -129,7 +126,9 @@ class Client:
     def services(self) -> list[str]:
         """The names of the services that have a record, sorted. This asks the registry."""
         self._require_open()
-        return sorted(self._ask(lambda connection: connection.service_names()))
+        return sorted(
+            self._runtime.get().failover.ask(lambda connection: connection.service_names())
+        )
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -240,7 +239,7 @@ class Client:
 
     def _require_open(self) -> None:
         if self._closed:
-            raise Closed("the client is closed: make a new one")
+            raise client_closed()
 
     def _watcher(self, make: Callable[..., W], target: Target | Members) -> W:
         with self._runtime.get().lock:
@@ -259,16 +258,7 @@ class Client:
     def _write(self, request: Callable[[Connection], None]) -> None:
         self._require_open()
         self._backend.require(Capability.KEYS)
-        self._ask(request)
-
-    def _ask(self, request: Callable[[Connection], T]) -> T:
-        """Try each endpoint once."""
-        failover = self._runtime.get().failover
-        for _ in range(len(failover) - 1):
-            with contextlib.suppress(Unavailable), failover.use() as link:
-                return request(link.connection)
-        with failover.use() as link:
-            return request(link.connection)
+        self._runtime.get().failover.ask(request)
 
 
 def _check_text(text: str, what: str) -> str:

@@ -3,10 +3,13 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
-from .._model import Closed, DiscoveryError, Endpoint, Overloaded, Unavailable
+from .._model import Closed, DiscoveryError, Endpoint, Overloaded, Unavailable, client_closed
 from .._threads import Process
 from ..backend import Backend, Connection
+
+T = TypeVar("T")
 
 Admission = Callable[["Link", float], None]
 """Gets a new link and a timeout. It raises `Unavailable` if the link must not be used."""
@@ -92,6 +95,20 @@ class Failover:
         finally:
             self._release(link)
 
+    def ask(
+        self, request: Callable[[Connection], T], give_up: Callable[[], object] = lambda: False
+    ) -> T:
+        """Try each endpoint once, or until `give_up` is true after a failure."""
+        for _ in range(len(self) - 1):
+            try:
+                with self.use() as link:
+                    return request(link.connection)
+            except Unavailable:
+                if give_up():
+                    raise
+        with self.use() as link:
+            return request(link.connection)
+
     @contextlib.contextmanager
     def direct(self, endpoint: Endpoint) -> Iterator[Link]:
         """A separate link to a given endpoint, which need not be the current one."""
@@ -156,7 +173,7 @@ class Failover:
 
     def _connect(self, endpoint: Endpoint) -> Link:
         if self.closed:
-            raise Closed("the client is closed: make a new one")
+            raise client_closed()
         link = Link(endpoint, self._backend.connect(endpoint))
         self._users[link] = 0
         return link

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from .._connection import Failover
 from .._model import (
     AccessDenied,
-    Closed,
     DiscoveryError,
     Prefix,
     Refused,
     Settings,
     Unavailable,
     as_discovery_error,
+    client_closed,
 )
 from .._threads import CallbackPool, Scheduler, StepThread, now
 from .claim import Claim
@@ -54,7 +54,7 @@ class LockKeeper:
         """Raises `Unavailable` if the process can have no thread, and so could renew nothing."""
         with self._changed:
             if self.closed:
-                raise Closed("the client is closed: make a new one")
+                raise client_closed()
             self.scheduler.thread.start()
             spare = None if value is None else self._spares.pop(name, None)
             tenure = None
@@ -77,16 +77,11 @@ class LockKeeper:
             return list(self._threads)
 
     def refresh(self, claim: Claim) -> None:
-        """Try each endpoint once."""
-        for left in reversed(range(len(self.failover))):
-            try:
-                with self.failover.use() as link:
-                    return claim.refresh(link.connection)
-            except Exception as exception:
-                error = as_discovery_error(exception)
-                if not (left and isinstance(error, Unavailable)) or claim.tenure.ended:
-                    raise error from error.__cause__
-        return None
+        try:
+            self.failover.ask(claim.refresh, give_up=lambda: claim.tenure.ended)
+        except Exception as exception:
+            error = as_discovery_error(exception)
+            raise error from error.__cause__
 
     def wait(self, claim: Claim, target: Prefix, until: float) -> None:
         with self.failover.use() as link:

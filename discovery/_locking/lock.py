@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from .._model import Closed, LockError, LockLost, Unavailable
+from .._model import LockError, LockLost, Unavailable, client_closed
 from .._threads import Backoff, PerProcess, Process, deadline_after, now
 from .claim import Claim
 from .keeper import LockKeeper
@@ -131,7 +131,7 @@ class Lock:
                         keeper.wait(claim, claim.view.turn, deadline)
                 except Unavailable as error:
                     if keeper.closed:
-                        raise Closed("the client is closed: make a new one") from None
+                        raise client_closed() from None
                     if now() >= deadline:
                         raise
                     if not complained:

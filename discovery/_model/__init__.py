@@ -21,6 +21,7 @@ from .errors import (
     Unavailable,
     WatchRefused,
     as_discovery_error,
+    client_closed,
     explain,
     overdue,
 )
@@ -100,6 +101,7 @@ __all__ = [
     "check_service_name",
     "check_tags",
     "choose_address",
+    "client_closed",
     "covers",
     "decode_record",
     "decoded_instance",

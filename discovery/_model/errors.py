@@ -65,6 +65,10 @@ class SessionExpired(DiscoveryError):
     """The registry no longer knows the session."""
 
 
+def client_closed() -> Closed:
+    return Closed("the client is closed: make a new one")
+
+
 def explain(error: BaseException | None) -> str:
     """The reason to give for a wait that timed out: the last error, if there was one."""
     return str(error) if error else "the registry has not answered yet"

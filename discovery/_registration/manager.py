@@ -4,7 +4,15 @@ import time
 from collections.abc import Callable, Collection
 
 from .._connection import Failover, Heartbeat
-from .._model import Closed, ConfigError, Instance, Record, Unavailable, split_address
+from .._model import (
+    Closed,
+    ConfigError,
+    Instance,
+    Record,
+    Unavailable,
+    client_closed,
+    split_address,
+)
 from .._threads import CallbackPool, Process, Scheduler
 from ..backend import Backend
 from .check import Check, as_check
@@ -126,10 +134,10 @@ class RegistrationManager:
 
     def _start(self, ownership: Ownership | None) -> Unavailable | None:
         """Return why the reconciler's thread has to wait, if it does."""
-        if self._closed or (ownership and ownership.closed):
-            raise Closed(
-                f"the {'client' if self._closed else 'registrar'} is closed: make a new one"
-            )
+        if self._closed:
+            raise client_closed()
+        if ownership and ownership.closed:
+            raise Closed("the registrar is closed: make a new one")
         self._heartbeat.require_session()
         return self._scheduler.launch(self.reconciler.thread)
 

@@ -101,10 +101,8 @@ class Balancer:
             strategy == "least_requests",
             None if port is None else check_port_name(port),
         )
-        after, duration = (
-            parse_count("eject_after", eject_after),
-            parse_seconds("eject_for", eject_for),
-        )
+        after = parse_count("eject_after", eject_after)
+        duration = parse_seconds("eject_for", eject_for)
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda inherited: Traffic(
                 service.target, policy, Outliers(after, duration), service.counters.get()

@@ -5,11 +5,11 @@ whose point follows the key most closely wins, with the distance divided by its 
 depends only on one key and one address, so a change moves only the keys that it must.
 """
 
-import bisect
 import hashlib
 import heapq
 import math
 from array import array
+from bisect import bisect_left, insort
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 RINGS = 512
@@ -23,12 +23,13 @@ _POSITION = _CIRCLE - 1 - _SLOT
 _Edit = tuple[bool, int, int]  # whether a point comes or goes, its slot, and its seed
 
 _BLAKE2B = hashlib.blake2b(digest_size=8)  # a copy is made faster than a new one
+_from_bytes = int.from_bytes  # looking it up takes as long as calling it
 
 
 def _hash(data: bytes) -> int:
     state = _BLAKE2B.copy()
     state.update(data)
-    return int.from_bytes(state.digest(), "big")
+    return _from_bytes(state.digest(), "big")
 
 
 _MULTIPLIERS = [_hash(b"ring %d" % ring) | 1 for ring in range(RINGS)]
@@ -50,9 +51,8 @@ class _WeightGroup:
     def __init__(self, addresses: Iterable[str]) -> None:
         self.rings: list[array[int] | None] = [None] * RINGS
         self.owners = list(addresses)  # by slot
-        self.slots = {
-            a: (slot, _hash(a.encode())) for slot, a in enumerate(self.owners)
-        }  # and seed
+        self.slots = {a: (slot, _hash(a.encode())) for slot, a in enumerate(self.owners)}
+        """Each address's slot, and the seed of its points."""
         self.free: list[int] = []
         self.outdated: list[tuple[array[int], tuple[_Edit, ...]] | None] = [None] * RINGS
 
@@ -83,14 +83,14 @@ class _WeightGroup:
     def first(self, key: str | bytes) -> str:
         state = _BLAKE2B.copy()  # as in `locate`, to spare two calls
         state.update(key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key)
-        hashed = int.from_bytes(state.digest(), "big")
+        hashed = _from_bytes(state.digest(), "big")
         points = self.rings[hashed % RINGS] or self._build(hashed % RINGS)
-        nearest = bisect.bisect_left(points, hashed & _POSITION) - len(points)
+        nearest = bisect_left(points, hashed & _POSITION) - len(points)
         return self.owners[points[nearest] & _SLOT]  # past the end, that is index 0
 
     def walk(self, ring: int, position: int, weight: int) -> Iterator[tuple[float, str]]:
         points = self.rings[ring] or self._build(ring)
-        start = bisect.bisect_left(points, position)
+        start = bisect_left(points, position)
         for index in range(start - len(points), start):
             distance = ((points[index] & _POSITION) - position) % _CIRCLE
             yield -math.log1p(-distance / _CIRCLE) / weight, self.owners[points[index] & _SLOT]
@@ -102,9 +102,9 @@ class _WeightGroup:
             for is_new, slot, seed in outdated[1]:
                 point = seed * multiplier & _POSITION | slot
                 if is_new:
-                    bisect.insort(points, point)
+                    insort(points, point)
                 else:
-                    del points[bisect.bisect_left(points, point)]
+                    del points[bisect_left(points, point)]
         else:
             every = [seed * multiplier & _POSITION | slot for slot, seed in self.slots.values()]
             points = array("Q", sorted(every))

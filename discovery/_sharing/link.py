@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from .._connection import Heartbeat, IdentityGuard
-from .._model import Closed, Members, Target, Unavailable
+from .._model import Members, Target, Unavailable, client_closed
 from .._threads import Backoff, Process, Scheduler, StepThread, jitter, now
 from .._watch import Store
 from ..backend import Backend
@@ -139,7 +139,7 @@ class RelayLink:
         with contextlib.ExitStack() as attempt:
             self._channel = channel = attempt.enter_context(Channel())
             if self.thread.stopped:
-                raise Closed("the client is closed")
+                raise client_closed()
             asked = now()
             try:
                 welcome = channel.open(path, hello, Welcome, self._silence)
