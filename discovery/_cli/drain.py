@@ -9,7 +9,7 @@ import time
 
 import click
 
-from discovery import Client, ConfigError, NotReady, Refused, Unavailable
+from discovery import Client, ConfigError, DiscoveryError, NotReady, Refused, Unavailable
 from discovery.backend import AgentConnection, Capability, Connection, Drain, Key, Listing
 
 from .options import Seconds, json_option, url_option
@@ -67,6 +67,9 @@ def _order(url: str | None, key: Key, order: Drain | None, output: Output, timeo
         client.watch_service(key[0])  # this checks the name, and starts nothing
         connection, before = _find(client, key, stack)
         after = _apply(connection, key, before, order, timeout)
+        with contextlib.suppress(DiscoveryError):  # the order itself has been carried out
+            if order and not _serving(connection, key[0]):
+                output.note(f"warning: no instance of {key[0]!r} serves now")
     assert before.record and after.record
     drain, own = after.record.drain, after.record.instance.draining
     changed = bool(before.record.drain) != bool(drain)
@@ -115,7 +118,8 @@ def _why_not(client: Client, key: Key) -> str:
     addressed = [each.key for each in records if each.instance and each.instance.address == key[1]]
     hint = f" That address has the id {addressed[0]!r}." if addressed else ""
     ids = (each.instance.id for each in records if each.instance)
-    return f"there is no {_describe(key)}.{hint or nearest(key[1], ids)}"
+    hint = hint or nearest(key[1], ids) or " `discovery list --all` shows the ids."
+    return f"there is no {_describe(key)}.{hint}"
 
 
 def _apply(
@@ -135,24 +139,26 @@ def _apply(
                 " would undo a drain. Upgrade it, or stop it."
             )
         done = bool(record.drain) == bool(order)
-        if done and record.acknowledged is not False and (not order or _is_seen(connection, key)):
-            return listing
         if not done:
             connection.set_drain(listing, order)
+        # A Consul agent takes a drain even when it has no server to pass it on to.
+        elif record.acknowledged is not False and not (
+            order and key[1] in _serving(connection, key[0])
+        ):
+            return listing
         if time.monotonic() > deadline:
             raise NotReady(
-                f"the process of {_describe(key)} has not confirmed within {timeout:g} s. It may be"
-                " frozen or dead, and could undo this. See `discovery list --all`."
+                f"the change was sent, but the process of {_describe(key)} has not confirmed it"
+                f" within {timeout:g} s. It may be frozen or dead, and could undo the change."
+                " `discovery list --all` shows how it stands."
             )
         time.sleep(POLL)
         listing = connection.listings([key]).get(key)
     raise NotReady(f"{_describe(key)} was withdrawn or replaced before its process had confirmed")
 
 
-def _is_seen(connection: Connection, key: Key) -> bool:
-    """A Consul agent takes a drain even when it has no server to pass it on to."""
-    records = connection.inspect(key[0])
-    return not any(each.key == key[1] and each.condition == "serving" for each in records)
+def _serving(connection: Connection, name: str) -> set[str]:
+    return {each.key for each in connection.inspect(name) if each.condition == "serving"}
 
 
 def _describe(key: Key) -> str:

@@ -38,9 +38,10 @@ def lock(
 ) -> None:
     """Run COMMAND under the lock NAME, with the fencing token in $DISCOVERY_LOCK_TOKEN.
 
-    The exit status is the command's, 75 if the wait timed out, or 76 if the lock was lost.
+    The exit status is the command's, 75 if another still holds the lock after --timeout, or 76 if
+    the lock was lost. A --ttl of over 60 s counts as 60 s.
     """
-    log_to_stderr(logging.WARNING)
+    log_to_stderr(logging.INFO)
     output = Output(as_json)
 
     def end(event: str, text: str, status: int) -> None:

@@ -44,10 +44,10 @@ def status(share: Path | None, as_json: bool) -> None:
         else:
             _show(each, output)
     if not relays:
-        where = (
-            f"in {share}" if share else "for this user: is it in a directory that --share names?"
+        output.note(
+            f"no relay is running {f'in {share}' if share else 'for this user'}. One starts with a"
+            " worker's first watch. If the workers give a directory as share=, pass it as --share."
         )
-        output.note(f"no relay is running {where}")
     states = {watch.status.state for each in relays for watch in each.watches}
     sys.exit(any(each.error for each in relays) or bool(states - {State.LIVE}))
 

@@ -30,8 +30,8 @@ def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
         remedy = f"Install the dependencies of {point.module}."
         if point.module.startswith("discovery_backends."):
             remedy = (
-                f"Install discovery-watch with its {scheme!r} extra, by"
-                f' pip install ".[{scheme}]" in its checkout.'
+                f"Install discovery-watch with its {scheme!r} extra, from where you got it."
+                f' In a checkout that is pip install ".[{scheme}]".'
             )
         raise ConfigError(f"{scheme}:// cannot be loaded ({error}). {remedy}") from error
 

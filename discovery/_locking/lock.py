@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import socket
 import threading
 import time
@@ -15,6 +16,7 @@ from .keeper import LockKeeper
 log = logging.getLogger("discovery")
 
 MAX_BACKOFF = 0.5
+LONG_WAIT = 1.0  # a shorter one is not logged
 
 
 class _Turn:
@@ -114,7 +116,7 @@ class Lock:
     def _contend(self, keeper: LockKeeper, deadline: float) -> Claim | None:
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
         backoff, complained = Backoff(0.0, MAX_BACKOFF), False
-        claim = keeper.claim(self._name, value)
+        claim, log_at = keeper.claim(self._name, value), now() + LONG_WAIT
         try:
             while True:
                 try:
@@ -128,6 +130,10 @@ class Lock:
                         keeper.leave(claim, "the wait was given up", wait=True)
                         return None
                     elif claim.view:
+                        if claim.view.holder and now() >= log_at:
+                            holder = claim.view.holder.value.decode(errors="replace")
+                            log.info("waiting for the lock %r, which %r holds", self._name, holder)
+                            log_at = math.inf
                         keeper.wait(claim, claim.view.turn, deadline)
                 except Unavailable as error:
                     if keeper.closed:

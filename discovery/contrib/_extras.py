@@ -13,8 +13,8 @@ def needing(package: str, *, is_extra: bool = False) -> Iterator[None]:
         remedy = f"pip install {package}"
         if is_extra:
             remedy = (
-                f"install discovery-watch with its {package!r} extra, by"
-                f' pip install ".[{package}]" in its checkout'
+                f"install discovery-watch with its {package!r} extra, from where you got it."
+                f' In a checkout that is pip install ".[{package}]"'
             )
         raise ModuleNotFoundError(
             f"{error}. This integration needs {package}: {remedy}.", name=error.name

@@ -190,6 +190,16 @@ def test_an_instances_own_draining_and_an_operators_are_apart(real, connect, nam
     throughout(TTL / 2, lambda: watcher.snapshot()["a"].draining)
 
 
+def test_draining_the_last_instance_that_serves_is_warned_of(real, connect, name):
+    for id in "ab":
+        connect(real).register(Instance(name, "h", 80, id=id)).wait_ready()
+    results = [run("drain", name, id, f"--url={real.url}") for id in "ab"]
+    assert [(each.returncode, "no instance" in each.stderr) for each in results] == [
+        (0, False),
+        (0, True),
+    ]
+
+
 def test_drain_says_why_it_cannot(real, connect, name):
     real.add_instance(name, "foreign")
     assert "other software" in refusal(real.url, "drain", name, "foreign")
@@ -203,6 +213,7 @@ def test_drain_says_why_it_cannot(real, connect, name):
         real.http("PUT", "/v1/agent/service/register", {**service, "Meta": own_meta(old)})
     assert "release 0.1.0" in refusal(real.url, "drain", name, "old")
     assert "has the id 'old'" in refusal(real.url, "drain", name, "h:80")
+    assert "shows the ids" in refusal(real.url, "drain", name, "12345")
     assert not connect(real).watch_service(name).snapshot()["old"].draining
 
     (client := connect(real, ttl=30)).register(Instance(name, "h", 81, id="dead")).wait_ready()

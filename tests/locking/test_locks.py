@@ -393,6 +393,15 @@ def test_the_command_runs_under_the_lock_and_gets_its_token(real, connect, name)
     assert lock.acquire(0)
 
 
+def test_the_command_says_once_whom_it_waits_for(real, keep, connect, name):
+    with connect(real).lock(name):
+        options = [f"--url={real.url}", f"--ttl={TTL}"]
+        process = keep(running([*DISCOVERY, "lock", name, *options, "--", "true"]))
+        assert f":{os.getpid()}' holds" in prints(process, "waiting for the lock")
+        throughout(TTL, lambda: sum("holds" in line for line in process.lines) == 1)
+    assert process.wait(30) == 0
+
+
 @pytest.mark.parametrize("end", ["loss", "signal"])
 def test_the_command_is_stopped_when_the_lock_is_lost(real, keep, connect, name, end):
     cable = keep(Cable(real.kind, real.server))
