@@ -27,7 +27,8 @@ class AppClient:
 
     def configure(self, url: str | None, options: Mapping[str, Any]) -> None:
         """Take new settings. If they cannot be used, raise `ConfigError` and keep the old."""
-        load_backend(url := registry_url(url), options)
+        url = registry_url(url)
+        load_backend(url, options)  # only to check the settings
         self._given = url, options
         try:
             self._move(anew=True)

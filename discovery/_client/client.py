@@ -39,7 +39,7 @@ _open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKe
 
 
 def open_clients() -> list["Client"]:
-    """Every client that is not closed, for a hook that the application hands none."""
+    """Every client that is not closed, for hooks that are not told which client to use."""
     return [client for ref in _open.keyrefs() if (client := ref())]
 
 
@@ -126,9 +126,8 @@ class Client:
     def services(self) -> list[str]:
         """The names of the services that have a record, sorted. This asks the registry."""
         self._require_open()
-        return sorted(
-            self._runtime.get().failover.ask(lambda connection: connection.service_names())
-        )
+        failover = self._runtime.get().failover
+        return sorted(failover.ask(lambda connection: connection.service_names()))
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -166,7 +165,8 @@ class Client:
         self._require_open()
         if (layout := self._backend.service_layout()) and layout.style != "default":
             raise ConfigError(f"layout={layout.style} is only for reading, so it has no registrar")
-        manager, seconds = self._registrations(), parse_seconds("probation", probation)
+        manager = self._registrations()
+        seconds = parse_seconds("probation", probation)
         return Registrar(manager, manager.open_ownership(owner, seconds))
 
     def lock(self, name: str) -> Lock:
@@ -230,7 +230,7 @@ class Client:
         return name
 
     def _prepare_for(self, capability: Capability) -> None:
-        """For what the client holds in the registry, and lets go of when the process exits."""
+        """Require the capability, and have the client let go of what it holds at exit."""
         self._require_open()
         self._backend.require(capability)
         if not self._closes_at_exit:

@@ -64,6 +64,6 @@ def serve(order: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     os.umask(0o077)
-    os.set_blocking(0, True)  # gevent's sockets are not
+    os.set_blocking(0, True)  # a worker under gevent passes a non-blocking socket
     detach()
     serve(json.loads(sys.stdin.buffer.readline()))

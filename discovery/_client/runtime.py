@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("discovery")
 
-MAX_CLOSE = 0.9  # of the second that is promised
+MAX_CLOSE = 0.9  # seconds, since a close is promised to take less than one
 LOCKS_TIMEOUT = 0.6
 MANY_CLIENTS = 10
 
@@ -92,7 +92,8 @@ class Runtime:
 
     def close(self, *, deregister: bool) -> None:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
-        started, watches = now(), self.watches.close()
+        started = now()
+        watches = self.watches.close()
         self.locks.close()
         deadline = self.registrations.close(deregister=deregister)
         self.locks.await_leaving(started + LOCKS_TIMEOUT)

@@ -12,7 +12,7 @@ from .failover import Admission, Failover
 
 log = logging.getLogger("discovery")
 
-RELAPSE_TTLS = 10  # an endpoint that fails again within so many `ttl` was not well
+RELAPSE_TTLS = 10  # an endpoint that fails again within so many `ttl` had not recovered
 MAX_PAUSE_TTLS = 64
 
 
@@ -39,7 +39,8 @@ class Failback:
         if self._returned_at > -math.inf:
             relapsed = now() - self._returned_at < RELAPSE_TTLS * self._ttl
             longer = min(2 * self._pause, MAX_PAUSE_TTLS * self._ttl)
-            self._pause, self._returned_at = longer if relapsed else self._ttl, -math.inf
+            self._pause = longer if relapsed else self._ttl
+            self._returned_at = -math.inf
         self._answered = None
         self._look_later()
 

@@ -87,9 +87,8 @@ class Failover:
             # Keep the connection to an overloaded endpoint if there is no other. It may be at its
             # connection limit, and would then refuse a new one.
             stay = isinstance(error, Overloaded) and len(self) == 1
-            if not stay and (
-                isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
-            ):
+            link_failed = isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
+            if link_failed and not stay:
                 self.move_on(link)
             raise
         finally:

@@ -126,9 +126,10 @@ class Heartbeat:
 
     def _step(self) -> float:
         if self._stands_by:
-            session, self.session = self.session, None  # first, lest a registration take it
+            # The session is forgotten before it is closed, so that no registration uses it.
+            session, self.session = self.session, None
             self._close(session)
-            self._failover.hang_up()  # again and again, since a write may have connected
+            self._failover.hang_up()  # on every step, since a write may have connected again
             return self._settings.ttl
         asked = now()
         if self._abandoned:

@@ -74,12 +74,13 @@ class IdentityGuard:
             if found == self.registry:
                 self.ours |= {endpoint}
                 return None
-            news, self._foreign = endpoint not in self._foreign, self._foreign | {endpoint}
+            is_new = endpoint not in self._foreign
+            self._foreign |= {endpoint}
         refusal = (
             f"{endpoint} is not used, because it belongs to {found} and this client follows"
             f" {self.registry}. Name only one registry's endpoints in the URL."
         )
-        if news:
+        if is_new:
             log.warning("%s", refusal)
         return refusal
 
@@ -102,7 +103,7 @@ class IdentityGuard:
             self._survey_pause = min(2 * self._survey_pause, MAX_SURVEY_PAUSE)
 
     def _ask(self, endpoints: Iterable[Endpoint]) -> dict[Endpoint, str | None]:
-        """The ids of those that answer."""
+        """The registry id of each endpoint that answers."""
         answers = {}
         for endpoint in endpoints:
             with contextlib.suppress(Exception), self._links.direct(endpoint) as link:

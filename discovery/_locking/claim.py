@@ -28,7 +28,7 @@ class Claim:
         self.is_in_doubt = False
         """Whether a write has gone unanswered, and so may still land."""
         self._value = value
-        self._lock = threading.RLock()  # for the stream
+        self._lock = threading.RLock()  # guards `_stream`
         self._ended: dict[None, str] = {}  # `setdefault` keeps the first reason
         self._tenure = Tenure(spare.session, spare.renewed_at) if spare else Tenure("", -math.inf)
         self._stream: Stream | None = None
@@ -115,7 +115,7 @@ class Claim:
         self.interrupt()
 
     def end(self, reason: str) -> Tenure:
-        """Return the tenure as it was."""
+        """End it for good, and return the tenure as it was before."""
         before = self.tenure
         self._ended.setdefault(None, reason)
         self.interrupt()

@@ -115,19 +115,18 @@ class Election:
         return Leadership(leader=name if known else None)
 
     def _notify(self) -> None:
-        """The scheduler calls this when the answer runs out, so nothing can delay a loss."""
+        """Tell the listeners of any change. It also runs on a timer, so a loss is never late."""
         with self._lock:
             before, current = self._told, self._leadership()
             self._told, claim = current, self._claim
             for listener in list(self._listeners.values()):
                 listener.tell(current, current, self._keeper.pool)
         if current.leader is not None:
-            lasts = (
-                valid_until(claim.tenure, claim.ttl)
-                if current.is_leader
-                else claim.viewed_at + claim.ttl
-            )
-            self._keeper.scheduler.after(lasts - now(), self._notify)
+            if current.is_leader:
+                expires_at = valid_until(claim.tenure, claim.ttl)
+            else:
+                expires_at = claim.viewed_at + claim.ttl
+            self._keeper.scheduler.after(expires_at - now(), self._notify)
         if current.is_leader and not before.is_leader:
             log.info("leading the election %r", self._name)
         elif before.is_leader and not (current.is_leader or self._thread.stopped):
@@ -141,7 +140,8 @@ class Election:
                 keeper.leave(self._claim, reason, wait=False)
                 self._claim = keeper.claim(self._name, self._value, self._notify)
             if not self._thread.stopped:
-                keeper.refresh(claim := self._claim)
+                claim = self._claim
+                keeper.refresh(claim)
                 self._error = None
                 self._backoff.succeeded(now())
                 self._notify()
@@ -149,9 +149,8 @@ class Election:
                     keeper.wait(claim, claim.view.changes, math.inf)
         except Exception as exception:
             before, self._error = self._error, as_discovery_error(exception)
-            if type(before) is not type(self._error) and not (
-                self._thread.stopped or keeper.closed
-            ):
+            closing = self._thread.stopped or keeper.closed
+            if type(before) is not type(self._error) and not closing:
                 log.warning("the election %r: %s", self._name, self._error)
             self._notify()  # it may have won just before the error
             delay = self._backoff.failed(now())

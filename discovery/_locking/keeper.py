@@ -43,10 +43,10 @@ class LockKeeper:
         self.closed = False
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = threading.Condition()
-        self._claims: dict[Claim, Callable[[], None]] = {}  # with who is told of its end
+        self._claims: dict[Claim, Callable[[], None]] = {}  # each with its `on_change`
         self._tasks: dict[Claim, tuple[float, Callable[[Claim], None]]] = {}
-        self._leaving: dict[Claim, float] = {}  # until when
-        self._spares: dict[str, Claim] = {}  # those of them that have only their session left
+        self._leaving: dict[Claim, float] = {}  # when to stop trying to end each session
+        self._spares: dict[str, Claim] = {}  # released claims whose session can be used again
 
     def claim(
         self, name: str, value: bytes | None, on_change: Callable[[], None] = lambda: None
@@ -61,7 +61,8 @@ class LockKeeper:
             if spare and self._tasks.pop(spare, None):
                 self._leaving.pop(spare)
                 tenure = spare.tenure
-            self._claims[claim := Claim(name, value, self.ttl, tenure)] = on_change
+            claim = Claim(name, value, self.ttl, tenure)
+            self._claims[claim] = on_change
             return claim
 
     def claims(self) -> list[Claim]:
@@ -171,7 +172,7 @@ class LockKeeper:
             self.leave(claim, reason, wait=False)
 
     def _clean_up(self, claim: Claim) -> None:
-        """Ending the session also makes a write fail that is still on its way."""
+        """Leave the lock and end the session, which also fails any write still on its way."""
         try:
             with self.failover.use() as link:
                 with contextlib.suppress(AccessDenied, Refused):
@@ -211,7 +212,8 @@ class LockKeeper:
             due = {claim: task for claim, (when, task) in self._tasks.items() if when <= moment}
             for claim in due:
                 del self._tasks[claim]
-            times, claims = [when for when, _ in self._tasks.values()], list(self._claims)
+            times = [when for when, _ in self._tasks.values()]
+            claims = list(self._claims)
         for claim, task in due.items():
             self.pool.submit(functools.partial(task, claim))
         for claim in claims:

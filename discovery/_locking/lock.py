@@ -16,7 +16,7 @@ from .keeper import LockKeeper
 log = logging.getLogger("discovery")
 
 MAX_BACKOFF = 0.5
-LONG_WAIT = 1.0  # a shorter one is not logged
+LONG_WAIT = 1.0  # a shorter wait for a lock is not logged
 
 
 class _Turn:
@@ -39,7 +39,7 @@ class Lock:
 
     @property
     def held(self) -> bool:
-        """Worked out now. Unless the lock is taken away from outside, this is False in time."""
+        """Turns False before anyone else can get the lock, unless it is removed from outside."""
         holding = self._turns.get().holding
         return holding is not None and holding[1].token is not None
 
@@ -85,9 +85,8 @@ class Lock:
         return self
 
     def __exit__(self, exc_type: object, *exc_info: object) -> None:
-        if self._turns.get().holding is None and (
-            exc_type or (self._taken_in and self._taken_in.inherited)
-        ):
+        forked = self._taken_in is not None and self._taken_in.inherited
+        if self._turns.get().holding is None and (exc_type or forked):
             return  # a forked child that leaves its parent's block has nothing to release
         if (reason := self._release()) and exc_type is None:
             raise LockLost(f"the lock {self._name!r} was lost while it was in use: {reason}")
@@ -115,8 +114,10 @@ class Lock:
 
     def _contend(self, keeper: LockKeeper, deadline: float) -> Claim | None:
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
-        backoff, complained = Backoff(0.0, MAX_BACKOFF), False
-        claim, log_at = keeper.claim(self._name, value), now() + LONG_WAIT
+        backoff = Backoff(reset_after=0.0, longest=MAX_BACKOFF)
+        complained = False
+        claim = keeper.claim(self._name, value)
+        log_at = now() + LONG_WAIT
         try:
             while True:
                 try:

@@ -49,7 +49,7 @@ def after_view(tenure: Tenure, view: LockView, now: float, ttl: float) -> Tenure
     holder = view.holder if view.holder and view.holder.session == tenure.session else None
     if tenure.token is not None:
         return as_of(tenure, now, ttl) if holder else ended(tenure, "it was deleted or revoked")
-    # A waiter whose turn comes with a renewal overdue makes that first, or it would lose at once.
+    # A waiter whose renewal is overdue must renew before it takes its turn, or it would soon lose.
     if holder and not tenure.ended and now < tenure.renewed_at + ttl / 2:
         return tenure._replace(token=holder.token)
     return tenure

@@ -58,7 +58,7 @@ def choose_address(
 
 
 def _given(advertise: str, interfaces: Mapping[str, object]) -> str:
-    """It need not be local: a port may be forwarded to this host."""
+    """Check an `advertise=` that names a host. With port forwarding it need not be local."""
     if (address := as_address(advertise)) and not address.is_unspecified:
         return str(address)
     if _is_dns_name(advertise) or advertise == "localhost":

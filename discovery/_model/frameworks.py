@@ -70,9 +70,9 @@ def _weight(weight: int, default: int) -> int:
 
 def _versioned(document: Document, *metadata: object) -> dict[str, str]:
     meta = {key: value for each in metadata for key, value in text_values(each).items()}
-    return (
-        {**meta, "version": version} if (version := _field(document, "version", str, "")) else meta
-    )
+    if version := _field(document, "version", str, ""):
+        meta["version"] = version
+    return meta
 
 
 def _go_zero(name: str, id: str, document: Document) -> Instance:
@@ -86,7 +86,7 @@ def _kratos(name: str, id: str, document: Document) -> Instance:
     endpoints: dict[str, tuple[str, int]] = {}
     for url in (urlsplit(str(each)) for each in _field(document, "endpoints", list)):
         secure = parse_qs(url.query).get("isSecure", [""])[0].lower() in ("1", "t", "true")
-        scheme = url.scheme + "s" * (secure and url.scheme in ("http", "grpc"))
+        scheme = f"{url.scheme}s" if secure and url.scheme in ("http", "grpc") else url.scheme
         if url.hostname and (port := url.port or {"http": 80, "https": 443}.get(scheme)):
             endpoints.setdefault(scheme, (url.hostname, port))
     if not endpoints:
@@ -96,7 +96,8 @@ def _kratos(name: str, id: str, document: Document) -> Instance:
     meta = _versioned(document, document.get("metadata"))
     weight = int(text) if re.fullmatch("[+-]?[0-9]{1,18}", text := meta.get("weight", "")) else 100
     ports = named_ports({scheme: at[1] for scheme, at in endpoints.items() if at[0] == host})
-    meta |= {"secure": "true"} if main in ("https", "grpcs") else {}
+    if main in ("https", "grpcs"):
+        meta["secure"] = "true"
     fields = {"weight": _weight(weight, 1), "draining": weight <= 0}
     return _instance(name, id, host, port, meta=meta, ports=ports, **fields)
 
@@ -107,9 +108,8 @@ def _go_micro(name: str, id: str, document: Document) -> Instance:
         raise ValueError(f"it has {len(nodes)} nodes, where go-micro writes one")
     host, port = split_address(_field(nodes[0], "address", str))
     meta = _versioned(document, document.get("metadata"), nodes[0].get("metadata"))
-    return _instance(
-        name, id, host, port, meta=meta, ports=named_ports({meta.get("protocol", ""): port})
-    )
+    ports = named_ports({meta.get("protocol", ""): port})
+    return _instance(name, id, host, port, meta=meta, ports=ports)
 
 
 def _kitex(name: str, id: str, document: Document) -> Instance:

@@ -21,7 +21,7 @@ class Inspection(NamedTuple):
 
     @classmethod
     def of(cls, service: str, entry: Entry, drain: Drain | None = None) -> "Inspection":
-        """For an entry as watchers get it."""
+        """Describe an entry, given in the form in which watchers get it."""
         key, value, _ = entry
         if isinstance(value, Malformed):
             return cls(service, key, None, "unreadable", value.reason)

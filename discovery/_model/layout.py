@@ -34,7 +34,8 @@ class Layout:
             self.root, self._infix, self._spell = framework.root, framework.infix, framework.spell
             self._read = functools.partial(decode_with, framework.read)
         elif self.style != "default":
-            (self.root, self._infix), self._spell = _parse_template(self.style), str
+            self.root, self._infix = _parse_template(self.style)
+            self._spell = str
             if root is not None:
                 raise ConfigError("a key template as layout= has its own root: leave root= out")
         if root is not None:
@@ -59,7 +60,7 @@ class Layout:
         if self.style != "go-zero":
             name, _, id = rest.partition(self._infix)
             return name, id
-        # It has no root, so only the number at the end tells its keys from all others.
+        # go-zero has no root, so only the number at the end tells its keys from all others.
         name, _, id = rest.rpartition("/")
         return (name, id) if id.isdecimal() else ("", rest)
 
@@ -69,11 +70,11 @@ class Layout:
         return name if name and path.startswith(self.prefix(Service(name))) else None
 
     def services(self, paths: Iterable[str]) -> Iterator[str]:
-        """For paths that are in order."""
+        """The names of the services that these sorted paths belong to, each once."""
         return iter({name: None for name, _ in self._grouped((path, b"") for path in paths)})
 
     def inspect(self, rows: Iterable[Row]) -> Iterator[Inspection]:
-        """For paths and their values, in the order of the paths."""
+        """An `Inspection` of each row that belongs to a service. Rows must be sorted by path."""
         for name, group in self._grouped(rows):
             decode = self.decoder(Service(name))
             for path, value in group:
@@ -106,7 +107,8 @@ class Layout:
 
         def service(row: Row) -> str | None:
             nonlocal name, prefix
-            if prefix is None or not row[0].startswith(prefix):  # most rows are their neighbour's
+            # Most rows belong to the same service as the row before.
+            if prefix is None or not row[0].startswith(prefix):
                 name = self.service_of(row[0])
                 prefix = self.prefix(Service(name)) if name else None
             return name
@@ -137,6 +139,6 @@ def _parse_template(template: str) -> tuple[str, str]:
             " /apps/{name}/nodes/{id}"
         )
     # Without a separator, the service `api` would also get the keys of `api2`.
-    return root, infix + "/" * (
-        not infix or (infix[-1].isalnum() and not template.endswith("{id}"))
-    )
+    if not infix or (infix[-1].isalnum() and not template.endswith("{id}")):
+        infix += "/"
+    return root, infix

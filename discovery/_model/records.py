@@ -239,6 +239,6 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
 
 
 def _is_switched_off(fields: dict[str, Any]) -> bool:
-    """By one of the flags that other software uses. Ignoring it would send traffic there."""
+    """Whether one of the flags that other software uses says to send it no traffic."""
     words = {key: str(value).lower() for key, value in fields.items() if key in _SWITCHES}
     return any(word in _SWITCHES[key] for key, word in words.items())

@@ -56,7 +56,8 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
     "share": parse_share,
     "advertise": lambda name, value: _text(name, value).strip() or None,
 }
-_YIELDING = {"share", "advertise"}  # newer than 0.1.0, so a backend may have its own by that name
+# These are newer than 0.1.0, so a backend may have its own option by that name, which then wins.
+_OVERRIDABLE = {"share", "advertise"}
 
 
 @attrs.frozen(kw_only=True)
@@ -120,7 +121,7 @@ def resolve_settings(
             )
     given: dict[str, Any] = dict(url.query)
     given.update((name, value) for name, value in arguments.items() if value is not None)
-    common = (given.keys() & _COMMON.keys()) - _YIELDING.intersection(declared)
+    common = (given.keys() & _COMMON.keys()) - _OVERRIDABLE.intersection(declared)
     return Settings(
         url=url,
         options={name: _text(name, given[name]) for name in declared if name in given},

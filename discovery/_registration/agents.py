@@ -75,7 +75,7 @@ class AgentPublisher:
         return steps
 
     def within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
-        """Hold back new records if this round's heartbeats took `seconds` of too short a `ttl`.
+        """Hold back new records if this round's heartbeats took a third of `ttl` or more.
 
         Each record makes an agent slower. One too many, and all of them would expire in turn.
         """
@@ -118,7 +118,8 @@ class AgentPublisher:
         catalog = agent.catalog([step.record.key for step in steps])
         visible, missing, failing = [], [], []
         for step in steps:
-            seen, standing_by = catalog.get(step.record.key), step.action is Action.STAND_BY
+            seen = catalog.get(step.record.key)
+            standing_by = step.action is Action.STAND_BY
             expected = step.listing.record if step.listing and standing_by else step.wanted
             if seen and seen.record and expected and seen.record.incarnation > expected.incarnation:
                 # Watchers show a newer process's record instead, which may be on another node.

@@ -55,9 +55,8 @@ class Check:
             raise ConfigError(f"a check's URL cannot be read: {error}") from None
         if parts.scheme not in ("http", "https") or "@" in parts.netloc:
             raise ConfigError("a check's URL must be http:// or https://, without a login")
-        kind = (
-            http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-        )
+        secure = parts.scheme == "https"
+        kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
         host, port = split_address(parts.netloc, kind.default_port)
         path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
 

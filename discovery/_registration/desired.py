@@ -160,15 +160,18 @@ class DesiredState:
             record.written = written
 
     def note_listing(self, record: DesiredRecord, listing: Listing | None) -> None:
-        """What is first found under a record's key may show that the clock has stepped back.
+        """Take in what the registry has under a record's key, such as an operator's drain.
 
-        `Ownership` does the same for all of an owner's records at once.
+        If the first listing shows that the clock has stepped back, the incarnation is raised.
+        For records that have an owner, `Ownership` does that instead.
         """
-        found, before = listing.record if listing else None, record.drain
+        found = listing.record if listing else None
+        before = record.drain
         with self.changed:
             if not record.was_listed and record.owner is None and not record.written_to:
                 record.incarnation = outranking(record.incarnation, [found], time.time_ns())
-            record.was_listed, ours = True, record.owns(listing)
+            record.was_listed = True
+            ours = record.owns(listing)
             if found and found.acknowledged and found.incarnation == record.incarnation:
                 pass  # it is as this process wrote it, and may be from a backup or an earlier agent
             # A drain ends with its registration. The registry's own switch passes to the next.
@@ -234,7 +237,7 @@ class DesiredState:
         # A closed record with this key may not be withdrawn yet. The new one must own that copy.
         if closed := self._records.get(record.key):
             record.written_to, record.written = closed.written_to, closed.written
-            ownerless = closed.owner is record.owner is None
+            ownerless = closed.owner is None and record.owner is None
             record.incarnation = (
                 closed.incarnation if ownerless else max(closed.incarnation, record.incarnation)
             )

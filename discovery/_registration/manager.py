@@ -64,7 +64,7 @@ class RegistrationManager:
         if not isinstance(instance, Instance):
             raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
         instance, check = as_advertised(self._backend, instance), as_check(check)
-        with self.desired.changed:  # an owner's incarnation may change until it is held
+        with self.desired.changed:  # without the lock, an owner's incarnation could change
             if ownership:
                 wanted = Record(instance, ownership.incarnation, ownership.owner)
             else:
@@ -128,7 +128,8 @@ class RegistrationManager:
             self._closed = True
             for ownership in list(self._ownerships.values()):
                 self.close_ownership(ownership, deregister=deregister)
-            self.desired.close(records := self.desired.all())
+            records = self.desired.all()
+            self.desired.close(records)
         self._heartbeat.thread.stop()  # at once, because that removes all records on the session
         return self.withdraw(records)
 

@@ -85,7 +85,7 @@ class Ownership:
     def inherit(
         self, listings: dict[Key, Listing], endpoint: Endpoint, now: float, *, first: bool
     ) -> None:
-        """Keep earlier processes' live records alive: all on probation, and later the declared.
+        """Keep earlier processes' live records alive: after probation, only the declared ones.
 
         `first` says that these listings are the first from this endpoint.
         """
@@ -96,9 +96,8 @@ class Ownership:
                 self._outrank(listings)
             for key, found in self._owned(listings).items():
                 earlier = found.incarnation != self.incarnation and listings[key].alive
-                declared = (
-                    (record := self._desired.get(key)) and record.instance and record.declared
-                )
+                record = self._desired.get(key)
+                declared = record and record.instance and record.declared
                 spared = self.on_probation(now) and key not in self._deregistered
                 if earlier and (declared or spared):
                     self._desired.inherit(found, self.incarnation, endpoint)

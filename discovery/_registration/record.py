@@ -156,15 +156,16 @@ def plan(
         action = Action.PUBLISH
     elif listing.record.incarnation > wanted.incarnation:
         action = Action.STAND_BY
-    elif (listing.record, listing.session) == (wanted, session) and _agree(listing.record, wanted):
+    elif listing.session == session and _is_up_to_date(listing.record, wanted):
         action = Action.KEEP
     else:
         action = Action.PUBLISH
     return Step(action, record, wanted, listing)
 
 
-def _agree(listed: Record, wanted: Record) -> bool:
-    return listed.drain == wanted.drain and listed.acknowledged is not False
+def _is_up_to_date(listed: Record, wanted: Record) -> bool:
+    """`==` on records ignores `drain` and `acknowledged`, so those are compared here."""
+    return listed == wanted and listed.drain == wanted.drain and listed.acknowledged is not False
 
 
 def _failing(record: DesiredRecord, listing: Listing | None) -> Failing | None:

@@ -47,9 +47,8 @@ class Registrar:
         What is left lasts for the rest of its `ttl`.
         """
         if not self._manager.process.inherited:
-            self._manager.withdraw(
-                self._manager.close_ownership(self._ownership, deregister=deregister)
-            )
+            records = self._manager.close_ownership(self._ownership, deregister=deregister)
+            self._manager.withdraw(records)
 
     def __enter__(self) -> "Registrar":
         return self

@@ -42,9 +42,9 @@ class Registration:
     def instance(self) -> Instance | None:
         """As advertised, with a wildcard resolved and any operator's drain. None once closed."""
         instance = self._record.instance
-        return (
-            attrs.evolve(instance, draining=True) if instance and self._record.drain else instance
-        )
+        if instance and self._record.drain:
+            return attrs.evolve(instance, draining=True)
+        return instance
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
         """Wait until others can see it as last declared.

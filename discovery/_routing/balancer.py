@@ -198,27 +198,28 @@ class Balancer:
         return self._service.bridge(oldest, deadline) or self._watcher.snapshot()
 
     def _no_instances(self, plan: Plan) -> NoInstances:
-        listed, draining = len(plan.snapshot), sum(i.draining for i in plan.snapshot.values())
+        listed = len(plan.snapshot)
+        draining = sum(instance.draining for instance in plan.snapshot.values())
         if not listed:
             skipped = self._watcher.status.skipped
             reason = "none can be read" if skipped else "none is registered and healthy"
         elif draining == listed:
             reason = f"all {listed} are draining"
         elif not draining:
-            example = self._policy.objection(first := next(iter(plan.snapshot.values())))
+            first = next(iter(plan.snapshot.values()))
+            example = self._policy.objection(first)
             reason = f"all {listed} are filtered out, such as {first.address}: {example}"
         else:
-            reason = (
-                f"of {listed}, {draining} are draining and {listed - draining} are filtered out"
-            )
+            filtered = listed - draining
+            reason = f"of {listed}, {draining} are draining and {filtered} are filtered out"
         return NoInstances(
             f"{self._service.target} has no instance to select: {reason}{self._remarks()}"
         )
 
     def _remarks(self) -> str:
         status = self._watcher.status
-        unreadable = f". Unreadable records: {status.skipped}" * bool(status.skipped)
-        stale = f". The snapshot is {status.age:.0f} s old" * (status.state is State.STALE)
+        unreadable = f". Unreadable records: {status.skipped}" if status.skipped else ""
+        stale = f". The snapshot is {status.age:.0f} s old" if status.state is State.STALE else ""
         return unreadable + stale
 
 

@@ -14,10 +14,10 @@ class Standing:
     reason: str
     """Why it is not used, or what is special about its use. Usually empty if it is used."""
     weight: float
-    """Now: less during a slow start, and 0 if it is not used."""
+    """Its weight right now: less during a slow start, and 0 if it is not used."""
     in_flight: int
     failures: int
-    """Since the balancer could first use it."""
+    """Failed attempts since the balancer could first use it."""
 
 
 @attrs.frozen(repr=False)
@@ -34,7 +34,9 @@ class Explanation:
         rows = [["INSTANCE", "USED", "WEIGHT", "IN FLIGHT", "FAILURES", "WHY"]]
         for each in self.standings:
             instance = each.instance
-            name = instance.address + f" ({instance.id})" * (instance.id != instance.address)
+            name = instance.address
+            if instance.id != instance.address:
+                name += f" ({instance.id})"
             numbers = (f"{n:g}" for n in (each.weight, each.in_flight, each.failures))
             rows.append(
                 [printable(name), "yes" if each.used else "no", *numbers, printable(each.reason)]

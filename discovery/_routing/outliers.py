@@ -50,7 +50,7 @@ class Outliers:
 
     def ejected(self, now: float) -> dict[str, float]:
         """The addresses that are out, and when each returns."""
-        return {address: c.until for address, c in self._histories.items() if now < c.until}
+        return {a: history.until for a, history in self._histories.items() if now < history.until}
 
     def keep_only(self, addresses: Container[str]) -> None:
         self._histories = {a: history for a, history in self._histories.items() if a in addresses}

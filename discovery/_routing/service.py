@@ -38,7 +38,7 @@ class Counters:
 
 
 class ServiceState(OutageMemory):
-    """It observes the service's watch."""
+    """What all balancers of one service share: its watch, its counters and its last outage."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class ServiceState(OutageMemory):
         super().__init__(settings, watch)
         self.target = target
         self.started = started
-        """Gives the watch too, but starts it first."""
+        """Returns the service's watch, after starting it if necessary."""
         self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
         self.learnt: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
-        """What holds only for one registry, such as each balancer's ejections."""
+        """State that is reset on a move to another registry, such as each balancer's ejections."""
 
     @property
     def ready_timeout(self) -> float:

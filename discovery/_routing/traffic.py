@@ -127,27 +127,26 @@ class Traffic:
         address, moment = instance.address, self._clock()
         chosen = plan.eligible.by_address.get(address)
         used = chosen == instance and address in plan.tiers[0]
-        share = (
-            self._policy.ramp(self._arrivals[address], moment)[0]
-            if address in self._arrivals
-            else RAMP_STEPS
-        )
+        share = RAMP_STEPS
+        if address in self._arrivals:
+            share, _ = self._policy.ramp(self._arrivals[address], moment)
         if instance.draining:
             reason = "it is draining"
         elif chosen != instance:
             reason = self._policy.objection(instance) or "another instance has its address"
         elif address in self._ejected:
             reason = f"it is ejected for another {self._ejected[address] - moment:.1f} s"
-            reason += ", but so are all the others" * used
+            if used:
+                reason += ", but so are all the others"
         elif not used:
             reason = f"it is not in the zone {self._policy.zone!r}"
         else:
-            reason = "it is starting slowly" * (share < RAMP_STEPS)
+            reason = "it is starting slowly" if share < RAMP_STEPS else ""
         return Standing(
             instance=instance,
             used=used,
             reason=reason,
-            weight=used * instance.weight * share / RAMP_STEPS,
+            weight=instance.weight * share / RAMP_STEPS if used else 0.0,
             in_flight=self.in_flight.get(address, 0),
             failures=self._failures.get(address, 0),
         )

@@ -62,7 +62,7 @@ class CallbackPool:
 
     def _grow(self) -> None:
         with self._lock:
-            before = self.shortage
+            was_short = self.shortage is not None
             if not self._waiting:
                 self.shortage = None
                 return
@@ -75,7 +75,7 @@ class CallbackPool:
                 except Unavailable as error:
                     self.shortage = error
         self._scheduler.after(MAX_STALL, self._grow)
-        if self.shortage and not before:
+        if self.shortage and not was_short:
             log.warning("listeners and checks have to wait: %s", self.shortage)
 
     def _work(self) -> None:

@@ -69,7 +69,8 @@ class Cache(Observer):
 
     def _save(self) -> None:
         if not self._saving.acquire(blocking=False):
-            return self.refreshed()
+            self.refreshed()  # another save is under way, so try again later
+            return
         try:
             self._write_if_newer()
             self._failing = False
@@ -79,7 +80,6 @@ class Cache(Observer):
             self._failing = True
         finally:
             self._saving.release()
-        return None
 
     def _write_if_newer(self) -> None:
         # The age is read first. If the snapshot is replaced in between, the age is overstated.

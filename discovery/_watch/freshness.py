@@ -53,7 +53,7 @@ class FreshnessChecker:
     # Threads
 
     def _wake(self) -> None:
-        """Have an idle thread look at the proofs, or else get help if that stays so."""
+        """Wake an idle thread. If all are busy, see after `PATIENCE` whether to start another."""
         with self._lock:
             idle = self._idle_thread()
         if idle and (idle.started or idle is self.threads[0]):
@@ -138,7 +138,9 @@ class FreshnessChecker:
         if phase is Phase.MARK:
             return alike[: link.connection.proof_batch]
         batch, bulk = [first], first.follower.store.bulk
-        for proof in [] if first.is_large else [each for each in alike[1:] if not each.is_large]:
+        if first.is_large:
+            return batch
+        for proof in [each for each in alike[1:] if not each.is_large]:
             bulk += proof.follower.store.bulk
             if len(batch) == link.connection.proof_batch or bulk > 2 * LARGE:
                 break
@@ -157,7 +159,8 @@ class FreshnessChecker:
     def _mark(self, batch: list[Proof]) -> None:
         link = batch[0].follower.link
         targets = [proof.follower.target for proof in batch]
-        cursors, asked = [proof.follower.position.revision for proof in batch], now()
+        cursors = [proof.follower.position.revision for proof in batch]
+        asked = now()
         if link.connection.has_one_revision:
             revisions = [link.connection.probe(targets[0])] * len(batch)
         else:
@@ -175,8 +178,10 @@ class FreshnessChecker:
             proof.judge(moment)
 
     def _confirm(self, batch: list[Proof]) -> None:
-        held, asked = [(each.follower.target, each.follower.position) for each in batch], now()
-        revisions, answered = batch[0].follower.link.connection.confirm_many(held), now()
+        held = [(each.follower.target, each.follower.position) for each in batch]
+        asked = now()
+        revisions = batch[0].follower.link.connection.confirm_many(held)
+        answered = now()
         for proof, (_, position), revision in zip(batch, held, revisions, strict=True):
             proof.confirmed(position, revision, asked, answered)
 

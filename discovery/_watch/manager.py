@@ -60,7 +60,8 @@ class WatchManager:
         cache = None
         if folder := self.settings.cache_dir:
             file = CacheFile(folder, self._backend.identity(), target)
-            store.observe(cache := Cache(file, store, self.settings, self._scheduler, self._pool))
+            cache = Cache(file, store, self.settings, self._scheduler, self._pool)
+            store.observe(cache)
         loop = WatchLoop(target, store, self._backend, self._failover, self.checker, relayed)
         return Watch(target, store, loop, cache)
 

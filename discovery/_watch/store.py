@@ -98,9 +98,10 @@ class Store(Generic[V]):
     # Reading
 
     def status(self) -> Status:
-        # The caller works out the age, so a watch whose thread is stuck cannot look healthy.
+        # The age is worked out on the caller's thread, so a watch that is stuck cannot look LIVE.
         with self._changed:
-            age, ttl = self._clock() - self.proven_at, 0.0 if self.from_cache else self._ttl
+            age = self._clock() - self.proven_at
+            ttl = 0.0 if self.from_cache else self._ttl  # a snapshot from the cache is never LIVE
             state = state_of(age, ttl, known=self.snapshot is not None, closed=self.closed)
             return Status(
                 state=state,
@@ -133,7 +134,7 @@ class Store(Generic[V]):
                 self._changed.wait(min(left, 3600))
 
     def wake_waiters(self) -> None:
-        """For a condition of `wait_for` that depends on more than this store."""
+        """Make `wait_for` test again a condition that depends on more than this store."""
         with self._changed:
             self._changed.notify_all()
 
@@ -151,7 +152,7 @@ class Store(Generic[V]):
 
         `read_at` is when the batch was requested, if it is a quorum read and so its own proof.
         """
-        self._commit(batch, read_at, True, math.inf)
+        self._commit(batch, read_at, well=True, newest=math.inf)
 
     def adopt(self, batch: Batch, proven_at: float, *, well: bool, known: float) -> bool:
         """Commit a relay's batch. Unless the relay's watch is `well`, the error stays.
@@ -159,7 +160,7 @@ class Store(Generic[V]):
         Return False instead if the cache or the parent has since given a snapshot that is newer
         than both the batch and `known`, the proof that the relay was told of.
         """
-        return self._commit(batch, proven_at, well, max(proven_at, known))
+        return self._commit(batch, proven_at, well=well, newest=max(proven_at, known))
 
     def restore(self, snapshot: Snapshot[V], proven_at: float) -> None:
         """Serve a snapshot from the disk cache as STALE, unless the registry has answered."""
@@ -247,7 +248,7 @@ class Store(Generic[V]):
             self._repairs += repairs
 
     def note_full_read(self) -> None:
-        """Each one after the first sync is a resync."""
+        """Count a full read as a resync, unless it is the first sync."""
         if self.position is not None:
             self.note_recoveries(resyncs=1, repairs=isinstance(self.error, Diverged))
 
@@ -315,8 +316,9 @@ class Store(Generic[V]):
             self.snapshot, self.proven_at, self.from_cache = snapshot, proven_at, from_cache
             self.inherited = None
             self._changed.notify_all()
-        for observer in self._observers if from_cache else ():
-            observer.restored(snapshot)
+        if from_cache:
+            for observer in self._observers:
+                observer.restored(snapshot)
 
     def _why_stale(self, age: float) -> DiscoveryError:
         if self.position is not None:

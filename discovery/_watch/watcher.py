@@ -58,7 +58,7 @@ class Watcher(Generic[V]):
 
     @property
     def started(self) -> bool:
-        """Whether it has been started in this process. Unlike any other use, asking does not."""
+        """Whether it has been started in this process. Asking does not start it."""
         return self._watch.get().started_at is not None
 
     @property
@@ -191,7 +191,7 @@ class Watcher(Generic[V]):
         store = watch.store
         store.wait_for(lambda: store.snapshot is not None or watch.is_hopeless, deadline)
         error = store.error
-        self._open_store()
+        self._open_store()  # raises `Closed` if it was closed meanwhile
         if store.snapshot is None:
             if isinstance(error, AccessDenied):
                 raise AccessDenied(f"cannot watch {self._target}: {error}") from error
@@ -200,5 +200,5 @@ class Watcher(Generic[V]):
 
 
 def move_watcher(watcher: Watcher[Any], *, start: bool) -> None:
-    """Give it a watch from its client's new manager. With `start`, its listeners start that."""
+    """Give it a watch from its client's new manager. `start` starts that if it has listeners."""
     watcher._move(start)  # noqa: SLF001

@@ -130,7 +130,7 @@ class Backend(abc.ABC):
         return None
 
     def credential_files(self) -> Collection[str]:
-        """Those that `fingerprint` has by path. A relay must read the same in them."""
+        """The files that `fingerprint` names by path. A relay must find the same contents."""
         return ()
 
     def service_layout(self) -> Layout | None:

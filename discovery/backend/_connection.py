@@ -151,7 +151,7 @@ class Connection(abc.ABC):
     # For operators
 
     def service_names(self) -> list[str]:
-        """Of all services that have a record. Denied must never look like empty."""
+        """The names of all services that have a record. Denied must never look like empty."""
         if type(self).all_listings is Connection.all_listings:
             raise _missing("service_names")
         return list({name for name, _ in self.all_listings()})
@@ -283,7 +283,7 @@ class AgentConnection(Connection):
         self.withdraw_many({each.record.key: each.replacing for each in failing if each.replacing})
 
     def heartbeat_many(self, records: Sequence[Record]) -> list[bool]:
-        """Say for each whether it was still there."""
+        """`heartbeat` each record, and say for each whether it was still there."""
         known = []
         for record in records:
             try:
@@ -299,5 +299,6 @@ class AgentConnection(Connection):
         With `everywhere` they have been withdrawn instead: take their own incarnation's copies out
         of the catalog, on any node. That only hastens their expiry, so by default it is left out.
         """
-        for record in () if everywhere else records:
-            self.evict(record)
+        if not everywhere:
+            for record in records:
+                self.evict(record)
