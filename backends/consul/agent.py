@@ -36,7 +36,7 @@ class Agent:
         """For each failing record, when it was last registered, and with which reason."""
 
     def listings(self, keys: Collection[Key] | None) -> dict[Key, Listing]:
-        """Those with these keys, or all."""
+        """The agent's listings with these keys, or with None all of them."""
         paths = "/v1/agent/services", "/v1/agent/checks"
         first, second = self._api.send_all([Request("GET", path, READ_RIGHT) for path in paths])
         services = self._api.decode(first, dict[str, AgentService]).values()
@@ -57,7 +57,7 @@ class Agent:
 
     def publish(self, writes: Sequence[tuple[Record, Listing | None]]) -> list[bool]:
         """Write each record where the agent still has what it is to replace."""
-        held = self._holding({new.key: old.record if old else None for new, old in writes})
+        held = self._unchanged_keys({new.key: old.record if old else None for new, old in writes})
         self._write([(new, old) for new, old in writes if new.key in held])
         for key in held:
             self._reported.pop(key, None)
@@ -72,7 +72,7 @@ class Agent:
         self._reported = {k: v for k, v in self._reported.items() if moment - v[0] < RESTATE_AFTER}
         changed = [each for each in failing if not _is_reported(each)]
         due = [each for each in failing if each in changed or each.record.key not in self._reported]
-        held = self._holding({new.key: old.record if old else None for new, _, old in due})
+        held = self._unchanged_keys({new.key: old.record if old else None for new, _, old in due})
         reasons = {e.record.key: self._reported[e.record.key][1] for e in failing if e not in due}
         due = [each for each in due if each.record.key in held]
         reasons |= {record.key: _as_output(reason) for record, reason, _ in due}
@@ -97,7 +97,7 @@ class Agent:
 
     def withdraw(self, records: Mapping[Key, Record | None]) -> list[Key]:
         """Remove those that the agent still has, and return their keys."""
-        held = self._holding(records)
+        held = self._unchanged_keys(records)
         self._api.send_all([_agent(key).service.deregister(service_id(key)) for key in held])
         return held
 
@@ -122,11 +122,11 @@ class Agent:
         self._api.send_all(requests)
 
     def _registration(self, record: Record, failure: str | None) -> Request:
-        instance, id, services = record.instance, service_id(record.key), _agent(record.key).service
+        instance = record.instance
         # Without replace-existing-checks, which would end an operator's maintenance mode.
-        request: Request = services.register(
+        request: Request = _agent(record.key).service.register(
             instance.name,
-            service_id=id,
+            service_id=service_id(record.key),
             address=instance.host,
             port=instance.port,
             tags=list(instance.tags),
@@ -149,8 +149,11 @@ class Agent:
                 raise self._api.refusal(heartbeat, write_right(key))
         return heartbeat.code == 200
 
-    def _holding(self, records: Mapping[Key, Record | None]) -> list[Key]:
-        """An agent has no compare-and-swap. Looking again keeps the race as short as it can be."""
+    def _unchanged_keys(self, records: Mapping[Key, Record | None]) -> list[Key]:
+        """The keys under which the agent still has the given record (for None, no record).
+
+        An agent has no compare-and-swap. Looking again keeps the race as short as it can be.
+        """
         replies = self._api.send_all(
             [Request("GET", f"/v1/agent/service/{service_id(key)}", READ_RIGHT) for key in records]
         )
@@ -195,8 +198,9 @@ def _agent(key: Key) -> Any:
 
 
 def _maintenance(record: Record, reason: str | None) -> Request:
-    """Begin it, or with None end it."""
-    services, enable = _agent(record.key).service, "false" if reason is None else "true"
+    """The request that begins maintenance mode, or with None ends it."""
+    services = _agent(record.key).service
+    enable = "false" if reason is None else "true"
     request: Request = services.maintenance(service_id(record.key), enable, reason=reason)
     return request
 

@@ -23,8 +23,8 @@ Callback = Callable[[Reply], Any]
 
 CONSISTENT = ("consistent", "")
 STALE = ("stale", "")
-_LISTING = "no right to list datacenters"
-_SHARE = "With share=True, a host's workers need only one set of connections."
+_DATACENTERS_RIGHT = "no right to list datacenters"
+_SHARE_HINT = "With share=True, a host's workers need only one set of connections."
 
 
 class Request(NamedTuple):
@@ -151,7 +151,7 @@ class Api:
 
     def datacenters(self) -> list[str]:
         """The nearest comes first, which is the agent's own."""
-        return self.get("/v1/catalog/datacenters", list[str], right=_LISTING)
+        return self.get("/v1/catalog/datacenters", list[str], right=_DATACENTERS_RIGHT)
 
     def _call(self, request: Request, callback: Callback) -> Any:
         (reply,) = self.send_all([request])
@@ -190,7 +190,7 @@ class Api:
             return Unavailable(
                 f"{self.name} dropped the connection. It may have stopped or restarted, or else"
                 " this address may be at the agent's limits.http_max_conns_per_client."
-                f" {_SHARE}"
+                f" {_SHARE_HINT}"
             )
         return Unavailable(
             f"{self.name}: {_describe(error)}. Check that it is up and can be reached."
@@ -206,12 +206,11 @@ class Api:
         if reply.code == 429 or "rate limit" in text:  # a 503 is also how a lost server shows
             return Overloaded(
                 f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
-                " servers' limits.request_limits."
-                f" {_SHARE}"
+                f" servers' limits.request_limits. {_SHARE_HINT}"
             )
         if reply.code in (400, 413) or "invalid key name" in text:  # 1.21.5 says so with a 500
             return Refused(said)
-        if "No path to datacenter" in text and self.datacenter and right != _LISTING:
+        if "No path to datacenter" in text and self.datacenter and right != _DATACENTERS_RIGHT:
             wanted, known = self._settings.options["datacenter"], ", ".join(self.datacenters())
             return Unavailable(
                 f"{said} It cannot reach the datacenter {wanted!r}. It knows {known}."

@@ -103,7 +103,7 @@ class Catalog:
             if each not in known and each.instance.id != each.instance.address
         }
         known |= dict.fromkeys(asked.values(), (now, None))
-        for copy, health in self._copies(asked, STALE, beside=node):
+        for copy, health in self._copies(asked, STALE, except_node=node):
             ours = asked[copy.key]
             newest = known[ours][1] or ours
             if copy.incarnation > newest.incarnation and not is_critical(health.checks or ()):
@@ -112,18 +112,19 @@ class Catalog:
         return {record: rival for record, (_, rival) in known.items()}
 
     def _copies(
-        self, keys: Collection[Key], mode: Mode, beside: str = ""
+        self, keys: Collection[Key], mode: Mode, except_node: str = ""
     ) -> list[tuple[Record, Health]]:
-        """This library's records under these keys, on every node but the one `beside`."""
+        """This library's records under these keys, on every node but `except_node`."""
         ids: dict[str, list[str]] = collections.defaultdict(list)
         for key in keys:
             ids[key[0]].append(f'Service.ID == "{service_id(key)}"')  # an id has no quotes
         requests = []
         for name, tests in ids.items():
             # The server tries each test on each instance, so with many it is cheaper to get all.
-            terms = [f"Node.Node != {json.dumps(beside)}"] if beside else []
-            terms += [f"({' or '.join(tests)})"] if len(tests) <= IDS_PER_FILTER else []
-            params = [mode, *([("filter", " and ".join(terms))] if terms else [])]
+            terms = [f"Node.Node != {json.dumps(except_node)}"] if except_node else []
+            if len(tests) <= IDS_PER_FILTER:
+                terms.append(f"({' or '.join(tests)})")
+            params = [mode, ("filter", " and ".join(terms))] if terms else [mode]
             requests.append(Request("GET", f"/v1/health/service/{name}", READ_RIGHT, params))
         return [
             (copy, health)

@@ -198,7 +198,9 @@ class ConsulConnection(AgentConnection):
         # A current agent passes a withdrawal on with its own token, and says nothing if that is
         # denied. The entry would then stay in the catalog, passing, for ever.
         with contextlib.suppress(DiscoveryError):
-            self._catalog.remove(records, lambda ours, *copy: copy == (here, ours), STALE)
+            self._catalog.remove(
+                records, lambda ours, node, copy: node == here and copy == ours, STALE
+            )
 
     def evict(self, record: Record) -> None:
         self.evict_many([record], everywhere=False)

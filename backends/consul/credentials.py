@@ -21,7 +21,9 @@ class Credentials:
         if not _fits_a_header(self.token):
             raise ConfigError("the token has characters that no Consul token has")
         login = os.environ.get("CONSUL_HTTP_AUTH")
-        self._basic = login and base64.b64encode(os.fsencode(login + ":" * (":" not in login)))
+        if login and ":" not in login:
+            login += ":"  # a user without a password
+        self._basic = login and base64.b64encode(os.fsencode(login))
 
     def fingerprint(self) -> list[object]:
         """A file counts by its path, so that it stays the same when the token in it is rotated."""

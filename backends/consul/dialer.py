@@ -11,7 +11,7 @@ from .transport import ConnectionPool
 
 
 class Dialer:
-    """It keeps what one connection has learnt for the next."""
+    """Makes a client's connections, and keeps what one has learnt for the next."""
 
     def __init__(
         self, settings: Settings, credentials: Credentials, tls: Tls, base_path: str

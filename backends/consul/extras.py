@@ -34,7 +34,7 @@ def can_name(name: str, port: int) -> bool:
 
 
 def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, str]]:
-    """Those on `host` as named ports, and those elsewhere as meta."""
+    """Tagged addresses on `host` become named ports, and those elsewhere become meta."""
     ports, meta = {}, {}
     for tag, tagged in (_decode_tagged(raw) or {}).items():
         there = _host_in(tagged.address) or host
@@ -46,7 +46,7 @@ def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, 
 
 
 def _host_in(address: str) -> str | None:
-    """Kratos writes a whole URL."""
+    """The Kratos framework writes a whole URL where Consul expects a host."""
     try:
         return urlsplit(address).hostname if "://" in address else address
     except ValueError:

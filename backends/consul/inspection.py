@@ -53,9 +53,10 @@ def service_names(api: Api) -> list[str]:
 
 def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
     """Consul has no request for the instances of several services, so these are pipelined."""
+    right = "service:read and node:read"
     params = [CONSISTENT, *api.datacenter]
     for start in range(0, len(names), SERVICES_AT_ONCE):
-        some, right = names[start : start + SERVICES_AT_ONCE], "service:read and node:read"
+        some = names[start : start + SERVICES_AT_ONCE]
         paths = (f"/v1/health/service/{name}" for name in some)
         replies = api.send_all([Request("GET", p, right, params, may_be_long=True) for p in paths])
         for name, reply in zip(some, replies, strict=True):

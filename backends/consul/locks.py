@@ -10,7 +10,7 @@ from . import rights
 from .api import CONSISTENT, Api, Request
 from .wire import Reply
 
-FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has others
+FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has other flags
 DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
 
 
@@ -78,13 +78,12 @@ def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
     """It is read as a prefix, so that the index is one that a watch can go on from."""
     key = _key(name)
     reply = api.request("GET", f"/v1/kv/{key}", [("recurse", ""), CONSISTENT], right=_right(name))
-    index, pairs = api.index(reply), [] if reply.code == 404 else api.decode(reply, list[_Pair])
+    index = api.index(reply)
+    pairs = [] if reply.code == 404 else api.decode(reply, list[_Pair])
     pair = next((each for each in pairs if each.key == key), None)
-    holder = (
-        Holder(pair.session, pair.modify_index, pair.value or b"")
-        if pair and pair.session
-        else None
-    )
+    holder = None
+    if pair and pair.session:
+        holder = Holder(pair.session, pair.modify_index, pair.value or b"")
     return pair, LockView(holder, index, Prefix(key), Prefix(key))
 
 

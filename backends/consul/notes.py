@@ -9,7 +9,7 @@ from .services import DescribedCheck
 DRAINING = "draining"  # the reason for the maintenance of an instance that drains itself
 MAX_REASON = 1000
 
-# A heartbeat's notes. Those of 0.1.0, which would undo a drain, are empty.
+# The parts of a heartbeat's notes. Release 0.1.0, which would undo a drain, leaves them empty.
 _RENEWED = "Renewed by the process that registered it."
 _DRAINED = " An operator has drained it."
 _FAILING = " Its check fails: "
@@ -18,7 +18,8 @@ _drained_by = re.compile(r"drained by (\S+?)(?:: (.*))?", re.DOTALL).fullmatch
 
 
 def heartbeat_notes(record: Record, failure: str | None) -> str:
-    return _RENEWED + _DRAINED * bool(record.drain) + (_FAILING + failure if failure else "")
+    text = _RENEWED + _DRAINED if record.drain else _RENEWED
+    return text + _FAILING + failure if failure else text
 
 
 def failure_in(heartbeat: DescribedCheck) -> str | None:

@@ -41,16 +41,17 @@ class Query(abc.ABC):
         index, entries = self.api.index(reply), self.entries(reply)
         # Not every agent sends the header with a blocking query, so only consistent reads count.
         if consistent:
-            (self._filtered.add if rights.is_filtered(reply) else self._filtered.discard)(
-                self._target
-            )
+            if rights.is_filtered(reply):
+                self._filtered.add(self._target)
+            else:
+                self._filtered.discard(self._target)
         if entries and self._target in self._filtered:  # an empty batch makes the core read again
             reason = f"Consul's ACLs hide a part of it. The token needs {self.right}."
             entries.append(Entry("hidden by ACLs", Malformed(reason)))
         return Batch(index, entries, complete=True)
 
     def require_unfiltered(self, reply: Reply) -> None:
-        """For a reply that is empty."""
+        """Raise `AccessDenied` if an empty reply is empty because ACLs hide its entries."""
         if rights.is_filtered(reply):
             raise AccessDenied(
                 f"{self.api.name} hides all of {self._target} from this token. The token needs"

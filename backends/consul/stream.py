@@ -29,7 +29,8 @@ class BlockingQueries(Stream):
         self._closed = False
 
     def end_within(self, seconds: float) -> bool:
-        self._ends_at, self._margin = time.monotonic() + seconds, max(0.0, seconds * (JITTER - 1))
+        self._ends_at = time.monotonic() + seconds
+        self._margin = max(0.0, seconds * (JITTER - 1))
         return True
 
     def is_receiving(self) -> bool:

@@ -45,7 +45,7 @@ class HttpConnection:
         return self._reader is not None and self._reader.has_begun
 
     def close_if_hung_up(self) -> None:
-        """The next request then dials again."""
+        """Close a socket that the other side has closed, so that the next request dials again."""
         if self._socket is not None and not self._process.inherited and _has_hung_up(self._socket):
             self.close()
 
@@ -65,7 +65,7 @@ class HttpConnection:
                 try:
                     self._pipeline(messages[done : done + IN_FLIGHT], replies, timeout, wait)
                 except TooSlow:
-                    self._pool.note_slow()
+                    self._pool.is_slow = True
                     self.close()
                 except ConnectionError:
                     if len(replies) == done:
@@ -79,7 +79,8 @@ class HttpConnection:
     def _pipeline(
         self, messages: Sequence[Message], replies: list[Reply], timeout: float, wait: float
     ) -> None:
-        self._reader, compress = None, self._pool.is_slow
+        self._reader = None
+        compress = self._pool.is_slow
         sock = self._socket or self._dial(timeout)
         sock.settimeout(timeout)
         host = "localhost" if self._endpoint.transport == "unix" else self._endpoint.host
@@ -193,9 +194,6 @@ class ConnectionPool:
         self._idle: dict[HttpConnection, float] = {}  # since when, the oldest first
         self._busy: set[HttpConnection] = set()
         self._closed = False
-
-    def note_slow(self) -> None:
-        self.is_slow = True
 
     def take(self) -> HttpConnection:
         with self._lock:

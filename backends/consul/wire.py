@@ -98,9 +98,9 @@ class ReplyReader:
 
 
 class _Body:
-    """A long one gets pages of its own, which return to the system when the reply is dropped.
+    """A long body is kept in mapped memory, which the system gets back when the reply is dropped.
 
-    On the heap, the allocator would keep them, and that is more than the snapshot takes.
+    On the heap, the allocator would keep that memory, which is more than the snapshot takes.
     """
 
     def __init__(self) -> None:

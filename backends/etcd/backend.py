@@ -60,16 +60,8 @@ class EtcdBackend(Backend):
     def fingerprint(self) -> str:
         login = self._login and attrs.astuple(self._login)
         endpoints = sorted(map(attrs.astuple, self.endpoints))
-        return repr(
-            [
-                "etcd",
-                endpoints,
-                self._layout.root,
-                self._layout.style,
-                login,
-                self._tls.fingerprint(),
-            ]
-        )
+        layout = self._layout
+        return repr(["etcd", endpoints, layout.root, layout.style, login, self._tls.fingerprint()])
 
     def credential_files(self) -> list[str]:
         return self._tls.credential_files

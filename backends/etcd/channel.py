@@ -49,7 +49,7 @@ _REPLIES = {
     "Watch/Watch": etcdrpc.WatchResponse,
 }
 
-MIN_REPLY_LIMIT = 4 * 2**20  # a small max_bytes must leave room for what is not a watch's
+MIN_REPLY_LIMIT = 4 * 2**20  # a small max_bytes must leave room for the other requests' replies
 
 # Makes a member without a quorum fail requests and end watches, instead of falling silent.
 _HAS_LEADER = ("hasleader", "true")
@@ -153,8 +153,8 @@ class Channel:
     def keep_alive(self, lease: int) -> int:
         """Renew a lease, and return its TTL.
 
-        The proxy needs the sending side open until it has answered. A member must not get that,
-        because the call then ends by a cancellation, which its metrics count as a failure.
+        `etcd grpc-proxy` needs the call's sending side open until it has answered. A member gets a
+        plain call, because an open one ends by a cancellation, which its metrics count as failed.
         """
         method, request = "Lease/LeaseKeepAlive", etcdrpc.LeaseKeepAliveRequest(ID=lease)
         if not self._is_proxy:
@@ -232,14 +232,14 @@ class Channel:
         token = self._token
         if token is None and self._login:
             token = self._token = self._authenticate(self._login)
-        return (_HAS_LEADER,) * needs_leader + ((("token", token),) if token else ())
+        metadata: Metadata = (_HAS_LEADER,) if needs_leader else ()
+        return (*metadata, ("token", token)) if token else metadata
 
     def _authenticate(self, login: Login) -> str:
         request = etcdrpc.AuthenticateRequest(name=login.user, password=login.password)
         try:
-            return str(
-                self._send("Auth/Authenticate", request, (_HAS_LEADER,), self._timeout).token
-            )
+            reply = self._send("Auth/Authenticate", request, (_HAS_LEADER,), self._timeout)
+            return str(reply.token)
         except grpc.RpcError as error:
             if "authentication is not enabled" in (error.details() or ""):
                 return ""

@@ -11,7 +11,7 @@ from .pages import Pager, Setbacks
 
 
 class Dialer:
-    """It keeps what one connection has learnt for the next."""
+    """Makes a client's connections, and keeps what one has learnt for the next."""
 
     def __init__(self, settings: Settings, layout: Layout, login: Login | None, tls: Tls) -> None:
         self._settings = settings

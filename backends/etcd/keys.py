@@ -18,4 +18,5 @@ def key_range(prefix: str) -> tuple[bytes, bytes]:
     """The half-open range of the keys with a prefix. To etcd, a zero byte means "no bound"."""
     start = to_bytes(prefix)
     stem = start.rstrip(b"\xff")
-    return start or b"\0", stem[:-1] + bytes([stem[-1] + 1]) if stem else b"\0"
+    end = stem[:-1] + bytes([stem[-1] + 1]) if stem else b"\0"
+    return start or b"\0", end

@@ -45,7 +45,6 @@ class Pager:
         """The rows under a prefix, and their revision: the given one, or for 0 the latest."""
         pages = self._pages(prefix, revision, values)
         first = next(pages)
-
         rest = itertools.chain.from_iterable(page.kvs for page in pages)
         return revision or first.header.revision, itertools.chain(first.kvs, rest)
 
@@ -66,7 +65,7 @@ class Pager:
         """
         start, end = key_range(prefix)
         setbacks, timeout = self._setbacks.get((prefix, values), 0), self._settings.timeout
-        if setbacks:  # a frozen server must still be noticed as soon as ever
+        if setbacks:  # a page may get extra time, so look for a frozen server first
             self._channel.ping()
         limit = max(1, FIRST_PAGE // SHRINK**setbacks)
         if values:
@@ -77,7 +76,8 @@ class Pager:
             request = etcdrpc.RangeRequest(
                 key=start, range_end=end, revision=revision, limit=limit, keys_only=not values
             )
-            asked, deadline = time.monotonic(), patience if limit == 1 else timeout
+            deadline = patience if limit == 1 else timeout
+            asked = time.monotonic()
             try:
                 page = self._channel.call("KV/Range", request, read_right(prefix), timeout=deadline)
             except Unavailable as error:
@@ -87,7 +87,8 @@ class Pager:
             seconds = time.monotonic() - asked
             quickest, slowest = min(quickest, seconds), max(slowest, seconds)
             revision, total = revision or page.header.revision, total or page.count
-            size += (page_size := page.ByteSize())
+            page_size = page.ByteSize()
+            size += page_size
             self._settings.check_size(f"the prefix {prefix!r}", entries=total, size=size)
             done = not page.more or not page.kvs
             if done and setbacks and slowest < timeout / 2:

@@ -29,7 +29,8 @@ class Records:
         reads = [etcdrpc.RangeRequest(key=self._path(key)) for key in keys]
         right, rows = self._right(keys), []
         step = OPERATIONS_PER_TXN * TXNS_AT_ONCE
-        for some in (reads[start : start + step] for start in range(0, len(reads), step)):
+        for first in range(0, len(reads), step):
+            some = reads[first : first + step]
             operations = [{"request_range": read} for read in some]
             requests = [
                 etcdrpc.TxnRequest(success=operations[start : start + OPERATIONS_PER_TXN])
@@ -46,7 +47,8 @@ class Records:
     def decode(self, rows: list[Any]) -> dict[Key, Listing]:
         listings = {}
         for kv in rows:
-            key, session = self._layout.key(to_text(kv.key)), f"{kv.lease:x}" if kv.lease else None
+            key = self._layout.key(to_text(kv.key))
+            session = f"{kv.lease:x}" if kv.lease else None
             record = decode_record(*key, kv.value)
             listings[key] = Listing(record, session is not None, session, kv.mod_revision)
         return listings

@@ -1,4 +1,4 @@
-"""`discovery demo`: the promise, acted out."""
+"""`discovery demo`: requests are routed while a server crashes and the registry goes away."""
 
 import collections
 import contextlib
@@ -37,7 +37,8 @@ def demo(backend: str | None, url: str | None, as_json: bool) -> None:
     with contextlib.ExitStack() as stack:
         service, outage = f"discovery-demo-{uuid.uuid4().hex[:8]}", None
         if url is None or url.rstrip("/") == "memory:":
-            service, (url, outage) = "web", stack.enter_context(_registry(backend or "memory"))
+            service = "web"
+            url, outage = stack.enter_context(_registry(backend or "memory"))
         client = stack.enter_context(Client(url, ttl=TTL))
 
         def start(name: str) -> WebServer:
@@ -74,9 +75,10 @@ class Story:
             self._route(once=lambda: set(web.snapshot()) == {"web-1", "web-3"})
             if outage is None:
                 return
+            stop_registry, start_registry = outage
 
             self._chapter("The registry goes away. The watcher says so, and keeps serving.")
-            outage[0]()
+            stop_registry()
             self._route(once=lambda: web.status.state is State.STALE)
             try:
                 web.snapshot(max_age=TTL)
@@ -85,7 +87,7 @@ class Story:
 
             self._chapter("web-4 starts during the outage. Then the registry returns.")
             start("web-4")
-            outage[1]()
+            start_registry()
             expected = {"web-1", "web-3", "web-4"}
             self._route(
                 once=lambda: web.status.state is State.LIVE and set(web.snapshot()) == expected

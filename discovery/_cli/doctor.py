@@ -36,12 +36,13 @@ def doctor(
     services: tuple[str, ...], prefixes: tuple[str, ...], url: str | None, as_json: bool
 ) -> None:
     """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
-    backend, output, failed = Client(url).backend, Output(as_json), False
+    backend, output = Client(url).backend, Output(as_json)
     targets: list[Target] = [*(Service(name.strip()) for name in services), *map(Prefix, prefixes)]
     for target in targets:
         backend.check(target)
     has_sessions = Capability.SESSIONS in backend.capabilities
     registries: list[str] = []
+    failed = False
     for endpoint in backend.endpoints:
         findings: list[Finding] = []
         try:
@@ -88,9 +89,9 @@ def _examine(backend: Backend, connection: Connection, targets: list[Target]) ->
         def read(target: Target = target) -> tuple[str, str]:
             values = [entry.value for entry in connection.read(target).entries]
             bad = [value.reason for value in values if isinstance(value, Malformed)]
-            text = f"{len(values)} entries" + (
-                f", {len(bad)} of them unusable: {bad[0]}" if bad else ""
-            )
+            text = f"{len(values)} entries"
+            if bad:
+                text += f", {len(bad)} of them unusable: {bad[0]}"
             hint = ""
             if isinstance(target, Service) and len(bad) == len(values):
                 hint = _elsewhere(backend, connection, target)
@@ -118,8 +119,5 @@ def _try(check: str, run: Callable[[], tuple[str, str]], if_refused: str) -> Fin
     try:
         return check, *run()
     except DiscoveryError as error:
-        return (
-            check,
-            if_refused if isinstance(error, AccessDenied | Refused) else "failed",
-            str(error),
-        )
+        result = if_refused if isinstance(error, AccessDenied | Refused) else "failed"
+        return check, result, str(error)

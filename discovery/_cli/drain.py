@@ -77,7 +77,8 @@ def _order(url: str | None, key: Key, order: Drain | None, output: Output, timeo
         text = f"is {drain}" if changed else f"was already {drain}"
     else:
         text = "is no longer drained" if changed else "was not drained"
-        text += ", but its own process keeps it draining" * own
+        if own:
+            text += ", but its own process keeps it draining"
     fields = {"service": key[0], "id": key[1], "changed": changed, "draining": bool(drain) or own}
     details = {"by": drain and drain.by, "reason": drain and drain.reason}
     output.line(f"{_describe(key)} {text}", {**fields, **details})
@@ -88,9 +89,10 @@ def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connec
     found: list[tuple[Connection, Listing]] = []
     for endpoint in client.backend.endpoints:
         connection = stack.enter_context(contextlib.closing(client.backend.connect(endpoint)))
-        with contextlib.suppress(Unavailable):  # if all are, the question below says so
+        with contextlib.suppress(Unavailable):  # if all are down, `_why_not` raises it
             listing = connection.listings([key]).get(key)
-            found += [(connection, listing)] if listing and listing.record else []
+            if listing and listing.record:
+                found.append((connection, listing))
             if not isinstance(connection, AgentConnection):
                 break
     if not found:
@@ -125,8 +127,12 @@ def _why_not(client: Client, key: Key) -> str:
 def _apply(
     connection: Connection, key: Key, listing: Listing | None, order: Drain | None, timeout: float
 ) -> Listing:
-    """Its process must know, or it would write the record again as it was after a new session."""
-    deadline, record = time.monotonic() + timeout, listing.record if listing else None
+    """Set or end the drain, and wait until the instance's process has confirmed it.
+
+    A process that does not know of the change would undo it when it gets a new session.
+    """
+    deadline = time.monotonic() + timeout
+    record = listing.record if listing else None
     registration = record and (record.incarnation, record.owner)
     while (
         listing

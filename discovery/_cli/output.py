@@ -37,7 +37,9 @@ def describe(key: str, value: object) -> str:
         words.append(f"tags={','.join(value.tags)}")
     words += [f"port.{name}={port}" for name, port in sorted(value.ports.items())]
     words += [f"meta.{name}={text}" for name, text in sorted(value.meta.items())]
-    return "  ".join(words + ["draining"] * value.draining)
+    if value.draining:
+        words.append("draining")
+    return "  ".join(words)
 
 
 def as_json(key: str, value: Any) -> dict[str, object]:
@@ -88,7 +90,9 @@ class Output:
     def status(self, status: Status) -> None:
         text = status.state.name
         if status.state is State.LIVE:
-            text += f" from {status.endpoint}" + " through the relay" * status.shared
+            text += f" from {status.endpoint}"
+            if status.shared:
+                text += " through the relay"
         elif status.last_error:
             text += f": {status.last_error}"
         self.event(

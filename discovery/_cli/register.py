@@ -104,9 +104,10 @@ def register(
 def _pairs(option: str, form: str, texts: tuple[str, ...]) -> dict[str, Any]:
     pairs = {}
     for text in texts:
-        key, equals, pairs[key] = text.partition("=")
+        key, equals, value = text.partition("=")
         if not equals or not key:
             raise ConfigError(f"{option} takes {form}, not {text!r}")
+        pairs[key] = value
     return pairs
 
 

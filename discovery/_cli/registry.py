@@ -25,7 +25,7 @@ def ask(backend: Backend, question: Callable[[Connection], T]) -> T:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence to add, or nothing."""
+    """A "Did you mean" sentence to append to a message, or "" if no known word is close."""
     by_lower = {each.lower(): each for each in known if each != word}
     close = difflib.get_close_matches(word.lower(), by_lower, n=3)
     return f" Did you mean {' or '.join(repr(by_lower[each]) for each in close)}?" if close else ""

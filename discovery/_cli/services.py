@@ -50,8 +50,8 @@ def show_all(client: Client, name: str, output: Output) -> None:
         text = describe(key, attrs.evolve(instance, draining=False)) if instance else key
         value = attrs.asdict(instance) if instance else None
         fields = {"key": key, "value": value, "condition": condition, "reason": reason or None}
-        output.line(
-            f"{condition:10}  {text}" + f"  ({reason})" * bool(reason), fields, _COLOURS[condition]
-        )
+        if reason:
+            text += f"  ({reason})"
+        output.line(f"{condition:10}  {text}", fields, _COLOURS[condition])
     if not records:
         output.note("(empty)" + about_an_empty_service(client, name))

@@ -80,7 +80,7 @@ class Supervisor:
             self._child.wait(1)
 
     def _signal_group(self, number: int) -> bool:
-        """Whether anything in it could be reached."""
+        """Signal the command's process group, and say whether any process in it was reached."""
         assert self._child
         try:
             os.killpg(self._child.pid, number)

@@ -108,9 +108,16 @@ class Feed(Observer):
             status, error, proven_at = store.status(), store.error, store.proven_at
             if store.snapshot is self._snapshot:  # or else the proof may be of the next version
                 self._proven_at = proven_at
-            state = self._version, self._proven_at, Problem.of(error), status.revision
-            recoveries = status.resumes, status.resyncs, status.repairs
-            return Report(self._subject, now(), *state, status.endpoint, recoveries)
+            return Report(
+                subject=self._subject,
+                at=now(),
+                version=self._version,
+                proven_at=self._proven_at,
+                problem=Problem.of(error),
+                revision=status.revision,
+                endpoint=status.endpoint,
+                recoveries=(status.resumes, status.resyncs, status.repairs),
+            )
 
     def describe(self) -> FeedDescription:
         with self._lock:
@@ -164,9 +171,9 @@ class Feed(Observer):
                 self._history[base] = _Step(self._version, frames, size)
                 self._history_bytes += size
             self._advance_all()
-            self._forget()
+            self._trim_history()
 
-    def _forget(self) -> None:
+    def _trim_history(self) -> None:
         """Drop the steps that no worker can continue with, and those that are over the limit."""
         needed = {each.version for each in self._subscribers.values()}
         while self._history:

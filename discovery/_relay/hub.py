@@ -1,4 +1,4 @@
-"""The relay's client for the workers that have the same terms."""
+"""The relay's client for the workers that have the same `Terms`: their ttl and their limits."""
 
 import math
 import secrets
@@ -34,7 +34,7 @@ class Hub:
     ) -> None:
         self.token = secrets.randbits(63)
         self.workers: dict[Peer, int] = {}
-        """With their process ids."""
+        """Each worker's connection, and its process id."""
         self.feeds: dict[Subject, Feed] = {}
         self.report_at = math.inf
         self._terms = terms

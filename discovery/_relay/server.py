@@ -65,9 +65,9 @@ class Server:
         self._used_at = self._tidy_at = now()
         self._trouble: str | None = None
         self._selector = selectors.DefaultSelector()
-        self._bell, self._ringer = socket.socketpair()
-        self._ringer.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._selector.register(self._socket.socket, selectors.EVENT_READ)
 
     def run(self) -> None:
@@ -83,8 +83,8 @@ class Server:
     def _turn(self) -> None:
         due = min([self._tidy_at, *(hub.report_at for hub in self._hubs.values())])
         for key, events in self._selector.select(max(0.0, due - now())):
-            if key.fileobj is self._bell:
-                self._bell.recv(4096)
+            if key.fileobj is self._wake_reader:
+                self._wake_reader.recv(4096)
             elif key.fileobj is self._socket.socket:
                 self._accept()
             elif key.data in self._peers:
@@ -100,8 +100,8 @@ class Server:
             self._tidy()
 
     def _wake(self) -> None:
-        with contextlib.suppress(OSError):  # it has been rung already, or the relay is leaving
-            self._ringer.send(b"\0")
+        with contextlib.suppress(OSError):  # a wake-up is pending already, or the relay is leaving
+            self._wake_writer.send(b"\0")
 
     def _note_backlog(self, peer: Peer) -> None:
         self._backlogged.add(peer)
@@ -232,5 +232,5 @@ class Server:
         for hub in self._hubs.values():
             hub.close()
         self._scheduler.thread.stop()
-        for each in (self._selector, self._bell, self._ringer):
+        for each in (self._selector, self._wake_reader, self._wake_writer):
             each.close()

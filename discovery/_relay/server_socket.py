@@ -17,11 +17,11 @@ class ServerSocket:
     """The last relay to claim a name has it. The one before finds that out, and leaves."""
 
     def __init__(self, path: Path, *, foreground: bool) -> None:
-        """Raise `Refused` if another relay serves, unless this one outranks it."""
+        """Raise `Refused` if a relay serves here, unless only the new one is in the foreground."""
         self.path = path
         descriptors = _raise_descriptor_limit()
         self.max_peers = descriptors * 3 // 4  # the rest is for the registry
-        self.max_served = descriptors * 5 // 8  # the others are told that it is full
+        self.max_served = descriptors * 5 // 8  # further peers are told that the relay is full
         if (other := _probe(path)) and not (foreground and other.log):
             raise Refused(f"process {other.pid} is already the relay at {path}")
         self.socket = socket.socket(socket.AF_UNIX)
@@ -61,7 +61,7 @@ def _probe(path: Path) -> Description | None:
 
 
 def _raise_descriptor_limit() -> int:
-    """Each watch of each worker takes one."""
+    """Return the new limit. Each watch of each worker takes a descriptor."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
     try:

@@ -29,7 +29,7 @@ class RelayAddress:
     share: bool | str
     fingerprint: str = attrs.field(repr=False)
     on_loopback: bool
-    """Whether the registry is, so that another network namespace would have another."""
+    """Whether the registry is on loopback, where each network namespace has its own."""
 
     @classmethod
     def of(cls, backend: Backend) -> "RelayAddress | None":
@@ -52,11 +52,10 @@ class RelayAddress:
         folder = directory(self.share)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_private(folder)
-        # The salt keeps whoever can list the sockets from testing guesses at a password.
         network = _network_namespace() if self.on_loopback else None
-        digest = hmac.new(
-            _salt(folder), to_bytes(f"{VERSION} {network} {self.fingerprint}"), "sha256"
-        )
+        identity = to_bytes(f"{VERSION} {network} {self.fingerprint}")
+        # The salt keeps whoever can list the sockets from testing guesses at a password.
+        digest = hmac.new(_salt(folder), identity, "sha256")
         return folder / f"{digest.hexdigest()[:NAME_LENGTH]}.sock"
 
 
@@ -78,15 +77,17 @@ def check_private(folder: Path) -> None:
 def check_peer(sock: socket.socket) -> None:
     """Where the system cannot name the other end, the socket's mode of 600 has to do."""
     if sys.platform == "linux":
-        _, user, _ = struct.unpack(
-            "iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        _, user, _ = struct.unpack("iII", credentials)
         if user != os.geteuid():
             raise PermissionError(f"the other end of the socket belongs to the user {user}")
 
 
 def access_digest(backend: Backend) -> bytes:
-    """The name of a relay cannot depend on this, or each rotation would need a new relay."""
+    """A digest of the contents of the backend's credential files.
+
+    It is no part of a relay's name, or each rotation of them would need a new relay.
+    """
     digest = hashlib.sha256()
     for path in backend.credential_files():
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""A worker's connection for proofs, which its watches' own connections end with."""
+"""A worker's connection for the relay's proofs. When it ends, so do its watches' connections."""
 
 import contextlib
 import math
@@ -10,13 +10,13 @@ from .._threads import now
 from .channel import Channel
 from .protocol import AskTime, ProtocolError, Report, Reports, Subject, Time, Welcome
 
-GOOD_CLOCK = 0.02  # seconds by which an age may be overstated for good
+GOOD_CLOCK = 0.02  # seconds; the clocks are compared again until the error is at most this
 
 OnReport = Callable[[Report | None], None]
 
 
 class Control:
-    """One stay with one relay.
+    """The connection to one relay, from its welcome until it is lost.
 
     The relay may be in another time namespace, so its clock is compared with ours. The comparison
     assumes that the relay read its clock as soon as it was asked, which can only overstate an age.
@@ -30,7 +30,7 @@ class Control:
         self._channel = channel
         self._lock = threading.RLock()
         self._watches: dict[Channel, tuple[Subject, OnReport]] = {}
-        self._offset, self._doubt = -math.inf, math.inf
+        self._offset, self._clock_error = -math.inf, math.inf
         self._compare_clocks(Time(asked, welcome.at))
 
     def local(self, relay_time: float) -> float:
@@ -56,7 +56,7 @@ class Control:
             self._compare_clocks(message)
         if not isinstance(message, Reports):
             raise ProtocolError(f"it sent a {type(message).__name__} instead of reports")
-        if self._doubt > GOOD_CLOCK:
+        if self._clock_error > GOOD_CLOCK:
             self._channel.send(AskTime(now()))
         reports = {report.subject: report for report in message.watches}
         with self._lock:
@@ -75,4 +75,4 @@ class Control:
 
     def _compare_clocks(self, time: Time) -> None:
         self._offset = max(self._offset, time.asked - time.at)
-        self._doubt = min(self._doubt, now() - time.asked)
+        self._clock_error = min(self._clock_error, now() - time.asked)

@@ -20,7 +20,7 @@ _starting: PerProcess[dict[Path, object]] = PerProcess(lambda parent: {})
 
 
 class Launcher:
-    """It notes the environment and the working directory as the client found them."""
+    """Starts a relay in the environment and working directory that the client was made in."""
 
     def __init__(
         self, address: RelayAddress, script: Path, url: str, options: Mapping[str, str]
@@ -81,13 +81,16 @@ class Launcher:
         if not (ready or thread.stopped):
             raise ChildProcessError(f"it did not start: see {log}")
 
-    def _spawn(self, order: int, log: Path) -> int:
+    def _spawn(self, stdin: int, log: Path) -> int:
         """Unlike `subprocess`, this never forks: no fork hook runs, and no memory is copied."""
         with open(log, "ab", opener=_private) as output:
             if output.tell() > MAX_LOG_BYTES:  # from relays that died before they could rotate
                 output.truncate(0)
-            descriptors = enumerate([order, output.fileno(), output.fileno()])
-            actions = [(os.POSIX_SPAWN_DUP2, source, target) for target, source in descriptors]
+            actions = [
+                (os.POSIX_SPAWN_DUP2, stdin, 0),
+                (os.POSIX_SPAWN_DUP2, output.fileno(), 1),
+                (os.POSIX_SPAWN_DUP2, output.fileno(), 2),
+            ]
             command = [_python(), str(self._script)]
             return os.posix_spawn(command[0], command, self._environment, file_actions=actions)
 

@@ -100,7 +100,7 @@ class RelayLink:
             self._scheduler.after(patience, self._stop_waiting)
         try:
             with contextlib.ExitStack() as stack:
-                failure = self._stay(self._find_relay(stack))
+                failure = self._receive_reports(self._find_relay(stack))
         except Exception as error:
             failure = error
         else:
@@ -148,7 +148,7 @@ class RelayLink:
             stack.push(attempt.pop_all())
         return Control(path, channel, welcome, asked)
 
-    def _stay(self, control: Control) -> Exception:
+    def _receive_reports(self, control: Control) -> Exception:
         """Take in reports until the relay is lost, and return why it was."""
         with self._changed:
             returned, self._direct = self._direct, False

@@ -41,8 +41,14 @@ MAX_REPLY = 64 * 2**20
 
 _LENGTH = struct.Struct("!I")
 _ERRORS = (  # subclasses come first
-    *(Overloaded, Unavailable, Diverged, HistoryGone),
-    *(AccessDenied, Refused, ConfigError, DiscoveryError),
+    Overloaded,
+    Unavailable,
+    Diverged,
+    HistoryGone,
+    AccessDenied,
+    Refused,
+    ConfigError,
+    DiscoveryError,
 )
 
 M = TypeVar("M")

@@ -17,7 +17,7 @@ _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @attrs.frozen
 class Wish:
-    """What `install` was given."""
+    """What `gunicorn.install` was asked to register and check, before the binds are known."""
 
     register: Instance | str
     ports: Mapping[str, int]
@@ -26,9 +26,8 @@ class Wish:
     def instance(self, binds: Sequence[Bind]) -> Instance:
         if isinstance(self.register, Instance):
             return attrs.evolve(self.register, ports={**self.register.ports, **self.ports})
-        return Instance(
-            self.register, *_best(binds, f"register={self.register!r}"), ports=self.ports
-        )
+        host, port = _best(binds, f"register={self.register!r}")
+        return Instance(self.register, host, port, ports=self.ports)
 
     def check_url(self, binds: Sequence[Bind], *, tls: bool) -> str | None:
         if self.check is None or not self.check.startswith("/"):
@@ -58,7 +57,7 @@ def binds_of(server: Any) -> list[Bind]:
 
 
 def listens_on(instance: Instance, binds: Sequence[Bind]) -> bool:
-    """Whether that is certain. If it is not, a proxy or a forwarded port may still lead here."""
+    """Whether a bind covers the instance's address. If none does, a proxy may still lead here."""
     return any(
         port == instance.port and host in (instance.host, *_LOOPBACK) for host, port in binds
     )

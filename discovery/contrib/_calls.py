@@ -32,7 +32,7 @@ class Rules:
         if not isinstance(client, Client):
             raise ConfigError(f"expected a discovery.Client, not {client!r}")
         if isinstance(port, str) and not port.strip().isdecimal():
-            Instance("checked", "host", 1, ports={port: 1})
+            Instance("checked", "host", 1, ports={port: 1})  # raises if it is no name for a port
         elif port is not None:
             port = parse_count("port", port, 65535)
         oldest = None if max_age is None else parse_seconds("max_age", max_age)
@@ -43,11 +43,9 @@ class Rules:
         return Balancer(watcher, port=self.port) if isinstance(self.port, str) else watcher.balancer
 
     def port_of(self, instance: Instance) -> int | None:
-        return (
-            instance.ports.get(self.port)
-            if isinstance(self.port, str)
-            else self.port or instance.port
-        )
+        if isinstance(self.port, str):
+            return instance.ports.get(self.port)
+        return self.port or instance.port
 
 
 class Route(Generic[C]):
@@ -86,8 +84,8 @@ class Call(Generic[C]):
             raise NoInstances(f"none of the balancer's instances has a port named {rules.port!r}")
 
     def connection(self, variant: Hashable, connect: Callable[[], C]) -> C:
-        """This try's, which stays open until it is over. `variant` tells an instance's apart."""
-        self._lease = self._pool.take((self.instance.address, self.port, variant), connect)
+        """The pool's connection for this try. It stays open until the try is over."""
+        self._lease = self._pool.take(self.instance, self.port, variant, connect)
         return self._lease.connection
 
     def retry(self, fault: Fault, repeatable: Callable[[], bool]) -> bool:

@@ -72,7 +72,7 @@ class Master:
         server.manage_workers, server.stop = manage_and_report, withdraw_and_stop
 
     def configure(self, config: RegistrationConfig | None) -> None:
-        """With None, the last one stays, but is withdrawn."""
+        """With None, the last configuration is kept, but its instance is withdrawn."""
         self._config, self._withheld = config or self._config, config is None
         self._report()
 
@@ -91,7 +91,8 @@ class Master:
         if self._config is None or self._stopping:
             return
         # After USR2 and a rollback, a new epoch takes the record back from the successor.
-        self._epoch += self._had_successor and not self._server.reexec_pid
+        if self._had_successor and not self._server.reexec_pid:
+            self._epoch += 1
         self._had_successor = bool(self._server.reexec_pid)
         ready = self._ready() and not self._withheld
         line = _line(self._config, ready=ready, epoch=self._epoch, linger=linger)

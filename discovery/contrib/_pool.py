@@ -32,8 +32,11 @@ class Pool(Generic[C]):
         with self._lock:
             return [lease.connection for lease in self._leases.values()]
 
-    def take(self, key: Key, connect: Callable[[], C]) -> Lease[C]:
-        """`connect` must not block."""
+    def take(
+        self, instance: Instance, port: int, variant: Hashable, connect: Callable[[], C]
+    ) -> Lease[C]:
+        """`variant` tells apart the connections to one port. `connect` must not block."""
+        key = instance.address, port, variant
         with self._lock:
             lease = self._leases.get(key)
             if lease is None:

@@ -60,7 +60,7 @@ class Sidecar:
                 for message in self._receive():
                     self._handle(message)
                 if os.getppid() != self._master:
-                    leave_at = min(leave_at, time.monotonic() + LINGER * self._linger)
+                    leave_at = min(leave_at, time.monotonic() + (LINGER if self._linger else 0))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if self._advertiser:
@@ -76,7 +76,8 @@ class Sidecar:
         return [json.loads(line) for line in lines]
 
     def _handle(self, message: dict[str, Any]) -> None:
-        self._linger, old = message["linger"], None
+        self._linger = message["linger"]
+        old = None
         wanted = message["order"], message["epoch"]
         if wanted != self._applied:
             self._applied = wanted

@@ -48,7 +48,8 @@ def install(
             f" {type(check).__name__}: it is run in another process, which cannot be given code"
         )
     named = Instance("ports", "host", 80, ports=ports or {}).ports
-    wish, example = Wish(register, named, check and check.strip()), [("127.0.0.1", 80)]
+    wish = Wish(register, named, check and check.strip())
+    example = [("127.0.0.1", 80)]
     wish.instance(example)  # mistakes that need no bind to be seen are raised now
     if check is not None:
         Check.http(wish.check_url(example, tls=False) or "")

@@ -43,10 +43,8 @@ class DiscoveryCollector(Collector):
     """
 
     def __init__(self, client: Client | Mapping[str, Client], *, host: bool = False) -> None:
-        self._reports = {
-            name: _Report(each, host)
-            for name, each in (client.items() if isinstance(client, Mapping) else [(None, client)])
-        }
+        named = client.items() if isinstance(client, Mapping) else [(None, client)]
+        self._reports = {name: _Report(each, host) for name, each in named}
 
     def describe(self) -> list[Metric]:
         """With this, a registry refuses a second collector, whose series would clash."""
@@ -56,8 +54,9 @@ class DiscoveryCollector(Collector):
         families: dict[str, Metric] = {}
         for name, report in self._reports.items():
             for metric in report.collect():
-                for sample in metric.samples:
-                    sample.labels.update({} if name is None else {"client": name})
+                if name is not None:
+                    for sample in metric.samples:
+                        sample.labels["client"] = name
                 if (first := families.setdefault(metric.name, metric)) is not metric:
                     first.samples += metric.samples
         return iter(families.values())

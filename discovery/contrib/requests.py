@@ -102,10 +102,8 @@ class ServiceAdapter(HTTPAdapter):
                     response = adapter.send(
                         outgoing, stream, timeout or self._timeout, verify, cert
                     )
-                    if not stream:
-                        _ = (
-                            response.content
-                        )  # read here, so that a reply that breaks off is retried
+                    if not stream:  # read here, so that a reply that breaks off is retried
+                        _ = response.content
                 except _INSTANCE_FAULTS as error:
                     if call.retry(_fault(error), repeatable):
                         continue

@@ -70,7 +70,10 @@ class Instances:
         return states
 
     def open_one_more(self) -> None:
-        """Raises a `DiscoveryError` if there is no instance."""
+        """Open a channel to an instance that has none yet.
+
+        Raises a `DiscoveryError` if there is no instance.
+        """
         self.require_open()
         pool, rules = self._route.pools.get(), self._route.rules
         if not self._subscriptions:
@@ -80,7 +83,7 @@ class Instances:
             if port := rules.port_of(instance):
                 authority = self._authority(instance)
                 connect = functools.partial(self._connect, instance.host, port, authority)
-                pool.give_back(pool.take((instance.address, port, authority), connect))
+                pool.give_back(pool.take(instance, port, authority, connect))
                 if len(pool.connections()) > before:
                     return
 

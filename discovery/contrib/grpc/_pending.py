@@ -60,7 +60,7 @@ class _Tries:
             following.add_done_callback(self.settle)
             if self.cancelled:
                 following.cancel()
-        self._tell()
+        self._run_callbacks()
 
     def cancel(self) -> bool:
         with self.changed:
@@ -117,7 +117,7 @@ class _Tries:
             return error
 
     def _restart(self) -> Any:
-        """There is no caller to raise to."""
+        """Start the next try. An error becomes its outcome, as there is no caller to raise to."""
         try:
             return self._start(patient=False)
         except Exception as error:
@@ -144,7 +144,7 @@ class _Tries:
             self.changed.notify_all()
         plain.add_done_callback(self.settle)
 
-    def _tell(self) -> None:
+    def _run_callbacks(self) -> None:
         with self.changed:
             callbacks = self._callbacks if self.final is not None else []
             self._callbacks = [] if callbacks else self._callbacks
@@ -194,9 +194,8 @@ class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-a
         tries = self._tries
         while True:
             plain = tries.await_current()
-            if not (
-                metadata := plain.initial_metadata()
-            ):  # a failure gives none, just before it ends
+            metadata = plain.initial_metadata()
+            if not metadata:  # a failure gives none, just before it ends
                 with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
                     plain.exception(STATUS_LAG)
                     tries.settle(plain)

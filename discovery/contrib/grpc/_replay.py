@@ -26,9 +26,10 @@ class Replay:
         self._reader = 0
 
     def rewind(self) -> bool:
-        """End the current reader, unless requests have been dropped. Say whether it has been."""
+        """End the current reader, unless requests have been dropped. Say whether it was ended."""
         with self._changed:
-            self._reader += not self._overflowed
+            if not self._overflowed:
+                self._reader += 1
             self._changed.notify_all()
             return not self._overflowed
 

@@ -6,11 +6,7 @@ from typing import Any
 
 import pytest
 
-from discovery import (
-    Snapshot,
-    State,
-    Unavailable,
-)
+from discovery import Snapshot, State, Unavailable
 from discovery.backend import Capability
 
 from .._waiting import TTL, Recorder, Step, becomes, eventually, reaches, repeating, throughout
@@ -137,9 +133,8 @@ class KeysContract(Fixtures):
 
     def test_a_wiped_registry_is_noticed(self, registry: Any, connect: Connect) -> None:
         needs(registry, Capability.KEYS)
-        for n in range(
-            20
-        ):  # all different, or Consul's index would stay within the new one's reach
+        # The values all differ, so that Consul's index gets well past what it is after the wipe.
+        for n in range(20):
             registry.transact({f"k/{n % 2}": b"old %d" % n})
         watcher = connect(registry).watch_prefix("k/")
         watcher.wait_ready()

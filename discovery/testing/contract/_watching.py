@@ -5,13 +5,7 @@ from collections.abc import Callable
 
 import pytest
 
-from discovery import (
-    DiscoveryError,
-    Instance,
-    NoInstances,
-    State,
-    Unavailable,
-)
+from discovery import DiscoveryError, Instance, NoInstances, State, Unavailable
 from discovery.backend import Capability
 
 from .._waiting import TTL, Recorder, becomes, eventually, reaches, repeating, throughout
