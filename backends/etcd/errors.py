@@ -35,7 +35,10 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("Received message larger than max", Refused, "Watch less, or raise max_bytes."),
     ("too many operations", Refused, "Raise --max-txn-ops."),
     ("too many requests", Overloaded, "Backing off."),
-    ("Hostname Verification", Unavailable, "Check server_name, or the certificate's ca_file."),
+    *(
+        (phrase, Unavailable, "Check server_name, or the certificate's ca_file.")
+        for phrase in ("Hostname Verification", "not in peer certificate")  # by gRPC's version
+    ),
     ("andshake", Unavailable, "Check ca_file, server_name, and that this port speaks TLS."),
     ("no leader", NoLeader, "The member has lost its quorum."),
     ("leader changed", Unavailable, "An election is under way."),
