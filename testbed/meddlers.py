@@ -110,7 +110,8 @@ class EtcdMeddler(grpc.GenericRpcHandler):
         self.meddle: Callable[[Any], object] = lambda reply: None
         self._upstream = cluster.channel()
         self._pool = ThreadPoolExecutor(16)
-        self._server = grpc.server(self._pool, [self])
+        pings = [("grpc.http2.max_ping_strikes", 0)]  # as etcd does, it takes clients' keepalives
+        self._server = grpc.server(self._pool, [self], options=pings)
         self.url = f"etcd://127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
 
     def __enter__(self) -> "EtcdMeddler":
@@ -146,8 +147,10 @@ class EtcdMeddler(grpc.GenericRpcHandler):
                         yield reply
                     elif not self.muted:
                         message = etcdrpc.WatchResponse.FromString(reply)
+                        had_events = bool(message.events)
                         self.meddle(message)
-                        yield message.SerializeToString()
+                        if message.events or not had_events:  # or it would be a progress report
+                            yield message.SerializeToString()
             except grpc.RpcError as error:
                 context.abort(error.code(), error.details() or "")
 
