@@ -70,7 +70,14 @@ class Tls:
         own = os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
         authority = self.ca_file or own or ssl.get_default_verify_paths().cafile
         paths = (authority, self.key_file, self.cert_file)
-        try:
-            return [Path(path).read_bytes() if path else None for path in paths]
-        except OSError as error:
-            raise Unavailable(f"cannot read a TLS file: {error}") from None
+        return [_read(path) if path else None for path in paths]
+
+
+def _read(path: str) -> bytes:
+    try:
+        contents = Path(path).read_bytes()
+    except OSError as error:
+        raise Unavailable(f"cannot read a TLS file: {error}") from None
+    if not contents:  # gRPC aborts the process if it gets a certificate without a key
+        raise Unavailable(f"the TLS file {path!r} is empty. It may be in the middle of a rotation.")
+    return contents

@@ -2,13 +2,16 @@
 
 import json
 import logging
+import re
 import time
+from pathlib import Path
 
 import pytest
 import trustme
 from etcd3 import etcdrpc
 
-from discovery import AccessDenied, Client, Instance, NotReady, State
+from discovery import AccessDenied, Client, Instance, NotReady, State, Unavailable
+from discovery_backends.tls import Tls
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -77,6 +80,15 @@ def test_tls_is_verified_and_a_rotated_certificate_is_picked_up(mutual, pki, con
         watcher.wait_ready(0.7)
     pki("app")
     reaches(watcher, {"k/a": b"1"}, within=TTL)
+
+
+@pytest.mark.parametrize("file", ["ca_file", "cert_file", "key_file"])
+def test_a_file_that_is_emptied_for_a_rotation_does_not_reach_grpc(pki, monkeypatch, file):
+    """gRPC aborts the process over half a pair, and takes no authority for "trust your own"."""
+    files, check = pki("app"), Tls.context
+    monkeypatch.setattr(Tls, "context", lambda tls: (check(tls), Path(files[file]).write_text("")))
+    with pytest.raises(Unavailable, match=f"{re.escape(files[file])}.* is empty"):
+        Tls(**files).pems()
 
 
 def test_without_a_ca_file_the_systems_authorities_are_trusted(mutual, pki, connect, monkeypatch):
