@@ -107,7 +107,8 @@ def test_a_holder_that_was_suspended_reads_false_at_once(etcd, keep, connect, na
         "import discovery, sys; lock = discovery.Client(sys.argv[1], ttl=2).lock(sys.argv[2]);"
         " print(lock.acquire(), flush=True); input(); print('held:', lock.held)"
     )
-    process = keep(running([sys.executable, "-c", program, etcd.url, name], stdin=subprocess.PIPE))
+    pipes = {"stdin": subprocess.PIPE, "stderr": None}  # its warning may come in mid-line
+    process = keep(running([sys.executable, "-c", program, etcd.url, name], **pipes))
     prints(process, "True")
     process.send_signal(signal.SIGSTOP)
     assert connect(etcd).lock(name).acquire(30)
