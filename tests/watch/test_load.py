@@ -26,16 +26,18 @@ def started(watchers):
 
 
 def test_a_hundred_watches_far_away(single, keep, connect):
+    """Proofs that went one after the other would take twice `ttl`."""
+    ttl = 2 * TTL  # on a busy machine, starting the cable's 200 threads would eat a shorter one
     cable = keep(Cable(single.kind, single.server))
-    cable.slow(round_trip=0.04)
-    client = connect(cable)
+    cable.slow(round_trip=ttl / 50)
+    client = connect(cable, ttl=ttl)
     watchers = started([client.watch_prefix(f"k{n}/") for n in range(100)])
     with repeating(lambda n: single.put("unrelated", b"%d" % n), pause=0.1):
-        throughout(2 * TTL, all_live(watchers))
+        throughout(2 * ttl, all_live(watchers))
     names = [thread.name for thread in threading.enumerate()]
     assert names.count("discovery-freshness") <= 8
     single.server.freeze()
-    eventually(lambda: all(watcher.status.last_error for watcher in watchers), within=TTL)
+    eventually(lambda: all(watcher.status.last_error for watcher in watchers), within=ttl)
 
 
 def test_a_long_confirmation_holds_up_no_other_watch(memory, connect, gate):
