@@ -59,8 +59,8 @@ class Listener(abc.ABC):
         self._open.add(sock)
         try:
             with sock, contextlib.suppress(OSError, http.client.HTTPException):
-                if self._closed:
-                    sock.shutdown(socket.SHUT_RDWR)
+                if self._closed:  # so that the block ends at its first use of the socket
+                    sock.close()
                 yield sock
         finally:
             self._open.discard(sock)
