@@ -4,9 +4,10 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
+from discovery._watch.loop import WatchLoop
 from discovery.backend import HistoryGone
+from discovery.testing._waiting import eventually
 
 from . import worker
 from .bench import Bench, hire
@@ -46,12 +47,10 @@ def _during_a_resync(team: worker.Team) -> list[float]:
     watcher = team[0].watcher
 
     def resync() -> None:
-        watch, started = watcher._watch.get(), time.monotonic()
-        loop: Any = watch.loop
-        stream = loop._stream
-        stream.interrupt(HistoryGone("as if compacted"))
-        while loop._stream is stream and time.monotonic() < started + 30:
-            time.sleep(0.005)
+        loop = watcher._watch.get().loop
+        assert isinstance(loop, WatchLoop) and (old := loop._follower)
+        old.end(HistoryGone("as if compacted"))
+        eventually(lambda: (new := loop._follower) and new is not old and new.stream)
         assert watcher.status.resyncs == 1
 
     return _requests(team, resync)
