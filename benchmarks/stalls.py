@@ -48,7 +48,8 @@ def _during_a_resync(team: worker.Team) -> list[float]:
 
     def resync() -> None:
         loop = watcher._watch.get().loop
-        assert isinstance(loop, WatchLoop) and (old := loop._follower)
+        assert isinstance(loop, WatchLoop) and loop._follower
+        old = loop._follower
         old.end(HistoryGone("as if compacted"))
         eventually(lambda: (new := loop._follower) and new is not old and new.stream)
         assert watcher.status.resyncs == 1
