@@ -15,6 +15,11 @@ Admission = Callable[["Link", float], None]
 """Gets a new link and a timeout. It raises `Unavailable` if the link must not be used."""
 
 
+def _blames_link(error: Exception) -> bool:
+    """An unexpected exception does too, since it may have left the connection in any state."""
+    return isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
+
+
 class Link:
     """A connection, and the endpoint that it leads to."""
 
@@ -87,8 +92,7 @@ class Failover:
             # Keep the connection to an overloaded endpoint if there is no other. It may be at its
             # connection limit, and would then refuse a new one.
             stay = isinstance(error, Overloaded) and len(self) == 1
-            link_failed = isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
-            if link_failed and not stay:
+            if _blames_link(error) and not stay:
                 self.move_on(link)
             raise
         finally:
@@ -102,8 +106,8 @@ class Failover:
             try:
                 with self.use() as link:
                     return request(link.connection)
-            except Unavailable:
-                if give_up():
+            except Exception as error:
+                if not _blames_link(error) or give_up():
                     raise
         with self.use() as link:
             return request(link.connection)

@@ -500,3 +500,10 @@ def test_a_long_ttl_does_not_keep_a_dead_holders_consul_session(consul, connect,
         (pair,) = consul.query(f"/v1/kv/{name}/.lock")
         (session,) = consul.query(f"/v1/session/info/{pair['Session']}")
     assert session["TTL"] == "60s"
+
+
+def test_an_unexpected_error_leads_to_the_next_endpoint_at_once(etcd, keep, connect, name):
+    client = connect(f"{keep(Cable('etcd', etcd.server)).url},{etcd.server.address}")
+    with client._runtime.get().locks.failover.use() as first:
+        first.connection.open_lock_session = lambda ttl: 1 / 0
+    assert client.lock(name).acquire(0)
