@@ -203,17 +203,24 @@ class AgentPublisher:
 
     def _clean_agent(self, endpoint: Endpoint) -> None:
         leftovers = self._leftovers[endpoint]
-        if not (records := dict(leftovers)):
+        # They are taken out first, because a key may be queued again during the requests.
+        if not (records := {key: leftovers.pop(key) for key in list(leftovers)}):
             return
+        try:
+            self._withdraw_copies(endpoint, records)
+        except Exception:
+            for key, record in records.items():
+                leftovers.setdefault(key, record)
+            raise
+
+    def _withdraw_copies(self, endpoint: Endpoint, records: dict[Key, DesiredRecord]) -> None:
         with self._failover.direct(endpoint) as link:
             listings = link.connection.listings(records)
-            for keys in batches(list(records), link.connection.write_batch):
-                owned = [key for key in keys if records[key].owns(listings.get(key))]
+            owned = [key for key, record in records.items() if record.owns(listings.get(key))]
+            for keys in batches(owned, link.connection.write_batch):
                 link.connection.withdraw_many(
-                    {key: listings[key] for key in owned if not self._moved_back(key, endpoint)}
+                    {key: listings[key] for key in keys if not self._moved_back(key, endpoint)}
                 )
-                for key in keys:
-                    del leftovers[key]
 
     def _moved_back(self, key: Key, endpoint: Endpoint) -> bool:
         current = self._desired.get(key)
