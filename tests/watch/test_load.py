@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+from unittest import mock
 
 import pytest
 
@@ -38,6 +39,18 @@ def test_a_hundred_watches_far_away(single, keep, connect):
     assert names.count("discovery-freshness") <= 8
     single.server.freeze()
     eventually(lambda: all(watcher.status.last_error for watcher in watchers), within=ttl)
+
+
+def test_the_proofs_of_many_watches_share_a_round_trip(real, connect, name):
+    client = connect(real)
+    started([client.watch_prefix(f"{name}/{n}/") for n in range(16)])
+    with client._runtime.get().failover.use() as link:
+        # On etcd one probe serves every watch anyway, so it is the confirmations that add up.
+        method = "confirm_many" if real.kind == "etcd" else "probe_many"
+        spy = mock.Mock(wraps=getattr(link.connection, method))
+        setattr(link.connection, method, spy)
+    with repeating(lambda n: real.put(f"{name}/unrelated", b"%d" % n), pause=0.1):
+        eventually(lambda: any(len(call.args[0]) >= 8 for call in list(spy.call_args_list)))
 
 
 def test_a_long_confirmation_holds_up_no_other_watch(memory, connect, gate):
