@@ -24,6 +24,7 @@ from . import (
     stress,
 )
 from .bench import FULL, QUICK, Bench
+from .checkpoint import Checkpoint
 from .plots import plot
 from .registries import KINDS
 from .report import report
@@ -64,7 +65,10 @@ SLOW = ("sharing", "faults", "stress", "bulk")
     show_default=True,
     help="The folder for results.json, results.md and the plots.",
 )
-def main(quick: bool, url: list[str], backend: list[str], only: list[str], out: Path) -> None:
+@click.option("--resume", is_flag=True, help="Keep the sections that the last run finished.")
+def main(
+    quick: bool, url: list[str], backend: list[str], only: list[str], out: Path, resume: bool
+) -> None:
     """Measure this library beside the bare clients."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up after either
     logging.getLogger("discovery").addHandler(logging.NullHandler())  # faults are on purpose
@@ -74,9 +78,14 @@ def main(quick: bool, url: list[str], backend: list[str], only: list[str], out: 
         if len(urls) < len(url) or not urls.keys() <= {"etcd", "consul"}:
             raise click.UsageError("--url takes one etcd:// URL, one consul:// URL, or one of each")
         bench = Bench(QUICK if quick else FULL, list(backend or urls or KINDS), urls)
+        checkpoint = Checkpoint(out / "checkpoint.json", bench.results, (quick, url, backend))
+        if resume:
+            checkpoint.restore()
         try:
             for name in only or [name for name in SECTIONS if not (quick and name in SLOW)]:
-                SECTIONS[name](bench)
+                if name not in checkpoint.finished:
+                    SECTIONS[name](bench)
+                    checkpoint.finish(name)
         finally:
             _write(bench, out)  # also what there is of a run that was cut short
     except DiscoveryError as error:

@@ -5,8 +5,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+from click.testing import CliRunner
 from etcd3 import etcdrpc
 
+from benchmarks import __main__ as command_line
 from benchmarks.report import report
 from benchmarks.results import Results, Series
 from testbed.etcd import Etcd
@@ -47,6 +50,47 @@ def test_an_interrupted_run_cleans_up_too(keep, tmp_path):
     eventually(lambda: contents(etcd))
     process.terminate()
     assert (process.wait(30), contents(etcd)) == (1, [])
+
+
+@pytest.fixture
+def bench_with(monkeypatch, tmp_path):
+    """Run two sections that each note `value`. The second may be interrupted after it has."""
+    monkeypatch.setattr(command_line.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(command_line.logging.getLogger("discovery"), "handlers", [])
+
+    def run(value, *options, interrupted=False):
+        def first(bench):
+            bench.results.add(Series("first", "any", "discovery", 1), value)
+
+        def second(bench):
+            bench.results.add(Series("second", "any", "discovery", "a case"), value)
+            if interrupted:
+                raise KeyboardInterrupt
+
+        monkeypatch.setattr(command_line, "SECTIONS", {"first": first, "second": second})
+        result = CliRunner().invoke(command_line.main, [f"--out={tmp_path}", *options])
+        rows = json.loads((tmp_path / "results.json").read_text())["results"]
+        return result, [row["samples"] for row in rows]
+
+    return run
+
+
+def test_a_resumed_run_keeps_finished_sections_and_repeats_the_interrupted_one(bench_with):
+    assert bench_with(1, "--resume", interrupted=True)[1] == [[1], [1]]
+    assert bench_with(2, "--resume")[1] == [[1], [2]]
+    assert bench_with(3)[1] == [[3], [3]]
+
+
+@pytest.mark.parametrize("changed", ["code", "options"])
+def test_a_resumed_run_does_not_mix_figures(bench_with, changed, monkeypatch, tmp_path):
+    monkeypatch.setattr("benchmarks.checkpoint.ROOT", tmp_path)
+    (tmp_path / "discovery").mkdir()
+    bench_with(1, interrupted=True)
+    if changed == "code":
+        (tmp_path / "discovery" / "new.py").write_text("faster = True")
+    result, samples = bench_with(2, "--resume", *["--quick"] * (changed == "options"))
+    assert (result.exit_code, samples) == (1, [[1], [1]])
+    assert "from other code, options or versions" in result.output
 
 
 def test_a_target_is_judged_by_the_median_of_each_rounds_ratio():
