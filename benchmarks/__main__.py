@@ -65,7 +65,7 @@ SLOW = ("sharing", "faults", "stress", "bulk")
     show_default=True,
     help="The folder for results.json, results.md and the plots.",
 )
-@click.option("--resume", is_flag=True, help="Keep the sections that the last run finished.")
+@click.option("--resume", is_flag=True, help="Keep what the last run finished.")
 def main(
     quick: bool, url: list[str], backend: list[str], only: list[str], out: Path, resume: bool
 ) -> None:
@@ -77,15 +77,14 @@ def main(
         urls = {parse_url(each).backend: each for each in url}
         if len(urls) < len(url) or not urls.keys() <= {"etcd", "consul"}:
             raise click.UsageError("--url takes one etcd:// URL, one consul:// URL, or one of each")
-        bench = Bench(QUICK if quick else FULL, list(backend or urls or KINDS), urls)
-        checkpoint = Checkpoint(out / "checkpoint.json", bench.results, (quick, url, backend))
+        checkpoint = Checkpoint(out / "checkpoint.json", (quick, url, backend))
         if resume:
             checkpoint.restore()
+        bench = Bench(QUICK if quick else FULL, list(backend or urls or KINDS), urls, checkpoint)
+        sections = only or [name for name in SECTIONS if not (quick and name in SLOW)]
         try:
-            for name in only or [name for name in SECTIONS if not (quick and name in SLOW)]:
-                if name not in checkpoint.finished:
-                    SECTIONS[name](bench)
-                    checkpoint.finish(name)
+            for name in checkpoint.remaining(sections):
+                SECTIONS[name](bench)
         finally:
             _write(bench, out)  # also what there is of a run that was cut short
     except DiscoveryError as error:

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 import attrs
 
+from .checkpoint import Checkpoint
 from .contender import Contender
 from .peers import CONTENDERS
 from .registries import Place, Registry, open_registry
-from .results import Results
 from .worker import RemoteWorker, Worker
 
 T = TypeVar("T")
@@ -36,9 +36,11 @@ QUICK = Scale(1, (100, 1_000), 60, 5_000, (1, 10), 3, 2, 20_000)
 
 
 class Bench:
-    def __init__(self, scale: Scale, kinds: Sequence[str], urls: Mapping[str, str]) -> None:
+    def __init__(
+        self, scale: Scale, kinds: Sequence[str], urls: Mapping[str, str], checkpoint: Checkpoint
+    ) -> None:
         self.scale, self.kinds, self.urls = scale, kinds, urls
-        self.results = Results()
+        self.checkpoint, self.results = checkpoint, checkpoint.results
         self._started = time.monotonic()
         self._random = random.Random(0)
 

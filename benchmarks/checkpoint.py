@@ -1,7 +1,8 @@
-"""The finished sections of a run, so that it can go on after it was cut short."""
+"""The finished steps of a run, so that it can go on after it was cut short."""
 
 import hashlib
 import json
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import click
@@ -13,10 +14,11 @@ MEASURED = ("discovery", "backends", "benchmarks", "testbed")
 
 
 class Checkpoint:
-    def __init__(self, path: Path, results: Results, options: object) -> None:
-        self.finished: list[str] = []
-        self._path, self._results = path, results
-        digest = hashlib.sha256(repr((options, results.about)).encode())
+    def __init__(self, path: Path, options: object) -> None:
+        self.results = Results()
+        self._path = path
+        self._finished: list[str] = []
+        digest = hashlib.sha256(repr((options, self.results.about)).encode())
         for folder in MEASURED:
             for source in sorted((ROOT / folder).rglob("*.py")):
                 digest.update(source.read_bytes())
@@ -30,17 +32,24 @@ class Checkpoint:
             raise click.ClickException(
                 f"{self._path} is from other code, options or versions; leave out --resume"
             )
-        self.finished = saved["finished"]
-        self._results.about = saved["about"]
-        self._results.samples = {Series(*series): values for series, values in saved["samples"]}
+        self._finished = saved["finished"]
+        self.results.about = saved["about"]
+        self.results.samples = {Series(*series): values for series, values in saved["samples"]}
 
-    def finish(self, section: str) -> None:
-        self.finished.append(section)
+    def remaining(self, steps: Iterable[str]) -> Iterator[str]:
+        """The unfinished steps. Each counts as finished when the loop asks for the next."""
+        for step in steps:
+            if step not in self._finished:
+                yield step
+                self._finished.append(step)
+                self._save()
+
+    def _save(self) -> None:
         saved = {
             "run": self._run,
-            "finished": self.finished,
-            "about": self._results.about,
-            "samples": list(self._results.samples.items()),
+            "finished": self._finished,
+            "about": self.results.about,
+            "samples": list(self.results.samples.items()),
         }
         draft = self._path.with_suffix(".tmp")
         draft.write_text(json.dumps(saved))

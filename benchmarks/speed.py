@@ -46,7 +46,9 @@ def run(bench: Bench) -> None:
             for size in bench.sizes(registry)
             for contender in contenders(registry)[: 2 if size > 10_000 else None]
         ]
-        for _ in bench.rounds(f"{registry.kind}: first sync, delay and burst"):
+        what = f"{registry.kind}: first sync, delay and burst"
+        # This is the longest section by far, so a resumed run keeps its finished rounds too.
+        for _ in bench.checkpoint.remaining(f"{what} {number}" for number in bench.rounds(what)):
             with contextlib.ExitStack() as stack:
                 lanes = [
                     Lane(bench, registry, size, stack.enter_context(hire(contender, place)))

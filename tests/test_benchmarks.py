@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from etcd3 import etcdrpc
 
 from benchmarks import __main__ as command_line
+from benchmarks.checkpoint import Checkpoint
 from benchmarks.report import report
 from benchmarks.results import Results, Series
 from testbed.etcd import Etcd
@@ -79,6 +80,20 @@ def test_a_resumed_run_keeps_finished_sections_and_repeats_the_interrupted_one(b
     assert bench_with(1, "--resume", interrupted=True)[1] == [[1], [1]]
     assert bench_with(2, "--resume")[1] == [[1], [2]]
     assert bench_with(3)[1] == [[3], [3]]
+
+
+def test_a_resumed_run_keeps_the_finished_rounds_of_a_section(tmp_path):
+    def rounds_run(interrupted_in=None):
+        checkpoint, ran = Checkpoint(tmp_path / "checkpoint.json", options=()), []
+        checkpoint.restore()
+        for _ in checkpoint.remaining(["section"]):
+            for step in checkpoint.remaining("abc"):
+                ran.append(step)
+                if step == interrupted_in:
+                    return ran
+        return ran
+
+    assert [rounds_run("b"), rounds_run(), rounds_run()] == [["a", "b"], ["b", "c"], []]
 
 
 @pytest.mark.parametrize("changed", ["code", "options"])
