@@ -67,9 +67,10 @@ def test_proofs_that_waited_in_a_socket_are_as_old_as_they_are(real, keep, host,
     assert len(late := [age for age in heard if age > TTL]) >= 2 and heard[-len(late) :] == late
 
 
-@pytest.mark.parametrize("shift", [-1000, 1000])
-def test_a_relay_on_another_clock(etcd, keep, host, share, name, shift):
-    """As in another time namespace."""
+@pytest.mark.parametrize("clock", ["behind", "ahead"])
+def test_a_relay_on_another_clock(etcd, keep, host, share, name, clock):
+    """As in another time namespace, where a clock can start again at zero, but not below it."""
+    shift = -now() if clock == "behind" else 1000
     cable = keep(Cable("etcd", etcd.server))
     program = (
         "import time; real = time.clock_gettime;"
@@ -79,7 +80,7 @@ def test_a_relay_on_another_clock(etcd, keep, host, share, name, shift):
     command = [DISCOVERY[0], "-c", program, "relay", f"--url={cable.url}", f"--share={host.folder}"]
     prints(keep(running(command)), "relaying")
     goes(watcher := share(cable).watch_prefix(name), "shared")
-    throughout(TTL, lambda: 0 < watcher.status.age < TTL)
+    throughout(TTL * 1.2, lambda: 0 < watcher.status.age < TTL)  # outlasts the first proof
     assert 0 < relay.statuses(host.folder)[0].watches[0].status.age < TTL
     cable.swallow()
     becomes(watcher, State.STALE, within=TTL + 0.1)
