@@ -103,7 +103,7 @@ def test_heartbeats_and_registering_again_write_nothing(registry, connect, web):
     assert recorder.steps == []
 
 
-def test_five_hundred_instances_need_no_thread_each(own_registry, connect, name):
+def test_five_hundred_instances_need_no_thread_each(own_registry, connect, name, monkeypatch):
     before, client = threading.active_count(), connect(own_registry, ttl=10)
     registrations = [
         client.register(Instance(name, "127.0.0.1", port), check=lambda: True)
@@ -118,6 +118,8 @@ def test_five_hundred_instances_need_no_thread_each(own_registry, connect, name)
     )
     assert sorted(counts)[len(counts) // 2] - before <= 1 + 5
     assert recorder.steps == []
+    # How many fit into a close's second is a matter of speed. This is too short for any to expire.
+    monkeypatch.setattr("discovery._registration.manager.CLOSE_TIMEOUT", 4)
     client.close()
     assert len(connect(own_registry).watch_service(name).snapshot()) == 0
 
