@@ -41,6 +41,21 @@ def test_all_are_gone_within_the_second_of_a_close(real, keep, connect, name, cl
     assert len(connect(real).watch_service(name).snapshot()) == 0
 
 
+def test_many_leave_the_catalog_before_the_agent_withdraws_them_one_by_one(consul, connect, name):
+    client, listed = connect(consul, ttl=60), []
+    register(registrar := client.registrar(name), name, 20)
+    with client._runtime.get().registrations.reconciler.failover.use() as link:
+        withdraw_many = link.connection.withdraw_many
+
+    def count_and_withdraw(listings):
+        listed.append(len(consul.query(f"/v1/health/service/{name}")))
+        withdraw_many(listings)
+
+    link.connection.withdraw_many = count_and_withdraw
+    registrar.close()
+    assert eventually(lambda: listed)[0] == 0
+
+
 def test_a_close_keeps_its_second_with_a_registry_that_answers_slowly(real, keep, connect, name):
     cable = keep(Cable(real.kind, real.server))
     client = connect(cable, ttl=30)
