@@ -22,6 +22,13 @@ class Etcd(RealCluster, EtcdCluster):
         super().configure(server)
         server.command += self.flags
 
+    def kill(self) -> None:
+        # Before 3.4.21 and 3.5.5, a single member answers a write before it is in its log. A
+        # quorum read waits for that.
+        if len(self.servers) == 1 and self.servers[0].running:
+            self.is_ready(self.server)
+        super().kill()
+
     def secure(self, **grants: Iterable[tuple[str, str]]) -> None:
         """Turn auth on. Each keyword is a user with the password `pw`, and its (right, prefix)s."""
         for user, rights in {"root": (), **grants}.items():
