@@ -104,12 +104,13 @@ def show(
 def follow(
     watcher: Watcher[Any], output: Output, fail_after: float | None, hint: Callable[[], str] = str
 ) -> None:
-    hung_up = threading.Event()
+    hung_up, in_order = threading.Event(), threading.Lock()
 
     def printing(method: Callable[[Any], None]) -> Callable[[Any], None]:
         def listener(news: Any) -> None:
             try:
-                method(news)
+                with in_order:
+                    method(news)
             except OSError:
                 hung_up.set()
 
@@ -129,6 +130,8 @@ def follow(
             elif fail_after is not None and time.monotonic() - live_at >= fail_after:
                 raise StaleSnapshot(f"not live for {fail_after:g} s: {_reason(status)}")
             elif status.state is State.STARTING and status.last_error and not explained:
-                output.status(status)
+                with in_order:  # a listener may have printed LIVE since the status was read
+                    if watcher.status.state is State.STARTING:
+                        output.status(status)
                 explained = True
     raise BrokenPipeError(32, "nobody reads the output")  # click exits quietly on this

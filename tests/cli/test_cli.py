@@ -5,9 +5,12 @@ import os
 import pty
 import signal
 import subprocess
+from unittest.mock import Mock
 
 import pytest
 
+from discovery import State
+from discovery._cli.watch import follow
 from testbed.cable import Cable
 from testbed.meddlers import meddler_for
 from tests.support.commands import DISCOVERY, events, prints, run, running
@@ -71,7 +74,10 @@ def test_watch_follows_a_service_through_every_fault(single, keep):
                     shown ^= {event["value"]["id"]}
             return latest, shown
 
-        eventually(lambda: view() == (state, set(ids)))
+        try:
+            eventually(lambda: view() == (state, set(ids)))
+        except AssertionError:
+            raise AssertionError(f"not {state} with {ids}:\n{''.join(watch.lines)}") from None
 
     shows("live", "first")
     single.remove_instance("web", "first")
@@ -100,6 +106,29 @@ def test_watch_follows_a_service_through_every_fault(single, keep):
     watch.send_signal(signal.SIGINT)
     assert watch.wait(5) == 130
     assert not any("Traceback" in line for line in watch.lines)
+
+
+def test_why_a_watch_is_starting_is_not_printed_after_it_went_live(memory, connect):
+    memory.stop()
+    watcher, printed = connect(memory).watch_prefix("a"), []
+    starting = eventually(lambda: (status := watcher.status).last_error and status)
+
+    def statuses():
+        memory.start()
+        eventually(lambda: State.LIVE in printed)
+        yield starting  # as if the thread had been held up since it read this
+        yield watcher.status
+        raise KeyboardInterrupt
+
+    readings = statuses()
+
+    class Overtaken:
+        subscribe, subscribe_state = watcher.subscribe, watcher.subscribe_state
+        status = property(lambda self: next(readings))
+
+    with pytest.raises(KeyboardInterrupt):
+        follow(Overtaken(), Mock(status=lambda status: printed.append(status.state)), None)
+    assert printed == [State.STARTING, State.LIVE]
 
 
 def test_fail_after_exits_once_stale_for_that_long(real, keep, name):
