@@ -30,6 +30,11 @@ for variable in list(os.environ):  # no test may reach a registry that it did no
     if variable.startswith(("DISCOVERY_", "CONSUL_", "ETCDCTL_")) and variable != "CONSUL_BIN":
         del os.environ[variable]
 
+# Container images often set these. With the first, a child's `print` goes out in pieces, and a log
+# line can land between them. With the second, every child compiles the library again.
+for variable in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
+    os.environ.pop(variable, None)
+
 
 def pytest_addoption(parser):
     parser.addoption(
