@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._model import DiscoveryError, Instance, Settings, Snapshot, Unavailable
+from .._model import Change, DiscoveryError, Instance, Settings, Snapshot, Unavailable
 from .._threads import now
 from .._watch import Observer, Watch
 
@@ -34,6 +34,12 @@ class OutageMemory(Observer):
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
         self._current = _Outage(snapshot, self._watch().store.proven_at, expires_records=True)
+
+    def committed(self, change: Change[Any] | None, complete: bool) -> None:
+        # A worker that joins a relay during an outage gets the error first, and then the snapshot.
+        store = self._watch().store
+        if complete and not self._current and (error := store.error):
+            self.failed(error, store.snapshot)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
         proven_at, current = self._watch().store.proven_at, self._current

@@ -126,6 +126,20 @@ def test_a_worker_boots_from_the_disk_cache_during_an_outage(real, keep, share, 
     goes(watcher, "shared", within=TTL + 1)
 
 
+def test_a_worker_that_joins_during_an_outage_bridges_the_expiry_after_it(real, keep, share, name):
+    cable = keep(Cable(real.kind, real.server))
+    real.add_instance(name, "a")
+    reaches(earlier := share(cable).watch_service(name), {"a"})
+    cable.cut()
+    becomes(earlier, State.STALE)
+    watcher = share(cable).watch_service(name)
+    instance = watcher.select()
+    real.remove_instance(name, "a")
+    cable.mend()
+    reaches(watcher, {})
+    assert list(watcher.balancer.candidates()) == [instance]
+
+
 def test_each_client_has_its_own_limits(real, share, host, name):
     real.transact({f"{name}/{n}": b"" for n in range(3)})
     share(real).watch_prefix(name).wait_ready()
