@@ -170,7 +170,8 @@ def _listing(record: Record, checks: Mapping[str, DescribedCheck]) -> Listing:
     drain = notes.drain_in(maintenance, beat, own=draining)
     knows = notes.knows_of_a_drain(beat) == bool(drain) if beat and beat.notes else None
     passing = beat is not None and beat.status == "passing"
-    # A check gets its first status last, after any maintenance has been set.
+    # A check gets its first status last, after any maintenance has been set. The notes stand in
+    # for the output, which an agent may be set to discard.
     partial = not (passing or (beat and (beat.output or notes.failure_in(beat))))
     alive = passing and (maintenance is not None or not draining)
     return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)

@@ -2,13 +2,14 @@
 
 import contextlib
 import itertools
+import re
 
 import pytest
 
 from discovery import Check, ConfigError, Instance, NotReady
 from discovery import RegistrationState as Is
 from discovery.backend import Record
-from discovery_backends.consul.services import own_meta, service_id
+from discovery_backends.consul.services import check_id, own_meta, service_id
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.meddlers import ConsulMeddler
@@ -280,6 +281,10 @@ def fail_once(proxy, part):
     return lambda: proxy._forward is not failing
 
 
+def heartbeat_notes(consul, name):
+    return consul.query("/v1/agent/checks").get(check_id((name, "a")), {}).get("Notes", "")
+
+
 def test_one_failed_request_does_not_drain_an_instance_for_good(consul, keep, connect, name):
     proxy = keep(ConsulMeddler(consul.server))
     registration = connect(proxy).register(Instance(name, "127.0.0.1", 80, id="a", draining=True))
@@ -297,12 +302,23 @@ def test_one_failed_request_does_not_end_an_operators_maintenance(consul, keep, 
     recorder = Recorder(watcher := connect(consul).watch_service(name))
     healthy[0] = False
     reaches(watcher, {})
+    eventually(lambda: re.search("drained.*fails", heartbeat_notes(consul, name)))  # the last write
     failed = fail_once(proxy, "enable=true")
     consul.remove_registered(name, "a")  # which ends its maintenance
     healthy[0] = True
     reaches(watcher, {"a"})
     assert failed()
     assert all(each.draining for change in recorder.changes for each in change.snapshot.values())
+
+
+def test_a_failing_instance_is_undrained_on_an_agent_that_discards_output(keep, connect):
+    consul = keep(Consul(discard_check_output=True))
+    connect(consul).register(Instance("web", "127.0.0.1", 80, id="a"), check=lambda: False)
+    eventually(lambda: "fails" in heartbeat_notes(consul, "web"))
+    consul.http("PUT", "/v1/agent/service/maintenance/web:a?enable=true")
+    eventually(lambda: re.search("drained.*fails", heartbeat_notes(consul, "web")))
+    consul.http("PUT", "/v1/agent/service/maintenance/web:a?enable=false")
+    eventually(lambda: "drained" not in heartbeat_notes(consul, "web"))
 
 
 def test_a_check_that_is_lost_at_once_is_reported_and_retried_slowly(consul, keep, connect, name):
