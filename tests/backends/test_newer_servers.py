@@ -25,7 +25,8 @@ from tests.support.waiting import TTL, Recorder, crash, eventually, reaches, thr
 
 def test_everything_works_through_etcds_grpc_proxy(etcd, keep, connect, name, tmp_path):
     address = f"127.0.0.1:{reserve_port(keep)}"
-    options = f"--endpoints={etcd.server.address}", f"--listen-addr={address}"
+    options = [f"--endpoints={etcd.server.address}", f"--listen-addr={address}"]
+    options.append(f"--advertise-client-url={address}")  # from 3.5, it dials that as it starts
     keep(running([etcd.program, "grpc-proxy", "start", *options], cwd=tmp_path))
     eventually(lambda: request(int(address.split(":")[1]), "/health")[0] == 200)
     client = connect(f"etcd://{address}")
