@@ -49,7 +49,8 @@ def test_the_proofs_of_many_watches_share_a_round_trip(real, connect, name):
         method = "confirm_many" if real.kind == "etcd" else "probe_many"
         spy = mock.Mock(wraps=getattr(link.connection, method))
         setattr(link.connection, method, spy)
-    with repeating(lambda n: real.put(f"{name}/unrelated", b"%d" % n), pause=0.1):
+    with repeating(lambda n: real.put(f"{name}/unrelated", b"%d" % n), pause=0.1) as writes:
+        eventually(lambda: writes)
         eventually(lambda: any(len(call.args[0]) >= 8 for call in list(spy.call_args_list)))
 
 

@@ -76,7 +76,8 @@ class KeysContract(Fixtures):
         def whole(snapshot: Snapshot[bytes]) -> None:
             assert len(snapshot) in (0, 40) and len(set(snapshot.values())) <= 1
 
-        with repeating(lambda n: whole(watcher.snapshot())):
+        with repeating(lambda n: whole(watcher.snapshot())) as readings:
+            eventually(lambda: readings)
             for round in range(30):
                 shared_registry.transact(
                     dict.fromkeys(keys, None if round % 5 == 3 else b"%d" % round)

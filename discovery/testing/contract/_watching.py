@@ -25,7 +25,8 @@ class WatchingContract(Fixtures):
             except NoInstances:
                 assert not before or watcher.snapshot() is not before
 
-        with repeating(agrees_with_the_snapshot):
+        with repeating(agrees_with_the_snapshot) as readings:
+            eventually(lambda: readings)
             for round in range(15):
                 with pytest.raises(NoInstances, match=name):
                     watcher.select()
