@@ -34,7 +34,7 @@ from . import inspection, limits, locks
 from .agent import Agent
 from .api import CONSISTENT, STALE, Api
 from .catalog import Catalog
-from .members import MemberPoller
+from .members import MemberPoller, server_names
 from .queries import Queries
 from .stream import BlockingQueries
 
@@ -43,6 +43,7 @@ NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
 class ConsulConnection(AgentConnection):
+    proves_by_contents = True
     # An agent answers pipelined requests one by one, and each proof may cross to another site.
     proof_batch = 16
     write_batch = 64
@@ -145,11 +146,8 @@ class ConsulConnection(AgentConnection):
         path = f"/v1/session/info/{NO_SESSION}"
         self._api.index(self._api.request("GET", path, [CONSISTENT], right="no right"))
 
-    def registry_id(self, timeout: float) -> str | None:
-        if self._datacenter:  # every agent answers for that one, or not at all
-            return None
-        known = self._api.with_timeout(timeout).datacenters()
-        return f"the datacenter {known[0]!r}" if known else None
+    def registry_id(self, timeout: float) -> frozenset[str] | None:
+        return server_names(self._api.with_timeout(timeout))
 
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
         return self._agent.listings(keys)

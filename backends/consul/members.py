@@ -47,6 +47,19 @@ class MemberPoller:
         return Roster(members, api.index(reply))
 
 
+def server_names(api: Api) -> frozenset[str] | None:
+    """A cluster has no id, and most are called dc1, so it is known by its servers."""
+    params = [STALE, *api.datacenter]
+    # An agent that cannot reach another datacenter still serves sessions and registrations.
+    expected = (200, 500) if api.datacenter else (200,)
+    reply = api.request("GET", "/v1/status/peers", params, right="no right", expected=expected)
+    if reply.code != 200:
+        return None
+    if not (peers := api.decode(reply, list[str])):
+        raise Unavailable(f"{api.name} has not joined a cluster yet")
+    return frozenset(f"the cluster of the Consul server {peer}" for peer in peers)
+
+
 def _leader(api: Api) -> str:
     # With `stale`, a server says what it knows instead of waiting for a leader to ask.
     return api.get("/v1/status/leader", str, [STALE], right=_RIGHT)

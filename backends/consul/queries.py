@@ -1,8 +1,13 @@
-"""The requests for a service or a prefix, and their replies as batches."""
+"""The requests for a service or a prefix, and their replies as batches.
+
+A target's own index misses some of its changes, so a probe begins with the index of the whole
+catalog or key store. While that stands still, one request serves a whole batch of targets.
+"""
 
 import abc
+import uuid
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -13,29 +18,35 @@ from .api import CONSISTENT, Api, Params, Request
 from .services import HealthEntry, read_health
 from .wire import Reply
 
+_UNUSED = f"discovery-probe-{uuid.uuid4().hex}"  # no service, key or node is called so
+_NO_NODE = ("node-meta", f"discovery-probe:{_UNUSED}")  # it spares the server any search
+
 
 class Query(abc.ABC):
     path: str
     right: str
     params: Params = ()
-    probe_params: Params
-    """Parameters that leave the reply's index as it is, but make its body as small as can be."""
+    table_probe: Request
+    """Its index moves with every write to the catalog, or to the key store."""
+    probes: Sequence[Request]
+    """What `mark` needs to tell whether such a write may have changed this target."""
 
     def __init__(self, api: Api, target: Target, filtered: set[Target]) -> None:
         """`filtered` has the targets of which ACLs hid a part at their last consistent read."""
         self.api = api
         self._target = target
         self._filtered = filtered
+        self.table_index = self.last_mark = 0
 
     def full(self, *params: tuple[str, object]) -> Request:
         every = [*self.params, *params, *self.api.datacenter]
         return Request("GET", self.path, self.right, every, may_be_long=True)
 
-    def probe(self) -> Request:
+    def probe(self, path: str, *params: tuple[str, object]) -> Request:
         # Only a read that does not block is a proof: current agents serve blocking ones from a
         # local stream, whatever consistency is asked for.
-        params = [*self.probe_params, CONSISTENT, *self.api.datacenter]
-        return Request("GET", self.path, self.right, params)
+        right = self.right if path.startswith(self.path) else "no right"
+        return Request("GET", path, right, (*params, CONSISTENT, *self.api.datacenter))
 
     def batch(self, reply: Reply, *, consistent: bool) -> Batch:
         index, entries = self.api.index(reply), self.entries(reply)
@@ -61,11 +72,12 @@ class Query(abc.ABC):
     @abc.abstractmethod
     def entries(self, reply: Reply) -> list[Entry]: ...
 
+    @abc.abstractmethod
+    def mark(self, table_index: int, replies: Sequence[Reply]) -> int:
+        """From the replies to `probes`, an index that moves whenever the contents may have."""
+
 
 class ServiceQuery(Query):
-    # The filter empties the reply. The tag saves the server from looking up nodes and checks.
-    probe_params = (("tag", "discovery-probe"), ("filter", 'Service.ID == ""'))
-
     def __init__(self, api: Api, target: Service, filtered: set[Target]) -> None:
         super().__init__(api, target, filtered)
         name = target.name
@@ -73,6 +85,20 @@ class ServiceQuery(Query):
         self.right = f"service:read on {name!r}, and node:read on its nodes"
         self._name = name
         self._known: dict[int, HealthEntry] = {}  # by the hash of the JSON, to save memory
+        # For a service that has never existed, this has the index of nodes, services and checks.
+        self.table_probe = self.probe(f"/v1/health/checks/{_UNUSED}", _NO_NODE)
+        self.probes = (
+            # The filter empties the reply. The tag saves the server from looking up the checks.
+            self.probe(self.path, ("tag", "discovery-probe"), ("filter", 'Service.ID == ""')),
+            # Only this index moves when an instance registers again under another name.
+            self.probe("/v1/catalog/services", _NO_NODE),
+        )
+
+    def mark(self, table_index: int, replies: Sequence[Reply]) -> int:
+        # Neither moves when a check that does not pass is given to another service.
+        if any(health.is_troubled for health in self._known.values()):
+            return table_index
+        return max(map(self.api.index, replies))
 
     def entries(self, reply: Reply) -> list[Entry]:
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
@@ -100,13 +126,20 @@ class _Pair(msgspec.Struct, rename="pascal"):
 
 class PrefixQuery(Query):
     params = (("recurse", ""),)
-    probe_params = (("keys", ""), ("separator", "/"))
 
     def __init__(self, api: Api, target: Prefix, filtered: set[Target]) -> None:
         super().__init__(api, target, filtered)
         prefix = self._prefix = target.prefix
         self.path = f"/v1/kv/{prefix}"
-        self.right = f"key:read on the prefix {prefix!r}"
+        self.right = f"key:read on the prefix {prefix!r}, or key:list with enable_key_list_policy"
+        # A prefix that has never had a key has the index of the whole store.
+        self.table_probe = self.probe(self.path + _UNUSED, ("keys", ""))
+        self.probes = (self.probe(self.path, ("keys", ""), ("separator", "/")),)
+
+    def mark(self, table_index: int, replies: Sequence[Reply]) -> int:
+        # A recursive delete above the prefix leaves it empty, and need not move its index.
+        index = self.api.index(replies[0])
+        return max(index, table_index) if replies[0].code == 404 else index
 
     def entries(self, reply: Reply) -> list[Entry]:
         pairs = [] if reply.code == 404 else self.api.decode(reply, list[_Pair])
@@ -132,8 +165,17 @@ class Queries:
         return [query.batch(reply, consistent=True) for query, reply in pairs]
 
     def probe(self, targets: Sequence[Target]) -> list[int]:
-        replies = self._api.send_all([self[target].probe() for target in targets])
-        return [self._api.index(reply) for reply in replies]
+        queries = [self[target] for target in targets]
+        table_probes = {type(query): query.table_probe for query in queries}
+        replies = self._send(table_probes.values())
+        tables = {kind: self._api.index(replies[each]) for kind, each in table_probes.items()}
+        moved = [query for query in queries if query.table_index != tables[type(query)]]
+        replies = self._send(each for query in moved for each in query.probes)
+        for query in moved:
+            index = tables[type(query)]
+            query.last_mark = query.mark(index, [replies[each] for each in query.probes])
+            query.table_index = index
+        return [query.last_mark for query in queries]
 
     def __getitem__(self, target: Target) -> Query:
         query = self._live.get(target)
@@ -144,3 +186,8 @@ class Queries:
                 else ServiceQuery(self._api, target, self._filtered)
             )
         return query
+
+    def _send(self, requests: Iterable[Request]) -> Mapping[Request, Reply]:
+        """Send each distinct request once."""
+        distinct = list(dict.fromkeys(requests))
+        return dict(zip(distinct, self._api.send_all(distinct), strict=True))

@@ -162,6 +162,8 @@ class HealthEntry(msgspec.Struct, gc=False):
     entry: Entry | None
     incarnation: int = 0
     index: int = 0
+    is_troubled: bool = False
+    """Whether one of its checks does not pass."""
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -178,11 +180,19 @@ def read_health(raw: msgspec.Raw) -> HealthEntry:
 
 def to_entry(node: Node, service: AgentService, checks: Iterable[Check]) -> HealthEntry:
     troubled = [check for check in checks if check.status != "passing"]
+    found = (
+        HealthEntry(None)
+        if troubled and is_critical(troubled)
+        else _usable(node, service, troubled)
+    )
+    found.is_troubled = bool(troubled)
+    return found
+
+
+def _usable(node: Node, service: AgentService, troubled: list[Check]) -> HealthEntry:
     weights = service.weights or Weights()
     weight, draining = weights.passing, False
     if troubled:
-        if is_critical(troubled):
-            return HealthEntry(None)
         if any(check.status == "warning" for check in troubled):
             weight = weights.warning
         draining = any(check.check_id.startswith(MAINTENANCE) for check in troubled)

@@ -41,7 +41,7 @@ def doctor(
     for target in targets:
         backend.check(target)
     has_sessions = Capability.SESSIONS in backend.capabilities
-    registries: list[str] = []
+    registry: set[str] = set()
     failed = False
     for endpoint in backend.endpoints:
         findings: list[Finding] = []
@@ -52,7 +52,7 @@ def doctor(
                 detail = f"reached {secure}, and it has a quorum" if has_sessions else "it answers"
                 findings.append(("connection", "ok", detail))
                 if len(backend.endpoints) > 1:
-                    findings += _same_registry(connection, backend.settings.timeout, registries)
+                    findings += _same_registry(connection, backend.settings.timeout, registry)
                 findings += _examine(backend, connection, targets)
         except DiscoveryError as error:
             findings.append(("connection", "failed", str(error)))
@@ -63,12 +63,15 @@ def doctor(
     sys.exit(failed)
 
 
-def _same_registry(connection: Connection, timeout: float, seen: list[str]) -> Iterator[Finding]:
+def _same_registry(connection: Connection, timeout: float, first: set[str]) -> Iterator[Finding]:
+    """`first` gets the names of the first registry that is found."""
     if found := connection.registry_id(timeout):
-        seen.append(found)
-        if found != seen[0]:
-            detail = f"it belongs to {found}, but an earlier endpoint to {seen[0]}: name only one's"
-            yield "registry", "failed", detail
+        names = {found} if isinstance(found, str) else found
+        if not first:
+            first |= names
+        elif first.isdisjoint(names):
+            detail = f"it belongs to {min(names)}, but an earlier endpoint to {min(first)}"
+            yield "registry", "failed", f"{detail}: name only one's"
 
 
 def _examine(backend: Backend, connection: Connection, targets: list[Target]) -> Iterator[Finding]:

@@ -7,12 +7,20 @@ from collections.abc import Collection, Iterable
 
 from .._model import Endpoint, Unavailable
 from .._threads import CallbackPool, Scheduler, jitter
-from ..backend import Backend
+from ..backend import Backend, Connection
 from .failover import Failover, Link
 
 log = logging.getLogger("discovery")
 
 MAX_SURVEY_PAUSE = 600.0
+
+Names = frozenset[str]
+"""What a registry is known by. Two that share a name are the same, and none means unknown."""
+
+
+def _names(connection: Connection, timeout: float) -> Names:
+    found = connection.registry_id(timeout)
+    return frozenset([found] if isinstance(found, str) else found or ())
 
 
 class IdentityGuard:
@@ -30,7 +38,7 @@ class IdentityGuard:
         pool: CallbackPool,
         parent: "IdentityGuard | None",
     ) -> None:
-        self.registry: str | None = parent.registry if parent else None
+        self.registry: Names = parent.registry if parent else frozenset()
         self.ours: frozenset[Endpoint] = parent.ours if parent else frozenset()
         """The endpoints that have been seen to belong to the client's registry."""
         self._foreign: frozenset[Endpoint] = frozenset()
@@ -44,11 +52,10 @@ class IdentityGuard:
 
     def admit(self, link: Link, timeout: float) -> None:
         """Raise `Unavailable` if the link leads to another registry."""
-        found = link.connection.registry_id(timeout) if len(self._links) > 1 else None
-        if found is None:
+        if len(self._links) == 1 or not (found := _names(link.connection, timeout)):
             return
-        if found != self.registry and link.endpoint in self.ours and self._most_say(link, found):
-            log.warning("%s has been replaced by %s: following that", self.registry, found)
+        if not self.fits(found) and link.endpoint in self.ours and self._most_say(link, found):
+            log.warning("%s has been replaced by %s: following it", min(self.registry), min(found))
             self.registry = found
         if refusal := self._note(link.endpoint, found):
             raise Unavailable(refusal)
@@ -57,37 +64,42 @@ class IdentityGuard:
             # A client that only writes keys has no thread, and gets none for this.
             self._scheduler.after(0, self._survey_soon, start=False)
 
-    def adopt(self, registry: str | None, endpoints: Collection[str]) -> None:
+    def fits(self, names: Collection[str]) -> bool:
+        """Whether these may be of the client's registry."""
+        return not (names and self.registry and self.registry.isdisjoint(names))
+
+    def adopt(self, registry: Collection[str], endpoints: Collection[str]) -> None:
         """Take over what the guard at the other end of a relay's socket has found out."""
-        if registry is not None:
+        if registry:
             with self._lock:
-                self.registry = registry
+                self.registry = frozenset(registry)
                 self.ours |= {each for each in self._links.endpoints if str(each) in endpoints}
 
     def close(self) -> None:
         self._links.close()
 
-    def _note(self, endpoint: Endpoint, found: str) -> str | None:
+    def _note(self, endpoint: Endpoint, found: Names) -> str | None:
         """Return why the endpoint must not be used, if it must not."""
         with self._lock:
-            self.registry = self.registry or found
-            if found == self.registry:
+            if self.fits(found):
+                self.registry = found  # its servers may have changed since
                 self.ours |= {endpoint}
                 return None
             is_new = endpoint not in self._foreign
             self._foreign |= {endpoint}
         refusal = (
-            f"{endpoint} is not used, because it belongs to {found} and this client follows"
-            f" {self.registry}. Name only one registry's endpoints in the URL."
+            f"{endpoint} is not used, because it belongs to {min(found)} and this client follows"
+            f" {min(self.registry)}. Name only one registry's endpoints in the URL."
         )
         if is_new:
             log.warning("%s", refusal)
         return refusal
 
-    def _most_say(self, link: Link, found: str) -> bool:
+    def _most_say(self, link: Link, found: Names) -> bool:
         others = [each for each in self._links.endpoints if each != link.endpoint]
         answers = [found, *self._ask(each for each in others if each in self.ours).values()]
-        return answers.count(found) > answers.count(self.registry)
+        new, old = (sum(bool(each & names) for each in answers) for names in (found, self.registry))
+        return new > old
 
     def _survey_soon(self) -> None:
         self._pool.submit(self._survey)
@@ -102,10 +114,10 @@ class IdentityGuard:
             self._scheduler.after(jitter(self._survey_pause), self._survey_soon)
             self._survey_pause = min(2 * self._survey_pause, MAX_SURVEY_PAUSE)
 
-    def _ask(self, endpoints: Iterable[Endpoint]) -> dict[Endpoint, str | None]:
-        """The registry id of each endpoint that answers."""
+    def _ask(self, endpoints: Iterable[Endpoint]) -> dict[Endpoint, Names]:
+        """The registry of each endpoint that answers."""
         answers = {}
         for endpoint in endpoints:
             with contextlib.suppress(Exception), self._links.direct(endpoint) as link:
-                answers[endpoint] = link.connection.registry_id(self._timeout)
+                answers[endpoint] = _names(link.connection, self._timeout)
         return answers

@@ -47,12 +47,11 @@ class Hub:
 
     def suits(self, hello: Hello) -> bool:
         """A worker that has followed one registry is not moved to another by its relay."""
-        registries = {hello.identity.registry, self._upstream.identity.registry} - {None}
-        return hello.terms == self._terms and len(registries) < 2
+        return hello.terms == self._terms and self._upstream.identity.fits(hello.identity.registry)
 
     def join(self, peer: Peer, hello: Hello) -> None:
         """Raises `Unavailable` if the relay can have no thread."""
-        if self._upstream.identity.registry is None:
+        if not self._upstream.identity.registry:
             self._upstream.identity.adopt(hello.identity.registry, hello.identity.endpoints)
         self._upstream.heartbeat.start()
         self.workers[peer] = hello.pid

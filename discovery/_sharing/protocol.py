@@ -35,7 +35,7 @@ from .._model import (
     Unavailable,
 )
 
-VERSION = 1  # part of the socket's name, so that two versions never meet
+VERSION = 2  # part of the socket's name, so that two versions never meet
 MAX_REQUEST = 2 * 2**20
 MAX_REPLY = 64 * 2**20
 
@@ -129,12 +129,12 @@ class Problem(Part, frozen=True):
 class Identity(Part, frozen=True):
     """The registry that a client follows, and the endpoints that are known to belong to it."""
 
-    registry: str | None
+    registry: list[str]
     endpoints: list[str]
 
     @classmethod
     def of(cls, guard: IdentityGuard) -> "Identity":
-        return cls(guard.registry, [str(each) for each in guard.ours])
+        return cls(sorted(guard.registry), [str(each) for each in guard.ours])
 
 
 # From a worker

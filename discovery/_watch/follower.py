@@ -1,7 +1,9 @@
 """What a watch's thread and the freshness checker share."""
 
+import contextlib
 import math
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from .._connection import Link
@@ -20,14 +22,33 @@ class Follower:
         self.stream: Stream | None = None
         """None during an audit."""
         self.interrupt_at = math.inf
+        self.wants_audit = False
+        """Whether a proof asks for an audit after the stream's next batch."""
         self.ended = False
         self.reason: DiscoveryError | None = None
+        self._auditing = False
         self._lock = threading.RLock()
 
     @property
     def position(self) -> Position:
         assert self.store.position is not None
         return self.store.position
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is at work on a batch, and so not standing still."""
+        stream, listeners = self.stream, self.store.listeners
+        receiving = stream is not None and stream.is_receiving()
+        return receiving or self._auditing or listeners.busy_since is not None
+
+    @contextlib.contextmanager
+    def auditing(self) -> Iterator[None]:
+        """For the audit that a proof has asked for. The stream stays open meanwhile."""
+        self._auditing, self.wants_audit = True, False
+        try:
+            yield
+        finally:
+            self._auditing = False
 
     def follow(self, stream: Stream, interrupt_at: float) -> None:
         with self._lock:

@@ -173,7 +173,8 @@ class WatchLoop:
                 f"the registry differs from what was seen at revision {position.revision}: an"
                 " event was lost, or the cluster was wiped or restored. Reading it again."
             )
-        elif batch.revision < position.revision:  # the same contents under a lower number
+        elif batch.revision < position.revision or connection.proves_by_contents:
+            # This was a read of the present, and it has found the same contents.
             self._store.confirm(position, batch.revision, asked)
 
     def _follow(self, follower: Follower) -> None:
@@ -188,6 +189,9 @@ class WatchLoop:
                 if follower.stream is not stream:
                     break
                 self._receive(link.connection, batch)
+                if follower.wants_audit:
+                    with follower.auditing():
+                        self._audit(link.connection, values=True)
             if follower.stream is stream and not ends_itself:
                 raise Unavailable(f"{link.endpoint} ended the watch stream")
         except Unavailable:

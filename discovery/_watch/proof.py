@@ -7,10 +7,16 @@ has changed and the cursor still does not move, the stream is dead.
 
     MARK -> JUDGE -> CONFIRM -> MARK, or JUDGE again
 
+Where the connection `proves_by_contents`, no cursor reaches a mark. The snapshot is current only if
+it has been confirmed since the mark last moved. A target that keeps changing would always be ahead
+of a confirmation, so its watch is asked for an audit, which there is a proof in itself.
+
 A proof only decides. The requests are made by the checker, for many proofs at once.
 """
 
 import enum
+from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
@@ -28,7 +34,6 @@ class Phase(enum.Enum):
 
 
 class Verdict(enum.Enum):
-    REACHED = enum.auto()
     MOVING = enum.auto()
     STILL = enum.auto()
     STUCK = enum.auto()
@@ -42,13 +47,11 @@ class Mark:
     _stalls: int = 0
 
     def judge(self, revision: int, *, busy: bool = False, auditing: bool = False) -> Verdict:
-        """Say how a watch whose cursor is now at `revision` is doing. Call it once per check.
+        """Say how a watch that has not reached the mark is doing. Call it once per check.
 
         One that is `busy` with a batch is not standing still. One that is `auditing` has no
         stream, so it stands still through no fault of a stream.
         """
-        if revision >= self.revision:
-            return Verdict.REACHED
         still = revision == self._last_seen and not busy
         self._stalls = self._stalls + 1 if still and not auditing else 0
         self._last_seen = revision
@@ -64,6 +67,8 @@ class Proof:
         self._period = self._pace = period
         self._mark = Mark(0.0, 0)
         self._wanted_at = 0.0
+        self._confirmed: tuple[int, Mapping[str, Any]] | None = None
+        """The mark's revision at the last confirmation, and the snapshot that was confirmed."""
         self._if_changed: str | None = None
         """What is wrong if the confirmation fails. With None, the stream gets more time."""
 
@@ -80,6 +85,7 @@ class Proof:
     def postpone(self, until: float) -> None:
         hurried, self._wanted_at = self._mark.taken_at < self._wanted_at, 0.0
         self.phase, self.due_at = Phase.MARK, 0.0 if hurried else until
+        self.follower.wants_audit = False
 
     def marked(self, mark: Mark, cursor: int, pace: float, now: float) -> None:
         """`cursor` is from before the mark was taken. `pace` is the period with its jitter."""
@@ -94,19 +100,20 @@ class Proof:
             )
 
     def judge(self, now: float) -> None:
-        follower, mark, stream = self.follower, self._mark, self.follower.stream
-        listeners = follower.store.listeners
-        if blockage := listeners.blockage(now, self._period):
+        follower, mark = self.follower, self._mark
+        if blockage := follower.store.listeners.blockage(now, self._period):
             follower.store.fail(blockage)
             self.postpone(now + self._period / 2)
             return
-        busy = listeners.busy_since is not None or (stream is not None and stream.is_receiving())
-        verdict = mark.judge(follower.position.revision, busy=busy, auditing=stream is None)
-        if verdict is Verdict.REACHED:
+        if self._has_reached_mark():
             if not follower.ended:
                 follower.store.prove(mark.taken_at)
             self.postpone(max(now, mark.taken_at + self._pace))
-        elif verdict is Verdict.MOVING:
+            return
+        busy, auditing = follower.is_busy, follower.stream is None
+        verdict = mark.judge(follower.position.revision, busy=busy, auditing=auditing)
+        if verdict is Verdict.MOVING:
+            follower.wants_audit = follower.link.connection.proves_by_contents
             self.phase, self.due_at = Phase.JUDGE, now + self._period / 2
         else:
             self.phase, self.due_at, self._if_changed = Phase.CONFIRM, now, None
@@ -119,9 +126,10 @@ class Proof:
     def confirmed(self, position: Position, revision: int | None, asked: float, now: float) -> None:
         """A confirmation moves the cursor up, which keeps a quiet target ahead of compaction."""
         if revision is not None:
+            self._confirmed = self._mark.revision, position.snapshot
             if not self.follower.ended:
                 self.follower.store.confirm(position, revision, asked)
-            # etcd reads every key for it, so a large target rests longer, if there is time.
+            # The server reads every entry for it, so a large target rests longer, if there is time.
             spare = self._pace - 2 * (now - asked) if self.is_large else 0.0
             self.postpone(now + self._pace / 2 + max(0.0, spare))
         elif self._if_changed and self.follower.position is position:
@@ -130,3 +138,12 @@ class Proof:
             self.postpone(now)
         else:
             self.phase, self.due_at = Phase.JUDGE, now + self._period / 2
+
+    def _has_reached_mark(self) -> bool:
+        follower, mark = self.follower, self._mark
+        if not follower.link.connection.proves_by_contents:
+            return follower.position.revision >= mark.revision
+        if follower.store.proven_at >= mark.taken_at:  # by a read of the watch's own
+            return True
+        revision, snapshot = self._confirmed or (None, None)
+        return revision == mark.revision and snapshot is follower.position.snapshot

@@ -91,6 +91,12 @@ class Connection(abc.ABC):
 
     has_one_revision: ClassVar[bool] = False
     """Whether a probe's result holds for every target, so that watches can share it."""
+    proves_by_contents: ClassVar[bool] = False
+    """Whether a target can differ from what its stream has delivered at the same revision.
+
+    The core then trusts no cursor. It compares contents whenever a probe's result has moved, and
+    takes each audit for a read of the present.
+    """
     proof_batch: ClassVar[int] = 1
     """The most targets that `probe_many` and `confirm_many` get at once."""
     write_batch: ClassVar[int] = 1
@@ -134,10 +140,11 @@ class Connection(abc.ABC):
         """Get any answer from a quorum. It is the heartbeat of a client that has no session."""
         self.probe(Service("discovery-ping"))
 
-    def registry_id(self, timeout: float) -> str | None:
+    def registry_id(self, timeout: float) -> str | frozenset[str] | None:
         """Which registry this endpoint belongs to, in words for an error. It needs no quorum.
 
-        The core does not fail over from one registry to another. None says that it is unknown.
+        The core does not fail over from one registry to another. None says that it is unknown. A
+        registry without an id may give a set, such as of its servers: sets that overlap are one.
         """
         return None
 

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from discovery import ConfigError, Instance, RegistrationState, State
-from discovery.backend import Service
 from discovery_backends.consul import queries, wire
 from testbed.consul import Consul
 from testbed.meddlers import ConsulMeddler
@@ -161,27 +160,6 @@ def test_members_are_found_over_a_slow_link(consul, keep, connect):
     proxy = keep(ConsulMeddler(consul.server))
     proxy.meddle = lambda *reply: time.sleep(0.55)
     connect(proxy, ttl=10).watch_members().wait_ready(10)
-
-
-def test_a_probe_has_the_index_of_a_full_read_after_every_kind_of_change(consul, connect, name):
-    node = {"Node": name, "Address": "127.0.0.1"}
-    changes = [
-        lambda: consul.add_instance(name, "a", node=name, checks=[check("passing")]),
-        lambda: consul.add_instance(name, "b", node=name, Tags=["discovery-probe"]),
-        lambda: consul.add_instance(name, "a", node=name, checks=[check("critical")]),
-        lambda: consul.add_instance(name, "a", node=name, checks=[check("warning", "n", "")]),
-        lambda: consul.http("PUT", "/v1/catalog/register", node | {"Address": "127.0.0.2"}),
-        lambda: consul.http("PUT", "/v1/catalog/deregister", node | {"CheckID": "n"}),
-        lambda: consul.http("PUT", "/v1/catalog/deregister", node | {"ServiceID": "a"}),
-        lambda: consul.http("PUT", "/v1/catalog/deregister", node),
-    ]
-    with connect(consul)._runtime.get().failover.use() as link:
-        indexes = []
-        for change in changes:
-            change()
-            indexes.append(link.connection.probe(Service(name)))
-            assert indexes[-1] == link.connection.read(Service(name)).revision
-    assert indexes == sorted(set(indexes))
 
 
 def test_only_what_has_changed_is_decoded_again(consul, connect, name, monkeypatch):

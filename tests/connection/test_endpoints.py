@@ -1,5 +1,6 @@
 """Which of several endpoints a client uses: never another registry's, and the first if it can."""
 
+import json
 import time
 
 import pytest
@@ -9,7 +10,7 @@ from discovery._connection import failback
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
-from testbed.meddlers import meddler_for
+from testbed.meddlers import ConsulMeddler, meddler_for
 from tests.support.commands import run
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
@@ -19,15 +20,15 @@ def has_met(client, count):
     return lambda: len(identity.ours | identity._foreign) == count
 
 
-@pytest.mark.parametrize("kind", ["etcd", "consul"])
+@pytest.mark.parametrize(("kind", "query"), [("etcd", ""), ("consul", ""), ("consul", "?dc=dc1")])
 def test_another_registry_is_never_served_even_if_most_endpoints_are_its(
-    kind, shared, keep, connect, name
+    kind, query, shared, keep, connect, name
 ):
-    theirs = keep(Etcd() if kind == "etcd" else Consul(datacenter="far"))
+    theirs = keep(Etcd() if kind == "etcd" else Consul())  # both datacenters are called dc1
     theirs.add_instance(name, "theirs")
     shared[kind].add_instance(name, "ours")
     first, third = keep(Cable(kind, shared[kind].server)), keep(Cable(kind, theirs.server))
-    url = f"{first.url},{theirs.server.address},{third.address}"
+    url = f"{first.url},{theirs.server.address},{third.address}{query}"
     client = connect(url)
     watcher = client.watch_service(name)
     recorder = Recorder(watcher)
@@ -61,6 +62,25 @@ def test_a_cluster_that_was_rebuilt_with_a_new_id_is_followed_without_its_first_
     cluster.put("k/b", b"new")
     reaches(watcher, {"k/b": b"new"}, within=TTL)
     assert client._runtime.get().identity.registry != before
+
+
+def test_a_consul_cluster_is_followed_through_new_servers_and_a_rebuild(keep, connect):
+    cluster = keep(Consul())
+    first, second = (keep(ConsulMeddler(cluster.server)) for _ in range(2))
+    peers = [["old:8300", "kept:8300"]]
+    for proxy in (first, second):
+        proxy.meddle = lambda url, *reply: (
+            "/peers" in url and (200, {}, json.dumps(peers[0]).encode())
+        )
+    client = connect(f"{first.url},{second.address}")
+    client.put("k/a", b"1")  # this starts no thread, so the second endpoint has not been asked
+    for servers in (["kept:8300", "new:8300"], ["rebuilt:8300"]):
+        peers[0] = servers
+        with (failover := client._runtime.get().failover).use() as link:
+            failover.move_on(link)
+        with failover.use() as link:
+            link.connection.put("k/a", b"2")
+        assert {name.split()[-1] for name in client._runtime.get().identity.registry} == {*servers}
 
 
 def test_a_client_returns_to_its_first_endpoint_without_a_gap(trio, keep, connect, name):

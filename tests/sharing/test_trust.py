@@ -147,7 +147,7 @@ def test_garbage_ends_only_its_own_connection(real, share, host, name):
                 assert sock.recv(1) == b"", garbage[:20]
         with dial(host) as sock:
             terms = Terms(-1.0, 1.0, 1, 1, 1, 1)
-            sock.sendall(frame(Hello(1, terms, Identity(None, []), hashlib.sha256().digest())))
+            sock.sendall(frame(Hello(1, terms, Identity([], []), hashlib.sha256().digest())))
             assert b"ttl must be" in sock.recv(1000) and sock.recv(1) == b""
         assert silent.recv(1) == b""
     real.put(name, b"1")
