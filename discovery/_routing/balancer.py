@@ -1,6 +1,6 @@
 """The public face of routing: `Balancer`, and the watcher that comes with a default one."""
 
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from math import inf
 from typing import Any, Literal
@@ -10,7 +10,6 @@ from .._model import (
     Instance,
     NoInstances,
     Service,
-    Snapshot,
     State,
     check_callable,
     check_meta,
@@ -20,7 +19,7 @@ from .._model import (
     parse_seconds,
 )
 from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
-from .._watch import Watch, Watcher, WatchManager
+from .._watch import Watcher, WatchManager
 from .attempt import Attempt
 from .explanation import Explanation
 from .outliers import Outliers
@@ -49,7 +48,8 @@ class ServiceWatcher(Watcher[Instance]):
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
         """An instance by weighted round robin, or by consistent hashing of `key`.
 
-        Draining instances are skipped. Raises `NoInstances`.
+        Draining instances are skipped. It bridges an outage as `Balancer.select` does, and
+        otherwise raises `NoInstances` if there is none.
         """
         return self.balancer.select(key, max_age=max_age)
 
@@ -105,7 +105,11 @@ class Balancer:
         duration = parse_seconds("eject_for", eject_for)
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda inherited: Traffic(
-                service.target, policy, Outliers(after, duration), service.counters.get()
+                service.target,
+                policy,
+                Outliers(after, duration),
+                service.counters.get(),
+                recall=service.recall,
             )
         )
         service.learnt.add(self._traffic)
@@ -113,8 +117,12 @@ class Balancer:
         self._cached: tuple[int, Any, Any] = -1, None, None
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
-        """The next instance, or the one that `key` hashes to. Raises `NoInstances`."""
-        pid, store, traffic = self._cached
+        """The next instance, or the one that `key` hashes to. Raises `NoInstances`.
+
+        A registry that returns from an outage may expire every record before their owners renew
+        them. For one `ttl`, the instances from before are therefore used if there is no other.
+        """
+        pid, store, traffic = self._cached  # the first lines of `_plan` again, to spare a call
         plan: Plan
         if not (
             pid == KNOWN_PID[0]
@@ -124,14 +132,10 @@ class Balancer:
             and not store.closed
             and max_age is None
         ):
-            # The pid is read first: under gevent, this call may end in a forked child.
-            pid, watch = Process().pid, self._watch()
-            traffic = self._traffic.get()
-            plan = traffic.plan(self._watcher.snapshot(max_age))
-            if watch.started_at is not None:  # or each call must try again to start it
-                self._cached = pid, watch.store, traffic
-        if not plan.best:
-            raise self._no_instances(plan)
+            traffic, plan = self._plan(max_age)
+            if not plan.best and self._service.began_in_outage:
+                traffic, plan = self._plan(max_age, wait_until=inf)
+            self._require_instances(plan, max_age)
         if key is None:
             return plan.best[plan.pick()]
         return traffic.by_key(plan, key if type(key) is str else _checked(key))  # type: ignore[no-any-return]
@@ -145,57 +149,69 @@ class Balancer:
     ) -> Iterator[Instance]:
         """What `select` would give, and then every other instance once, in order of preference.
 
-        A host that has not been offered yet comes before another port of one that has.
-
-        A registry that returns from an outage may expire every record before their owners renew
-        them. For one `ttl`, an empty service therefore falls back on the instances from before,
-        and a watch that has just started waits a few seconds for an instance, or `timeout`.
+        A host that has not been offered yet comes before another port of one that has. A watch
+        that has just started waits a few seconds for an instance, or `timeout`.
         """
-        watch, traffic = self._watch(), self._traffic.get()
-        snapshot = watch.store.snapshot
-        if not snapshot or watch.store.closed or max_age is not None:
-            snapshot = self._await_instances(watch, max_age, deadline_after(timeout))
-        plan = traffic.plan(snapshot)
-        if not plan.best:
-            raise self._no_instances(plan)
+        deadline = deadline_after(timeout)
+        if timeout is not None:
+            self._await_first_sync(deadline)
+        traffic, plan = self._plan(max_age, wait_until=deadline)
+        self._require_instances(plan, max_age)
         if key is not None:
-            return _across_hosts(traffic.fallbacks(plan, _checked(key)), plan.ejected)
-        order = _across_hosts(_in_order(plan, first := plan.pick()), plan.ejected)
+            return _across_hosts(traffic.fallbacks(plan, _checked(key)), plan)
+        order = _across_hosts(_in_order(plan, first := plan.pick()), plan)
         # Most calls need only the first, and so never pay for starting and closing the generators.
         return chain([plan.best[first]], islice(order, 1, None))
 
     def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
-        return Attempt(self._traffic.get(), instance.address, retry)
+        traffic = self._traffic.get()
+        key = plan.eligible.key_of(instance) if (plan := traffic.latest) else instance.address
+        return Attempt(traffic, key, retry)
 
     def explain(self) -> Explanation:
-        """Whether each instance is used now, and why not. It waits as `select` does."""
-        traffic = self._traffic.get()
-        plan = traffic.plan(self._watcher.snapshot())
-        used = f"{len(plan.best)} of {len(plan.snapshot)} instances are used{self._remarks()}"
-        summary = f"{self._service.target}: {used}" if plan.best else str(self._no_instances(plan))
-        return Explanation(summary, tuple(traffic.standings(plan)))
+        """Whether each instance is used now, and why not. It waits for the first sync."""
+        traffic, plan = self._plan(None)
+        source = ", from before an outage" if plan.outage else ""
+        used = f"{len(plan.best)} of {len(plan.eligible.snapshot)} instances are used{source}"
+        summary = f"{self._service.target}: {used}{self._remarks()}"
+        standings = tuple(traffic.standings(plan))
+        return Explanation(summary if plan.best else str(self._no_instances(plan)), standings)
 
     @property
     def eligible(self) -> Mapping[str, Instance]:
-        """The instances that it may use, by address, as of the last selection.
+        """The instances that it may use now, by address. It waits for the first sync.
 
         It is the same object until they change, which makes it cheap to prune connections by.
         """
-        return self._traffic.get().eligible
+        return self._plan(None)[0].eligible
 
-    def _await_instances(
-        self, watch: Watch[Instance], max_age: float | None, deadline: float
-    ) -> Snapshot[Instance]:
-        if (
-            watch.store.snapshot is None
-            and deadline < (watch.started_at or 0.0) + self._service.ready_timeout
-        ):
+    def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
+        """`wait_until` limits a young watch's wait for an empty service to fill."""
+        pid, store, traffic = self._cached
+        if pid == KNOWN_PID[0] and store.snapshot and not store.closed and max_age is None:
+            return traffic, traffic.plan(store.snapshot)
+        # The pid is read first: under gevent, this call may end in a forked child.
+        pid, watch, traffic = Process().pid, self._watch(), self._traffic.get()
+        snapshot = self._watcher.snapshot(max_age)
+        if not snapshot and not self._service.recall():
+            self._service.await_instance(wait_until)
+            snapshot = self._watcher.snapshot()
+        if watch.started_at is not None:  # or each call must try again to start it
+            self._cached = pid, watch.store, traffic
+        return traffic, traffic.plan(snapshot)
+
+    def _await_first_sync(self, deadline: float) -> None:
+        """Only if the deadline comes before that of the watcher's own wait."""
+        watch = self._watch()
+        patience = (watch.started_at or 0.0) + self._service.ready_timeout
+        if watch.store.snapshot is None and deadline < patience:
             self._watcher.wait_ready(max(0.0, deadline - now()))
-        if snapshot := self._watcher.snapshot(max_age):
-            return snapshot
+
+    def _require_instances(self, plan: Plan, max_age: float | None) -> None:
         oldest = inf if max_age is None else parse_seconds("max_age", max_age)
-        return self._service.bridge(oldest, deadline) or self._watcher.snapshot()
+        if not plan.best or (plan.outage and now() - plan.outage.proven_at > oldest):
+            raise self._no_instances(plan)
 
     def _no_instances(self, plan: Plan) -> NoInstances:
         listed = len(plan.snapshot)
@@ -236,14 +252,15 @@ def _in_order(plan: Plan, first: int) -> Iterator[Instance]:
         yield from tier.values()
 
 
-def _across_hosts(order: Iterable[Instance], ejected: Container[str]) -> Iterator[Instance]:
+def _across_hosts(order: Iterable[Instance], plan: Plan) -> Iterator[Instance]:
     """Each host's first, then each host's second, and so on. The ejected stay last."""
     offered: dict[str, int] = {}
     later: list[tuple[bool, int, int, Instance]] = []
     for instance in order:
         rank = offered[instance.host] = offered.get(instance.host, -1) + 1
-        if offered == {instance.host: 0} or not (rank or instance.address in ejected):
+        ejected = plan.eligible.key_of(instance) in plan.ejected
+        if offered == {instance.host: 0} or not (rank or ejected):
             yield instance
         else:
-            later.append((instance.address in ejected, rank, len(later), instance))
+            later.append((ejected, rank, len(later), instance))
     yield from (each[-1] for each in sorted(later))

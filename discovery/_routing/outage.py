@@ -12,12 +12,13 @@ EXPIRY_LAG = 1.0  # a registry that was frozen may answer before it lets records
 LEASE_LEFT = 0.75  # of `ttl`, just before a renewal. A shorter outage expires nothing.
 
 
-class _Outage(NamedTuple):
+class Outage(NamedTuple):
     snapshot: Snapshot[Instance]
     proven_at: float
     """When that snapshot was last known to be current."""
     expires_records: bool = False
-    ended_at: float = math.inf
+    forget_at: float = math.inf
+    """That is `ttl` after the recovery."""
 
 
 class OutageMemory(Observer):
@@ -26,14 +27,17 @@ class OutageMemory(Observer):
     def __init__(self, settings: Settings, watch: Callable[[], Watch[Instance]]) -> None:
         self._settings = settings
         self._watch = watch
-        self._current: _Outage | None = None
-        self._last: _Outage | None = None
+        self._current: Outage | None = None
+        self._last: Outage | None = None
+        self.began_in_outage = False
+        """Whether the registry was down before the watch had any snapshot."""
 
     def moved(self, settings: Settings) -> None:
         self._settings, self._current, self._last = settings, None, None
+        self.began_in_outage = False
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        self._current = _Outage(snapshot, self._watch().store.proven_at, expires_records=True)
+        self._current = Outage(snapshot, self._watch().store.proven_at, expires_records=True)
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
         # A worker that joins a relay during an outage gets the error first, and then the snapshot.
@@ -46,37 +50,36 @@ class OutageMemory(Observer):
         if current:
             self._current = current._replace(proven_at=min(proven_at, current.proven_at))
         elif isinstance(error, Unavailable) and snapshot:
-            self._current = _Outage(snapshot, proven_at)
-        elif isinstance(error, Unavailable) and (before := self._recall()):
-            self._current = before._replace(expires_records=True, ended_at=math.inf)
+            self._current = Outage(snapshot, proven_at)
+        elif isinstance(error, Unavailable) and (before := self.recall()):
+            self._current = before._replace(expires_records=True, forget_at=math.inf)
+        elif isinstance(error, Unavailable) and snapshot is None:
+            self.began_in_outage = True
 
     def refreshed(self) -> None:
         if (current := self._current) and self._watch().store.error is None:
             if self._is_real(current):
-                self._last = current._replace(ended_at=now())
+                self._last = current._replace(forget_at=now() + self._settings.ttl)
             self._current = None
 
-    def bridge(self, max_age: float, deadline: float) -> Snapshot[Instance] | None:
-        """What to route by while the service is empty, or None to go by its snapshot.
+    def recall(self) -> Outage | None:
+        """The outage whose instances may stand in for those that are missing now."""
+        current, last = self._current, self._last
+        if current and self._is_real(current):
+            return current
+        return last if last and now() < last.forget_at else None
 
-        A watch that has just started cannot know of an outage before it. So this then waits for
-        up to one heartbeat, in which the owners of expired records would put them back.
+    def await_instance(self, deadline: float) -> None:
+        """A watch that has just started knows no instances from before an outage.
+
+        So this waits for up to one heartbeat, in which the owners of expired records put them back.
         """
-        if before := self._recall():
-            return before.snapshot if now() - before.proven_at <= max_age else None
         watch, settings = self._watch(), self._settings
         store = watch.store
         synced_at = store.first_sync_at if store.position else watch.started_at or 0.0
         wait = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
         store.wait_for(lambda: store.snapshot, min(deadline, synced_at + wait))
-        return None
 
-    def _is_real(self, outage: _Outage) -> bool:
+    def _is_real(self, outage: Outage) -> bool:
         long = now() - outage.proven_at >= LEASE_LEFT * self._settings.ttl
         return bool(outage.snapshot) and (long or outage.expires_records)
-
-    def _recall(self) -> _Outage | None:
-        current, last = self._current, self._last
-        if current and self._is_real(current):
-            return current
-        return last if last and now() - last.ended_at < self._settings.ttl else None

@@ -16,10 +16,17 @@ class Eligible:
 
     snapshot: Snapshot[Instance]
     by_address: dict[str, Instance]
+    """Where instances share an address and differ in their named ports, those follow it."""
     has_duplicates: bool
-    """Whether an address is listed twice. It gets one share, the larger."""
+    """Whether an address is listed twice. With the same ports it gets one share, the larger."""
     lineage: object = attrs.field(factory=object, eq=False)
     """The same for results that were patched from each other."""
+
+    def key_of(self, instance: Instance) -> str:
+        """Its key in `by_address`, by which its requests are counted too."""
+        if self.has_duplicates and (key := _with_ports(instance)) in self.by_address:
+            return key
+        return instance.address
 
     def weights_since(self, before: "Eligible | None") -> dict[str, int]:
         """By address: all that may differ from those `before`, with 0 for one that has left."""
@@ -51,12 +58,11 @@ class Policy:
         if before and not before.has_duplicates and (patched := self._patch(before, snapshot)):
             return patched
         usable = self._usable(snapshot.values())
-        by_address: dict[str, Instance] = {}
-        for instance in usable:
-            rival = by_address.setdefault(instance.address, instance)
-            if rival is not instance and (instance.weight, rival.id) > (rival.weight, instance.id):
-                by_address[instance.address] = instance
-        return Eligible(snapshot, by_address, has_duplicates=len(by_address) < len(usable))
+        by_address = _heaviest((each.address, each) for each in usable)
+        if has_duplicates := len(by_address) < len(usable):
+            others = [each for each in usable if each.ports != by_address[each.address].ports]
+            by_address |= _heaviest((_with_ports(each), each) for each in others)
+        return Eligible(snapshot, by_address, has_duplicates)
 
     def tiers(
         self, eligible: dict[str, Instance], ejected: Mapping[str, float]
@@ -109,3 +115,18 @@ class Policy:
         if self.tags or self.meta or self.where or self.port:
             return [instance for instance in usable if not self.objection(instance)]
         return usable
+
+
+def _heaviest(keyed: Iterable[tuple[str, Instance]]) -> dict[str, Instance]:
+    """One instance for each key. Of equal weights, the lowest id wins."""
+    chosen: dict[str, Instance] = {}
+    for key, instance in keyed:
+        rival = chosen.setdefault(key, instance)
+        if rival is not instance and (instance.weight, rival.id) > (rival.weight, instance.id):
+            chosen[key] = instance
+    return chosen
+
+
+def _with_ports(instance: Instance) -> str:
+    ports = ",".join(f"{name}={port}" for name, port in sorted(instance.ports.items()))
+    return f"{instance.address}/{ports}"

@@ -14,6 +14,7 @@ import attrs
 from .._model import Instance, Snapshot
 from .._threads import Clock, now
 from .explanation import Standing
+from .outage import Outage
 from .outliers import Outliers
 from .policy import RAMP_STEPS, Eligible, Policy
 from .ring import Ring
@@ -22,14 +23,17 @@ from .service import Counters
 
 log = logging.getLogger("discovery")
 
+BRIDGE_STEP = 1.0  # seconds for which a plan that bridges an outage holds
+
 
 @attrs.frozen
 class Plan:
     """How to share out requests, until the snapshot changes or `expires_at` comes."""
 
     snapshot: Snapshot[Instance]
-    """The same as `eligible.snapshot`. Having it here saves `select` a lookup."""
     eligible: Eligible
+    outage: Outage | None
+    """Set if the snapshot has nothing to select, and `eligible` is from before this outage."""
     tiers: list[dict[str, Instance]]
     best: tuple[Instance, ...]
     pick: Callable[[], int]
@@ -48,6 +52,7 @@ class Traffic:
         outliers: Outliers,
         counters: Counters,
         clock: Clock = now,
+        recall: Callable[[], Outage | None] = lambda: None,
     ) -> None:
         self.in_flight: dict[str, int] = {}
         self._subject = subject
@@ -57,10 +62,12 @@ class Traffic:
         self._policy = policy
         self._outliers = outliers
         self._clock = clock
+        self._recall = recall
+        self._listed: Eligible | None = None
         self._lock = threading.RLock()
         self.latest: Plan | None = None
         self._ring: tuple[Eligible, Ring] | None = None
-        self._eligible: Mapping[str, Instance] = MappingProxyType({})
+        self.eligible: Mapping[str, Instance] = MappingProxyType({})
         self._arrivals: dict[str, float] = {}
         # Each worker starts somewhere else, or all would send their first request to one instance.
         self._turns = itertools.count(random.SystemRandom().randrange(2**20))
@@ -73,10 +80,6 @@ class Traffic:
                 if plan is None or not self._holds(plan, snapshot):
                     plan = self.latest = self._make_plan(snapshot, plan)
         return plan
-
-    @property
-    def eligible(self) -> Mapping[str, Instance]:
-        return self._eligible
 
     def by_key(self, plan: Plan, key: str | bytes) -> Instance:
         built = self._ring  # the first lines of `_ring_of` again, to spare a call
@@ -121,10 +124,10 @@ class Traffic:
 
     def standings(self, plan: Plan) -> list[Standing]:
         with self._lock:
-            return [self._standing(plan, instance) for instance in plan.snapshot.values()]
+            return [self._standing(plan, instance) for instance in plan.eligible.snapshot.values()]
 
     def _standing(self, plan: Plan, instance: Instance) -> Standing:
-        address, moment = instance.address, self._clock()
+        address, moment = plan.eligible.key_of(instance), self._clock()
         chosen = plan.eligible.by_address.get(address)
         used = chosen == instance and address in plan.tiers[0]
         share = RAMP_STEPS
@@ -167,11 +170,9 @@ class Traffic:
 
     def _make_plan(self, snapshot: Snapshot[Instance], old: Plan | None) -> Plan:
         moment = self._clock()
-        if old and old.snapshot is snapshot:
-            eligible = old.eligible
-        else:
-            eligible = self._policy.eligible(snapshot, old.eligible if old else None)
-            self._eligible = MappingProxyType(eligible.by_address)
+        eligible, outage = self._find_eligible(snapshot)
+        if not (old and old.eligible is eligible):
+            self.eligible = MappingProxyType(eligible.by_address)
             self._outliers.keep_only(eligible.by_address)
             self._failures = {a: n for a, n in self._failures.items() if a in eligible.by_address}
             if self._policy.slow_start and old:
@@ -188,7 +189,22 @@ class Traffic:
         if self._policy.least_requests:
             pick = functools.partial(_least_busy, pick, list(tiers[0]), weights, self.in_flight)
         expires_at = min([ramp_at, *ejected.values()])
-        return Plan(snapshot, eligible, tiers, tuple(tiers[0].values()), pick, expires_at, ejected)
+        if outage:
+            expires_at = min(expires_at, outage.forget_at, moment + BRIDGE_STEP)
+        elif not eligible.by_address:  # there may yet be an outage to bridge
+            expires_at = -math.inf
+        best = tuple(tiers[0].values())
+        return Plan(snapshot, eligible, outage, tiers, best, pick, expires_at, ejected)
+
+    def _find_eligible(self, snapshot: Snapshot[Instance]) -> tuple[Eligible, Outage | None]:
+        if self._listed is None or self._listed.snapshot is not snapshot:
+            self._listed = self._policy.eligible(snapshot, self._listed)
+        if not self._listed.by_address and (outage := self._recall()):
+            # What is listed now wins, so an instance that has returned drained stays so.
+            merged = Snapshot({**outage.snapshot, **snapshot}, snapshot.revision)
+            if (bridged := self._policy.eligible(merged)).by_address:
+                return bridged, outage
+        return self._listed, None
 
     def _weigh(self, tier: dict[str, Instance], moment: float) -> tuple[list[int], float]:
         ramps = {address: self._policy.ramp(at, moment) for address, at in self._arrivals.items()}

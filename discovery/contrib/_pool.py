@@ -58,7 +58,8 @@ class Pool(Generic[C]):
         """This costs nothing while `eligible` is the same object."""
         if eligible is not self._kept_for:
             self._kept_for = eligible
-            self.retire(lambda key: key[0] not in eligible or port_of(eligible[key[0]]) != key[1])
+            wanted = {(each.address, port_of(each)) for each in eligible.values()}
+            self.retire(lambda key: key[:2] not in wanted)
 
     def retire(self, has_left: Callable[[Key], bool]) -> None:
         with self._lock:

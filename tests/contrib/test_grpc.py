@@ -201,6 +201,21 @@ def test_a_named_port_and_a_key(serve, dial, client, discovery_registry, keep):
         invoke(dial(port="grcp"), "call")
 
 
+@pytest.mark.parametrize("own_balancer", [False, True])
+def test_instances_that_differ_only_in_the_named_port_both_get_calls(
+    etcd, keep, connect, name, own_balancer
+):
+    client, servers = connect(etcd), [keep(contextlib.closing(Server())) for _ in range(2)]
+    for server in servers:
+        fields = {"id": str(server.port), "ports": {"grpc": server.port}}
+        client.register(Instance(name, "127.0.0.1", 80, **fields)).wait_ready()
+    balancer = Balancer(client.watch_service(name), zone="a") if own_balancer else None
+    stub = Stub(keep(channel(client, name, port="grpc", balancer=balancer)))
+    for _ in range(6):
+        invoke(stub, "call")
+    assert [len(server.calls) for server in servers] == [3, 3]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_what_was_never_sent_goes_to_another_instance(
     serve, dial, prefer, discovery_registry, keep, kind

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot
+from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot, State
 from discovery._model.snapshot import edit
 from discovery._routing import outage
 from discovery._routing.outliers import Outliers
@@ -17,7 +17,8 @@ from discovery._routing.policy import Policy
 from discovery._routing.rotation import rotation
 from discovery._routing.service import Counters
 from discovery._routing.traffic import Traffic
-from tests.support.waiting import eventually
+from testbed.cable import Cable
+from tests.support.waiting import becomes, eventually, reaches
 
 
 @pytest.fixture
@@ -181,11 +182,84 @@ def test_candidates_bridge_a_mass_expiry_after_an_outage_but_not_an_ordinary_one
     discovery_registry.add("api", "a:80")
     with discovery_registry.outage():
         discovery_registry.remove(instance)
-    assert list(watcher.balancer.candidates()) == [instance]
-    with pytest.raises(NoInstances):
-        watcher.select()
+    assert list(watcher.balancer.candidates()) == [instance] == [watcher.select()]
     with pytest.raises(NoInstances):
         eventually(lambda: not list(watcher.balancer.candidates()), within=2)
+
+
+def test_every_way_to_select_bridges_an_outage_and_the_snapshot_stays_true(single, keep, connect):
+    for id in "ab":
+        single.add_instance("api", id, port=ord(id))
+    cable = keep(Cable(single.kind, single.server))
+    watcher = connect(cable, ttl=2).watch_service("api")
+    before = {each.address: each for each in watcher.snapshot().values()}
+    watcher.select()
+    cable.cut()
+    becomes(watcher, State.STALE)
+    for id in "ab":
+        single.remove_instance("api", id)
+    cable.mend()
+    reaches(watcher, {})
+    assert {watcher.select() for _ in "ab"} == set(before.values())
+    assert watcher.select(key="k") in before.values() and watcher.balancer.eligible == before
+    assert "2 of 2 instances are used, from before an outage" in watcher.balancer.explain().summary
+    with pytest.raises(NoInstances):
+        watcher.select(max_age=2)
+    eventually(lambda: not watcher.balancer.eligible, within=2.5)
+    with pytest.raises(NoInstances):
+        watcher.select()
+
+
+def test_records_that_cannot_be_selected_do_not_keep_an_outage_from_being_bridged(
+    discovery_registry,
+):
+    gone, drained = (discovery_registry.add("api", f"{host}:80", tags=["v2"]) for host in "ab")
+    discovery_registry.add("api", "static:80")
+    balancer = Balancer(discovery_registry.client().watch_service("api"), tags=["v2"])
+    balancer.select()
+    with discovery_registry.outage():
+        discovery_registry.remove(gone)
+        discovery_registry.add("api", drained.address, tags=["v2"], draining=True)
+    assert list(balancer.candidates()) == [gone] == [balancer.select()]
+    back = discovery_registry.add("api", "c:80", tags=["v2"])
+    assert list(balancer.candidates()) == [back]
+
+
+def test_select_waits_for_an_instance_only_if_its_watch_began_in_an_outage(memory, connect):
+    with pytest.raises(NoInstances):  # a wait would run into the test's timeout
+        connect(memory, ttl=3600, ready_timeout=900).watch_service("api").select()
+    memory.stop()
+    watcher = connect(memory, ttl=60, ready_timeout=30).watch_service("api")
+    eventually(lambda: watcher.status.last_error)
+    memory.start()
+    assert not watcher.snapshot()
+    returning = threading.Timer(0.2, memory.add_instance, ["api", "a"])
+    returning.start()
+    assert watcher.select().id == "a"
+    returning.join()
+
+
+def test_eligible_is_current_without_any_selection(real, connect, name):
+    real.add_instance(name, f"{name}-a", port=1)
+    balancer = (watcher := connect(real).watch_service(name)).balancer
+    assert list(first := balancer.eligible) == ["127.0.0.1:1"] and balancer.eligible is first
+    real.add_instance(name, f"{name}-b", port=2)
+    real.remove_instance(name, f"{name}-a")
+    reaches(watcher, {f"{name}-b"})
+    assert list(balancer.eligible) == ["127.0.0.1:2"]
+
+
+def test_instances_that_differ_only_in_a_named_port_are_counted_apart(discovery_registry):
+    first, second, _ = (
+        discovery_registry.add("api", "a:80", id=id, ports={"grpc": port})
+        for id, port in [("1", 1), ("2", 2), ("the second again", 2)]
+    )
+    balancer = Balancer(discovery_registry.client().watch_service("api"), eject_after=1)
+    assert collections.Counter(balancer.select() for _ in range(4)) == {first: 2, second: 2}
+    assert {balancer.select(key=str(n)) for n in range(50)} == {first, second}
+    balancer.attempt(second).fail()
+    assert list(balancer.candidates()) == list(balancer.candidates()) == [first, second]
+    assert [each.failures for each in balancer.explain()][:2] == [0, 1]
 
 
 def test_a_dropped_stream_is_no_outage_and_max_age_limits_the_bridge(discovery_registry):
