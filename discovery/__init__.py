@@ -1,5 +1,7 @@
 """A service-discovery client for etcd and Consul that is never silently stale."""
 
+import logging as _logging
+
 from ._client import Client
 from ._connection import Session
 from ._locking import Election, Leadership, Lock
@@ -26,6 +28,7 @@ from ._model import (
     Unavailable,
     WatchRefused,
 )
+from ._model import escape_log_record as _escape_log_record
 from ._model import export as _export
 from ._registration import Check, Registrar, Registration
 from ._routing import Attempt, Balancer, Explanation, ServiceWatcher, Standing, TrafficCounts
@@ -72,3 +75,4 @@ __all__ = [
     "Watcher",
 ]
 _export(__name__)
+_logging.getLogger("discovery").addFilter(_escape_log_record)

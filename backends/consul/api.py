@@ -208,7 +208,8 @@ class Api:
                 f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
                 f" servers' limits.request_limits. {_SHARE_HINT}"
             )
-        if reply.code in (400, 413) or "invalid key name" in text:  # 1.21.5 says so with a 500
+        # Release 1.21.5 refuses a key with a 500.
+        if reply.code in (400, 413, 414, 431) or "invalid key name" in text:
             return Refused(said)
         if "No path to datacenter" in text and self.datacenter and right != _DATACENTERS_RIGHT:
             wanted, known = self._settings.options["datacenter"], ", ".join(self.datacenters())

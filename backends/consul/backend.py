@@ -53,9 +53,14 @@ class ConsulBackend(Backend):
             raise ConfigError(
                 "consul:// takes no decode=: Consul gives every instance in its own format"
             )
-        hosts, self._base_path = (url.hosts, "") if url.hosts else _address_variable()
-        secure = parse_flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
-        secure |= any(name in given for name in (*tls.OPTIONS, "ca_path"))
+        required = parse_flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
+        secure = required or any(name in given for name in (*tls.OPTIONS, "ca_path"))
+        hosts = url.hosts or os.environ.get("CONSUL_HTTP_ADDR", "").strip()
+        # As with the consul command, `http://` does not undo a request for TLS. Only the URL's
+        # own `consul+http://` does.
+        if url.transport != "http" and (required or (secure and not url.hosts)):
+            hosts = re.sub(r"(^|,)\s*http://", r"\1https://", hosts, flags=re.IGNORECASE)
+        hosts, self._base_path = (hosts, "") if url.hosts else _as_the_command_reads(hosts)
         options = tls.with_environment(given, _VARIABLES)
         super().__init__(
             attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
@@ -86,6 +91,12 @@ class ConsulBackend(Backend):
     def identity(self) -> str:
         return super().identity() + self._base_path
 
+    def lock_name(self, name: str) -> str:
+        """The consul command drops slashes at either end, and doubled ones."""
+        return super().lock_name(
+            "/".join(part for part in name.split("/") if part not in ("", "."))
+        )
+
     def check(self, subject: Target | Record) -> None:
         super().check(subject)
         if isinstance(subject, Record):
@@ -101,9 +112,8 @@ class ConsulBackend(Backend):
         return Dialer(self.settings, self._credentials, self._tls, self._base_path)
 
 
-def _address_variable() -> tuple[str, str]:
-    """The host and the path prefix in $CONSUL_HTTP_ADDR, as the consul command reads a URL."""
-    text = os.environ.get("CONSUL_HTTP_ADDR", "").strip()
+def _as_the_command_reads(text: str) -> tuple[str, str]:
+    """The host and the path prefix in $CONSUL_HTTP_ADDR. A URL has its scheme's own port."""
     url = re.fullmatch(r"(https?)://([^/,]+)(/[^,?#]*)?", text, re.IGNORECASE)
     if url is None:
         return text, ""

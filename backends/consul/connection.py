@@ -1,15 +1,12 @@
 """The backend interface in Consul's requests."""
 
 import contextlib
-import math
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import consul
-
 from discovery import DiscoveryError
 from discovery.backend import (
+    AccessDenied,
     AgentConnection,
     Batch,
     Drain,
@@ -19,6 +16,7 @@ from discovery.backend import (
     Listing,
     LockView,
     Position,
+    Prefix,
     Record,
     Refused,
     Roster,
@@ -26,9 +24,7 @@ from discovery.backend import (
     Settings,
     Stream,
     Target,
-    Unavailable,
 )
-from discovery.toolkit import parse_seconds
 
 from . import inspection, limits, locks
 from .agent import Agent
@@ -36,9 +32,9 @@ from .api import CONSISTENT, STALE, Api
 from .catalog import Catalog
 from .members import MemberPoller, server_names
 from .queries import Queries
+from .sessions import Sessions
 from .stream import BlockingQueries
 
-MIN_SESSION_TTL, MAX_SESSION_TTL = 10, 86400
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
 
 
@@ -55,9 +51,8 @@ class ConsulConnection(AgentConnection):
         self._queries = Queries(api)
         self._agent = Agent(api, settings.ttl)
         self._catalog = Catalog(api, settings.ttl)
-        self._sessions = api.client("session:write").session
+        self._sessions = Sessions(api)
         self._ttl = settings.ttl
-        self._min_session_ttl = MIN_SESSION_TTL
 
     def read(self, target: Target) -> Batch:
         return self._queries.read([target])[0]
@@ -103,15 +98,19 @@ class ConsulConnection(AgentConnection):
         )
 
     def open_session(self) -> str:
-        return self._open_session(self._ttl, name="discovery", lock_delay=0)
+        return self._sessions.open(self._ttl)
+
+    def renew_session(self, session: str) -> None:
+        self._sessions.renew(session)
+
+    def close_session(self, session: str) -> None:
+        self._sessions.close([session])
 
     def open_lock_session(self, ttl: float) -> str:
-        # A session also ends when its node leaves. The delay keeps others out until the holder
-        # has found out. Without checks, at least an agent's failure alone does not end it.
-        return self._open_session(ttl, name="discovery lock", lock_delay=math.ceil(ttl), checks=[])
+        return self._sessions.open_for_lock(ttl)
 
     def view_lock(self, name: str, session: str | None) -> LockView:
-        return locks.view(self._api, name, session)
+        return locks.view(self._api, name)
 
     def contend(self, name: str, value: bytes, session: str) -> LockView:
         return locks.contend(self._api, name, value, session)
@@ -119,28 +118,13 @@ class ConsulConnection(AgentConnection):
     def leave_lock(self, name: str, session: str) -> bool:
         return locks.leave(self._api, name, session)
 
-    def _open_session(self, ttl: float, **fields: object) -> str:
-        asked = min(max(math.ceil(ttl), self._min_session_ttl), MAX_SESSION_TTL)
-        try:
-            session = self._sessions.create(ttl=asked, **fields)
-        except (Unavailable, Refused) as error:  # the error names the servers' session_ttl_min
-            bounds = re.search(r"Invalid Session TTL.* between \[([0-9.hms]+)=", str(error))
-            least = parse_seconds("a session's TTL", bounds[1]) if bounds else 0
-            if least <= asked:
-                raise
-            self._min_session_ttl = math.ceil(least)
-            return self._open_session(ttl, **fields)
-        self._api.require_written(session)
-        return str(session)
+    def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
+        with contextlib.suppress(AccessDenied, Refused):
+            locks.leave_all(self._api, claims)
+        self._sessions.close([session for _, session in claims])
 
-    def renew_session(self, session: str) -> None:
-        try:
-            self._sessions.renew(session)
-        except consul.NotFound:
-            raise SessionExpired(f"{self._api.name} has no session {session}") from None
-
-    def close_session(self, session: str) -> None:
-        self._sessions.destroy(session)
+    def follow_lock(self, target: Prefix, revision: int) -> Stream:
+        return BlockingQueries(locks.KeyQuery(self._api, target.prefix), revision)
 
     def ping(self) -> None:
         path = f"/v1/session/info/{NO_SESSION}"

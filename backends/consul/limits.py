@@ -8,6 +8,7 @@ from .services import META_PREFIX, OWN_META_PAIRS, own_meta
 
 MAX_META_PAIRS = 64 - OWN_META_PAIRS
 MAX_META_VALUE = 512
+MAX_KEY = 4096  # bytes. Up to 16 go into one URL, quoted twice, and an agent takes a megabyte.
 _META_KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
@@ -26,6 +27,8 @@ def check_path(text: str, what: str) -> None:
 def check_record(record: Record) -> None:
     instance = record.instance
     check_path(instance.name, "service name")
+    if len("".join(record.key).encode(errors="replace")) > MAX_KEY:
+        raise ConfigError(f"on Consul, a name and an id may have {MAX_KEY} bytes together")
     if len(instance.meta) > (room := MAX_META_PAIRS - bool(instance.ports)):
         raise ConfigError(f"Consul has room for {room} meta entries, not more")
     if len(own_meta(record).get(META_PREFIX + "ports", "")) > MAX_META_VALUE:

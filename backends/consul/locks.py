@@ -1,17 +1,18 @@
 """Locks as `consul lock` has them: a session acquires the key `<name>/.lock`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
-from discovery.backend import Holder, LockView, Prefix, Refused, SessionExpired
+from discovery.backend import Batch, Holder, LockView, Prefix, Refused, SessionExpired
 
-from . import rights
 from .api import CONSISTENT, Api, Request
 from .wire import Reply
 
 FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has other flags
 DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
+LOCKS_PER_TXN = 32  # each takes two of the 64 operations
 
 
 class _Pair(msgspec.Struct, rename="pascal"):
@@ -30,11 +31,22 @@ class _Outcome(msgspec.Struct, rename="pascal"):
     results: list[_Result] | None = None
 
 
-def view(api: Api, name: str, session: str | None) -> LockView:
-    pair, seen = _read(api, name)
-    if pair is None and session is None:  # a contender finds out by writing
-        rights.require_prefix(api, _key(name))
-    return seen
+class KeyQuery:
+    """For waiting on a lock's key. Unlike a prefix, that takes no right but on the key itself."""
+
+    def __init__(self, api: Api, key: str) -> None:
+        self.api = api
+        self._key = key
+
+    def full(self, *params: tuple[str, object]) -> Request:
+        return Request("GET", f"/v1/kv/{self._key}", _right(self._key), params)
+
+    def batch(self, reply: Reply, *, consistent: bool) -> Batch:
+        return Batch(self.api.index(reply), [])  # a waiter only needs to wake
+
+
+def view(api: Api, name: str) -> LockView:
+    return _read(api, name)[1]
 
 
 def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
@@ -44,9 +56,8 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
     if pair and pair.flags != FLAGS:
         raise Refused(f"the key {_key(name)!r} is no lock, and is left alone: choose another name")
     # Unlike a plain acquire, a transaction gives the index, which is the fencing token.
-    request = _transaction(
-        api, name, {"Verb": "lock", "Session": session, "Flags": FLAGS, "Value": value}
-    )
+    lock = {"Key": _key(name), "Verb": "lock", "Session": session, "Flags": FLAGS, "Value": value}
+    request = _transaction(api, [lock])
     (reply,) = api.send_all([request])
     if not _has_passed(api, reply, request):
         if b"invalid session" in reply.body:
@@ -60,24 +71,31 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
 
 def leave(api: Api, name: str, session: str) -> bool:
     """Unlike the end of a session that holds it, this starts no lock delay."""
-    request = _transaction(
-        api, name, {"Verb": "check-session", "Session": session}, {"Verb": "delete"}
-    )
+    request = _leaving(api, [(name, session)])
     return _has_passed(api, api.send_all([request])[0], request)
+
+
+def leave_all(api: Api, claims: Sequence[tuple[str, str]]) -> None:
+    """A transaction is one write for the servers, but fails whole if one of its locks was lost."""
+    groups = [claims[at : at + LOCKS_PER_TXN] for at in range(0, len(claims), LOCKS_PER_TXN)]
+    while groups:
+        replies = api.send_all([_leaving(api, group) for group in groups])
+        pairs = zip(groups, replies, strict=True)
+        failed = [group for group, reply in pairs if reply.code != 200 and len(group) > 1]
+        groups = [[claim] for group in failed for claim in group]
 
 
 def _key(name: str) -> str:
     return f"{name}/.lock"
 
 
-def _right(name: str) -> str:
-    return f"key:write on the prefix {name + '/'!r}"
+def _right(key: str) -> str:
+    return f"key:write on the prefix {key.removesuffix('.lock')!r}, or on the key {key!r}"
 
 
 def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
-    """It is read as a prefix, so that the index is one that a watch can go on from."""
     key = _key(name)
-    reply = api.request("GET", f"/v1/kv/{key}", [("recurse", ""), CONSISTENT], right=_right(name))
+    (reply,) = api.send_all([KeyQuery(api, key).full(CONSISTENT)])
     index = api.index(reply)
     pairs = [] if reply.code == 404 else api.decode(reply, list[_Pair])
     pair = next((each for each in pairs if each.key == key), None)
@@ -87,11 +105,17 @@ def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
     return pair, LockView(holder, index, Prefix(key), Prefix(key))
 
 
-def _transaction(api: Api, name: str, *operations: dict[str, Any]) -> Request:
-    body = msgspec.json.encode(
-        [{"KV": {"Key": _key(name), **api.tenancy, **each}} for each in operations]
-    )
-    return Request("PUT", "/v1/txn", _right(name), body=body, expected=(200, 409))
+def _leaving(api: Api, claims: Sequence[tuple[str, str]]) -> Request:
+    operations = []
+    for name, session in claims:
+        operations.append({"Key": _key(name), "Verb": "check-session", "Session": session})
+        operations.append({"Key": _key(name), "Verb": "delete"})
+    return _transaction(api, operations)
+
+
+def _transaction(api: Api, operations: Sequence[dict[str, Any]]) -> Request:
+    body = msgspec.json.encode([{"KV": {**api.tenancy, **each}} for each in operations])
+    return Request("PUT", "/v1/txn", _right(operations[0]["Key"]), body=body, expected=(200, 409))
 
 
 def _has_passed(api: Api, reply: Reply, request: Request) -> bool:

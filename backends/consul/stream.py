@@ -1,4 +1,4 @@
-"""Following a service or a prefix by blocking queries."""
+"""Following a service, a prefix or a lock's key by blocking queries."""
 
 import math
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from discovery.backend import Batch, Stream
 
+from .locks import KeyQuery
 from .queries import Query
 from .transport import HttpConnection
 
@@ -20,7 +21,7 @@ class BlockingQueries(Stream):
     A query that is closed early would hold one of the agent's connection slots until its wait ends.
     """
 
-    def __init__(self, query: Query, index: int) -> None:
+    def __init__(self, query: Query | KeyQuery, index: int) -> None:
         self._query = query
         self._index = index
         self._ends_at, self._margin = math.inf, 0.0

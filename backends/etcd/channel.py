@@ -138,17 +138,36 @@ class Channel:
                 with contextlib.suppress(KeyError):
                     free_cancelled(call)
 
-    def call_all(self, method: str, requests: Sequence[Any], right: str) -> list[Any]:
-        """Send the requests side by side, so that they share one round trip."""
+    def call_all(
+        self,
+        method: str,
+        requests: Sequence[Any],
+        right: str,
+        ignoring: tuple[type[Exception], ...] = (),
+    ) -> list[Any]:
+        """Send the requests side by side, so that they share one round trip.
+
+        A request that fails with one of the errors in `ignoring` has no reply in the result.
+        """
+        replies: list[Any] = []
         if len(requests) > 1:
             with self.translating(right), contextlib.ExitStack() as stack:
                 calls = [self.stream(method, request, self._timeout) for request in requests]
-                try:
-                    return [next(call) for call in list(map(stack.enter_context, calls))]
-                except grpc.RpcError as error:
-                    if not self.forget_bad_token(error.details() or ""):
-                        raise
-        return [self.call(method, request, right) for request in requests]
+                for call in list(map(stack.enter_context, calls)):
+                    try:
+                        replies.append(next(call))
+                    except grpc.RpcError as error:
+                        if self.forget_bad_token(error.details() or ""):
+                            break
+                        if not isinstance(from_rpc(error, self.endpoint, right), ignoring):
+                            raise
+                else:
+                    return replies
+        replies.clear()
+        for request in requests:
+            with contextlib.suppress(*ignoring):
+                replies.append(self.call(method, request, right))
+        return replies
 
     def keep_alive(self, lease: int) -> int:
         """Renew a lease, and return its TTL.

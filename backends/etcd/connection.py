@@ -4,10 +4,13 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import attrs
+
 from discovery.backend import (
     AccessDenied,
     Batch,
     Connection,
+    Drain,
     Entry,
     Inspection,
     Key,
@@ -17,6 +20,7 @@ from discovery.backend import (
     Position,
     Prefix,
     Record,
+    Refused,
     Roster,
     Service,
     SessionExpired,
@@ -31,10 +35,12 @@ from .channel import Channel
 from .keys import key_range, to_bytes, to_text
 from .members import MemberPoller
 from .messages import etcdrpc
-from .pages import Pager, read_right
+from .pages import Pager, read_right, size_of
 from .records import OPERATIONS_PER_TXN, Records
 from .stream import EtcdStream
 from .versions import caveats
+
+_ENDS_BY_ITSELF = (AccessDenied, Refused, SessionExpired)
 
 
 class EtcdConnection(Connection):
@@ -62,11 +68,12 @@ class EtcdConnection(Connection):
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
         decode = self._layout.decoder(target)
         revision, rows = self._pager.scan(self._layout.prefix(target), revision, values=values)
-        entries = [
-            decode(to_text(kv.key), kv.value if values else None, kv.mod_revision)
-            for kv in paced(rows)
-        ]
-        return Batch(revision, entries, complete=True)
+        entries, sizes = [], []
+        for kv in paced(rows):
+            key, value = kv.key, kv.value
+            entries.append(decode(to_text(key), value if values else None, kv.mod_revision))
+            sizes.append(size_of(key, value))
+        return Batch(revision, entries, complete=True, sizes=sizes)
 
     def follow(self, target: Target, revision: int) -> Stream:
         prefix, decode = self._layout.prefix(target), self._layout.decoder(target)
@@ -166,6 +173,11 @@ class EtcdConnection(Connection):
         assert session is not None
         return self._records.publish(writes, int(session, 16))
 
+    def set_drain(self, listing: Listing, drain: Drain | None) -> None:
+        assert listing.record
+        record = attrs.evolve(listing.record, drain=drain, acknowledged=False)
+        self._records.publish([(record, listing)], lease=None)
+
     def withdraw(self, key: Key, listing: Listing) -> None:
         self.withdraw_many({key: listing})
 
@@ -180,6 +192,13 @@ class EtcdConnection(Connection):
 
     def leave_lock(self, name: str, session: str) -> bool:
         return locks.leave(self._channel, name, session)
+
+    def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
+        """A lease takes its key along."""
+        requests = [etcdrpc.LeaseRevokeRequest(ID=int(session, 16)) for _, session in claims]
+        for first in range(0, len(requests), self.write_batch):
+            some = requests[first : first + self.write_batch]
+            self._channel.call_all("Lease/LeaseRevoke", some, "", ignoring=_ENDS_BY_ITSELF)
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
         # etcd looks at a watch that starts in the past only ten times a second.

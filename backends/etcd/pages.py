@@ -31,6 +31,11 @@ Setbacks = dict[tuple[str, bool], int]
 """By prefix and whether values are read: how often pages had to shrink. It outlives a failover."""
 
 
+def size_of(key: bytes, value: bytes) -> int:
+    """What a row adds to a page at most, with its revisions and its lease."""
+    return len(key) + len(value) + 48
+
+
 def read_right(prefix: str) -> str:
     return f"read permission on the prefix {prefix!r}"
 

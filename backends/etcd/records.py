@@ -58,10 +58,13 @@ class Records:
         paths = map(to_text, self._channel.call("Lease/LeaseTimeToLive", request).keys)
         return [self._layout.key(path) for path in paths if path.startswith(self._layout.root)]
 
-    def publish(self, writes: Sequence[tuple[Record, Listing | None]], lease: int) -> list[bool]:
-        operations = {}
+    def publish(
+        self, writes: Sequence[tuple[Record, Listing | None]], lease: int | None
+    ) -> list[bool]:
+        """Without a lease, each key keeps its own. Naming it takes rights on all of its keys."""
+        operations, leased = {}, {"ignore_lease": True} if lease is None else {"lease": lease}
         for record, replacing in writes:
-            put = {"key": self._path(record.key), "value": encode_record(record), "lease": lease}
+            put = {"key": self._path(record.key), "value": encode_record(record), **leased}
             operations[record.key] = replacing.version if replacing else 0, {"request_put": put}
         written = self._where_unchanged(operations)
         return [record.key in written for record, _ in writes]

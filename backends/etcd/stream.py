@@ -10,7 +10,7 @@ from .channel import Channel, PausedForFork
 from .errors import from_text
 from .keys import key_range, to_text
 from .messages import etcdrpc
-from .pages import read_right
+from .pages import read_right, size_of
 
 _DELETE = 1
 
@@ -61,19 +61,21 @@ class EtcdStream(Stream):
     def _batches(self, events: Any) -> Iterator[Batch]:
         """Without `fragment`, a reply holds whole revisions: a transaction is never split."""
         entries: list[Entry] = []
+        sizes: list[int] = []
         for event in paced(events):
             kv = event.kv
             revision = kv.mod_revision
             if revision > self._revision:
                 if entries:
-                    yield Batch(self._revision, entries)
-                entries, self._revision = [], revision
+                    yield Batch(self._revision, entries, False, sizes)
+                entries, sizes, self._revision = [], [], revision
             elif not entries:
                 continue  # replayed
-            value = None if event.type == _DELETE else kv.value
-            entries.append(self._decode(to_text(kv.key), value, revision))
+            key, value = kv.key, None if event.type == _DELETE else kv.value
+            entries.append(self._decode(to_text(key), value, revision))
+            sizes.append(0 if value is None else size_of(key, value))
         if entries:
-            yield Batch(self._revision, entries)
+            yield Batch(self._revision, entries, False, sizes)
 
     def _refusal(self, reply: Any) -> Exception:
         endpoint = self._channel.endpoint

@@ -48,6 +48,9 @@ class MemoryBackend(Backend):
     def connect(self, endpoint: Endpoint) -> Connection:
         return MemoryConnection(self)
 
+    def service_layout(self) -> Layout:
+        return self.layout
+
 
 class MemoryConnection(Connection):
     has_one_revision = True

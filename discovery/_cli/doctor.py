@@ -12,8 +12,8 @@ from discovery.backend import (
     Backend,
     Capability,
     Connection,
+    Inspection,
     Layout,
-    Malformed,
     Prefix,
     Service,
     Target,
@@ -90,13 +90,16 @@ def _examine(backend: Backend, connection: Connection, targets: list[Target]) ->
     for target in targets:
 
         def read(target: Target = target) -> tuple[str, str]:
-            values = [entry.value for entry in connection.read(target).entries]
-            bad = [value.reason for value in values if isinstance(value, Malformed)]
-            text = f"{len(values)} entries"
+            entries = connection.read(target).entries
+            records = (
+                Inspection.of("", each) for each in entries if not isinstance(each.value, bytes)
+            )
+            bad = [each.reason for each in records if each.instance is None]
+            text = f"{len(entries)} entries"
             if bad:
                 text += f", {len(bad)} of them unusable: {bad[0]}"
             hint = ""
-            if isinstance(target, Service) and len(bad) == len(values):
+            if isinstance(target, Service) and len(bad) == len(entries):
                 hint = _elsewhere(backend, connection, target)
             return "warning" if bad or hint else "ok", f"{text}.{hint}" if hint else text
 

@@ -223,11 +223,8 @@ class Client:
 
     def _lock_name(self, name: str) -> str:
         self._prepare_for(Capability.LOCKS)
-        name = _check_text(name.strip() if isinstance(name, str) else name, "a lock's name")
-        if name.endswith("/"):  # etcdctl would keep it, and the consul command would drop it
-            raise ConfigError(f"a lock's name must not end with '/', as {name!r} does")
-        self._backend.check(Prefix(f"{name}/"))
-        return name
+        name = name.strip() if isinstance(name, str) else name
+        return self._backend.lock_name(_check_text(name, "a lock's name"))
 
     def _prepare_for(self, capability: Capability) -> None:
         """Require the capability, and have the client let go of what it holds at exit."""

@@ -8,12 +8,12 @@ import threading
 import weakref
 from collections.abc import Callable
 
+import attrs
+
 from .._connection import Failover
 from .._model import (
-    AccessDenied,
     DiscoveryError,
     Prefix,
-    Refused,
     Settings,
     Unavailable,
     as_discovery_error,
@@ -21,13 +21,24 @@ from .._model import (
 )
 from .._threads import CallbackPool, Scheduler, StepThread, now
 from .claim import Claim
-from .tenure import MAX_TTL, valid_until
+from .tenure import MAX_TTL, Tenure, valid_until
 
 log = logging.getLogger("discovery")
 
 RETRY = 0.1
 SPARE_FOR = 1.0  # a released lock's session is kept so long, for one that is taken again at once
 LEAVE_FOR = 3  # so many `ttl`. By then a session that could not be ended has expired.
+
+
+@attrs.define
+class _Leaving:
+    """A claim that has ended, while its session has not."""
+
+    due_at: float
+    """When to end the session. It is infinite while a request is under way."""
+    give_up_at: float
+    is_spare: bool = False
+    """Whether its lock was released in good order, so that the session can be used again."""
 
 
 class LockKeeper:
@@ -44,9 +55,8 @@ class LockKeeper:
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = threading.Condition()
         self._claims: dict[Claim, Callable[[], None]] = {}  # each with its `on_change`
-        self._tasks: dict[Claim, tuple[float, Callable[[Claim], None]]] = {}
-        self._leaving: dict[Claim, float] = {}  # when to stop trying to end each session
-        self._spares: dict[str, Claim] = {}  # released claims whose session can be used again
+        self._renewals: dict[Claim, float] = {}  # when each is due, unless it is under way
+        self._leaving: dict[Claim, _Leaving] = {}
 
     def claim(
         self, name: str, value: bytes | None, on_change: Callable[[], None] = lambda: None
@@ -56,12 +66,7 @@ class LockKeeper:
             if self.closed:
                 raise client_closed()
             self.scheduler.thread.start()
-            spare = None if value is None else self._spares.pop(name, None)
-            tenure = None
-            if spare and self._tasks.pop(spare, None):
-                self._leaving.pop(spare)
-                tenure = spare.tenure
-            claim = Claim(name, value, self.ttl, tenure)
+            claim = Claim(name, value, self.ttl, None if value is None else self._take_spare(name))
             self._claims[claim] = on_change
             return claim
 
@@ -90,7 +95,7 @@ class LockKeeper:
 
     def keep(self, claim: Claim) -> None:
         """Renew it from now on."""
-        self._plan(claim, claim.due_at, self._renew)
+        self._renew_at(claim, claim.due_at)
 
     def leave(self, claim: Claim, reason: str, *, wait: bool) -> str | None:
         """End it here at once, and in the registry as soon as that answers.
@@ -103,39 +108,39 @@ class LockKeeper:
         lost = claim.end(reason).ended
         if not (first and claim.tenure.session):
             return lost
+        leaving = _Leaving(math.inf, now() + LEAVE_FOR * self.ttl)
         with self._changed:
-            self._tasks.pop(claim, None)
-            self._leaving[claim] = now() + LEAVE_FOR * self.ttl
+            self._renewals.pop(claim, None)
+            self._leaving[claim] = leaving
         had_its_key = None
         if wait and not lost:
             with contextlib.suppress(Exception), self.failover.use() as link:
                 had_its_key = link.connection.leave_lock(claim.name, claim.tenure.session)
         with self._changed:
-            if had_its_key and not (claim.is_in_doubt or self.closed):
-                self._spares[claim.name] = claim
-                self._plan(claim, now() + SPARE_FOR, self._clean_up)
-                return None
-        self.pool.submit(functools.partial(self._clean_up, claim))
+            leaving.is_spare = bool(had_its_key) and not (claim.is_in_doubt or self.closed)
+            leaving.due_at = now() + SPARE_FOR * leaving.is_spare
+        if leaving.due_at > now():
+            self._tick_at(leaving.due_at)
+        else:
+            self.pool.submit(self._clean_up)
         return lost or ("it was deleted or revoked" if had_its_key is False else None)
 
     def close(self) -> None:
         """End all claims. `await_leaving` then waits for the registry."""
-        with self._changed:
+        with self._changed:  # which keeps the clean-up back until it can take them all at once
             self.closed, claims = True, dict(self._claims)
-            waiting = [claim for claim in self._leaving if self._tasks.pop(claim, None)]
-        for thread in self.all_threads():
-            thread.stop()
-        for claim in waiting:
-            self.pool.submit(functools.partial(self._clean_up, claim))
-        for claim, on_change in claims.items():
-            self.leave(claim, "the client was closed", wait=False)
+            for thread in self._threads:
+                thread.stop()
+            for claim in claims:
+                self.leave(claim, "the client was closed", wait=False)
+            self._hurry_leaving()
+        for on_change in claims.values():
             on_change()
 
     def await_leaving(self, deadline: float) -> None:
         if self.pool.shortage:  # as at the exit of Python 3.12, which then starts no thread
             self.scheduler.after(deadline - now(), self.failover.close)
-            for claim in list(self._leaving):
-                self._clean_up(claim)
+            self._clean_up()
         with self._changed:
             self._changed.wait_for(lambda: not self._leaving, max(0.0, deadline - now()))
 
@@ -147,8 +152,9 @@ class LockKeeper:
         for claim in self.claims():
             claim.hurry()
         with self._changed:
-            self._tasks = {claim: (0.0, task) for claim, (_, task) in self._tasks.items()}
-        if self._tasks:
+            self._renewals = dict.fromkeys(self._renewals, 0.0)
+            self._hurry_leaving()
+        if self._renewals:
             self._tick_at(0.0)
 
     def backdate(self, seconds: float) -> None:
@@ -166,40 +172,52 @@ class LockKeeper:
         except DiscoveryError:
             next_at = min(now() + RETRY, valid_until(claim.tenure, self.ttl))
         if not (reason := claim.tenure.ended):
-            self._plan(claim, next_at, self._renew)
+            self._renew_at(claim, next_at)
         elif claim in self.claims():
             log.warning("the lock %r is lost: %s", claim.name, reason)
             self.leave(claim, reason, wait=False)
 
-    def _clean_up(self, claim: Claim) -> None:
-        """Leave the lock and end the session, which also fails any write still on its way."""
+    def _renew_at(self, claim: Claim, when: float) -> None:
+        with self._changed:
+            if claim not in self._claims:  # it has just been released
+                return
+            self._renewals[claim] = when
+        self._tick_at(when)
+
+    def _take_spare(self, name: str) -> Tenure | None:
+        for claim, leaving in self._leaving.items():
+            if leaving.is_spare and claim.name == name:
+                del self._leaving[claim]
+                return claim.tenure
+        return None
+
+    def _hurry_leaving(self) -> None:
+        waiting = [each for each in self._leaving.values() if each.due_at < math.inf]
+        for leaving in waiting:
+            leaving.due_at = 0.0
+        if waiting:
+            self.pool.submit(self._clean_up)
+
+    def _clean_up(self) -> None:
+        """End the sessions that are due, which also fails any write that is still on its way."""
+        with self._changed:
+            due = {claim: each for claim, each in self._leaving.items() if each.due_at <= now()}
+            for leaving in due.values():
+                leaving.due_at, leaving.is_spare = math.inf, False
+        claims, retrying = [(claim.name, claim.tenure.session) for claim in due], False
         try:
-            with self.failover.use() as link:
-                with contextlib.suppress(AccessDenied, Refused):
-                    link.connection.leave_lock(claim.name, claim.tenure.session)
-                link.connection.close_session(claim.tenure.session)
+            if due:
+                self.failover.ask(lambda connection: connection.end_locks(claims))
         except Exception as error:
             retrying = isinstance(as_discovery_error(error), Unavailable)
-            if retrying and now() < self._leaving.get(claim, -math.inf):
-                with self._changed:
-                    self._forget_spare(claim)
-                    self._plan(claim, now() + RETRY, self._clean_up)
-                return
         with self._changed:
-            self._forget_spare(claim)
-            self._leaving.pop(claim, None)
+            for claim, leaving in due.items():
+                leaving.due_at = now() + RETRY
+                if not (retrying and now() < leaving.give_up_at):
+                    del self._leaving[claim]
             self._changed.notify_all()
-
-    def _forget_spare(self, claim: Claim) -> None:
-        if self._spares.get(claim.name) is claim:
-            del self._spares[claim.name]
-
-    def _plan(self, claim: Claim, when: float, task: Callable[[Claim], None]) -> None:
-        with self._changed:
-            if task == self._renew and claim not in self._claims:  # it has just been released
-                return
-            self._tasks[claim] = when, task
-        self._tick_at(when)
+        if retrying:
+            self._tick_at(now() + RETRY)
 
     def _tick_at(self, when: float) -> None:
         """All claims share one timer, however quickly locks come and go."""
@@ -209,13 +227,16 @@ class LockKeeper:
     def _tick(self) -> None:
         moment = now()
         with self._changed:
-            due = {claim: task for claim, (when, task) in self._tasks.items() if when <= moment}
+            due = [claim for claim, when in self._renewals.items() if when <= moment]
             for claim in due:
-                del self._tasks[claim]
-            times = [when for when, _ in self._tasks.values()]
+                del self._renewals[claim]
+            endings = [each.due_at for each in self._leaving.values()]
+            times = [*self._renewals.values(), *(when for when in endings if when > moment)]
             claims = list(self._claims)
-        for claim, task in due.items():
-            self.pool.submit(functools.partial(task, claim))
+        for claim in due:
+            self.pool.submit(functools.partial(self._renew, claim))
+        if any(when <= moment for when in endings):
+            self.pool.submit(self._clean_up)
         for claim in claims:
             if claim.interrupt_at <= moment:
                 claim.interrupt()

@@ -40,12 +40,12 @@ from .instance import (
 from .layout import Layout
 from .member import Member, Roster
 from .pacing import batches, paced
-from .records import Drain, Key, Malformed, Record, covers, decode_record, encode_record
+from .records import Drain, Key, Malformed, Record, as_offered, covers, decode_record, encode_record
 from .settings import Settings, parse_share, resolve_settings
 from .snapshot import Change, Snapshot, V, difference, edit, replace
 from .status import RegistrationState, RegistrationStatus, SessionStatus, State, Status, state_of
 from .target import Batch, Entry, Members, Prefix, Service, Target
-from .text import printable
+from .text import escape_log_record, printable
 from .url import Endpoint, parse_endpoints, parse_url
 
 __all__ = [
@@ -93,6 +93,7 @@ __all__ = [
     "WatchRefused",
     "as_address",
     "as_discovery_error",
+    "as_offered",
     "batches",
     "check_callable",
     "check_meta",
@@ -108,6 +109,7 @@ __all__ = [
     "difference",
     "edit",
     "encode_record",
+    "escape_log_record",
     "explain",
     "export",
     "is_wildcard",

@@ -13,6 +13,12 @@ Route = Callable[[Address], Address | None]
 # No host has these, so only a default route leads to them.
 _ELSEWHERE = [ipaddress.ip_address("2001:db8:ffff::1"), ipaddress.ip_address("203.0.113.255")]
 _is_dns_name = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]*\.?").fullmatch
+_is_zeros = re.compile(r"(0x)?0+(\.(0x)?0+){0,3}", re.IGNORECASE).fullmatch
+# The bridges of container and virtual machine managers, which have the same address on every host.
+_is_host_only = re.compile(
+    r"(docker|cni|cbr|podman|cni-podman|nerdctl|virbr|lxcbr|lxdbr|incusbr|vboxnet|vmnet)\d+"
+    r"|docker_gwbridge|br-[0-9a-f]{12}|nomad"
+).fullmatch
 _REMEDY = "Give the instance a host, or set advertise= to an address, an interface or a network."
 
 
@@ -24,7 +30,11 @@ def as_address(text: str) -> Address | None:
 
 
 def is_wildcard(host: str) -> bool:
-    return (address := as_address(host)) is not None and address.is_unspecified
+    """Whether it is `0.0.0.0` or `::`, in any spelling that a socket takes."""
+    if ":" not in host:
+        return bool(_is_zeros(host))
+    address = as_address(host)
+    return isinstance(address, ipaddress.IPv6Address) and not int(address.ipv4_mapped or address)
 
 
 def choose_address(
@@ -59,7 +69,7 @@ def choose_address(
 
 def _given(advertise: str, interfaces: Mapping[str, object]) -> str:
     """Check an `advertise=` that names a host. With port forwarding it need not be local."""
-    if (address := as_address(advertise)) and not address.is_unspecified:
+    if (address := as_address(advertise)) and not is_wildcard(advertise):
         return str(address)
     if _is_dns_name(advertise) or advertise == "localhost":
         return advertise
@@ -70,13 +80,15 @@ def _given(advertise: str, interfaces: Mapping[str, object]) -> str:
 
 
 def _pool(advertise: str | None, interfaces: Mapping[str, Sequence[Address]]) -> Sequence[Address]:
-    every = [address for addresses in interfaces.values() for address in addresses]
     if not advertise:
-        return [each for each in every if not (each.is_loopback or each.is_link_local)]
+        shared = [
+            each for name in interfaces if not _is_host_only(name) for each in interfaces[name]
+        ]
+        return [each for each in shared if not (each.is_loopback or each.is_link_local)]
     if advertise in interfaces:
         return interfaces[advertise]
     try:
         network = ipaddress.ip_network(advertise, strict=False)
     except ValueError:
         raise ConfigError(f"advertise={advertise} is no network, such as 10.0.0.0/8") from None
-    return [each for each in every if each in network]
+    return [each for addresses in interfaces.values() for each in addresses if each in network]

@@ -1,8 +1,13 @@
 """Every error that the library raises."""
 
+from .text import printable
+
 
 class DiscoveryError(Exception):
     """The base of all errors. Each message says what happened, where, and what to try."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # it may quote a server, a record or a check
 
 
 class ConfigError(DiscoveryError, ValueError):

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, urlsplit
 import attrs
 
 from .address import split_address
-from .advertise import is_wildcard
+from .arguments import parse_flag
 from .instance import MAX_WEIGHT, Instance, is_port_name
 
 Document = dict[str, Any]
@@ -28,7 +28,11 @@ class Framework:
 
 
 def whole(number: Any) -> Any:
-    """Some JSON writers have only floats, and write a port as 8000.0."""
+    """Some JSON writers have only floats, and write 8000.0. Templates write "8000"."""
+    if isinstance(number, str) and (
+        digits := re.fullmatch(r"\s*(-?[0-9]{1,18})(\.0*)?\s*", number)
+    ):
+        return int(digits[1])
     return int(number) if isinstance(number, float) and number.is_integer() else number
 
 
@@ -45,23 +49,20 @@ def named_ports(ports: object) -> dict[str, int]:
     """Other software's `ports` may be a list, or have blanks. That must not hide the instance."""
     numbers = {key: whole(port) for key, port in ports.items()} if isinstance(ports, dict) else {}
     return {
-        key: int(port)
+        key: port
         for key, port in numbers.items()
-        if is_port_name(key) and re.fullmatch("[0-9]{1,5}", str(port)) and 0 < int(port) < 65536
+        if is_port_name(key) and type(port) is int and 0 < port < 65536
     }
 
 
 def _field(document: Mapping[str, Any], name: str, kind: type, default: Any = None) -> Any:
-    value = default if document.get(name) is None else whole(document[name])
+    value = default if document.get(name) is None else document[name]
+    if kind is bool:
+        return parse_flag(name, whole(value))
+    value = whole(value) if kind is int else value
     if type(value) is not kind:
         raise ValueError(f"its {name!r} is missing, or is not of the type {kind.__name__}")
     return value
-
-
-def _instance(name: str, id: str, host: str, port: int, **fields: Any) -> Instance:
-    if is_wildcard(host):
-        raise ValueError(f"its host is {host}, which no other host can dial")
-    return Instance(name, host, port, id=id, **fields)
 
 
 def _weight(weight: int, default: int) -> int:
@@ -76,8 +77,10 @@ def _versioned(document: Document, *metadata: object) -> dict[str, str]:
 
 
 def _go_zero(name: str, id: str, document: Document) -> Instance:
+    if not id.rpartition("/")[2].isdecimal():
+        raise ValueError("its key does not end in a decimal lease id, so it may be a lock's")
     host, port = split_address(_field(document, "Addr", str))
-    return _instance(name, id, host, port, ports={"grpc": port})
+    return Instance(name, host, port, id=id, ports={"grpc": port})
 
 
 def _kratos(name: str, id: str, document: Document) -> Instance:
@@ -98,8 +101,8 @@ def _kratos(name: str, id: str, document: Document) -> Instance:
     ports = named_ports({scheme: at[1] for scheme, at in endpoints.items() if at[0] == host})
     if main in ("https", "grpcs"):
         meta["secure"] = "true"
-    fields = {"weight": _weight(weight, 1), "draining": weight <= 0}
-    return _instance(name, id, host, port, meta=meta, ports=ports, **fields)
+    fields: dict[str, Any] = {"weight": _weight(weight, 1), "draining": weight <= 0}
+    return Instance(name, host, port, id=id, meta=meta, ports=ports, **fields)
 
 
 def _go_micro(name: str, id: str, document: Document) -> Instance:
@@ -109,7 +112,7 @@ def _go_micro(name: str, id: str, document: Document) -> Instance:
     host, port = split_address(_field(nodes[0], "address", str))
     meta = _versioned(document, document.get("metadata"), nodes[0].get("metadata"))
     ports = named_ports({meta.get("protocol", ""): port})
-    return _instance(name, id, host, port, meta=meta, ports=ports)
+    return Instance(name, host, port, id=id, meta=meta, ports=ports)
 
 
 def _kitex(name: str, id: str, document: Document) -> Instance:
@@ -117,7 +120,7 @@ def _kitex(name: str, id: str, document: Document) -> Instance:
         raise ValueError(f"its network is {network!r}")
     host, _, port = _field(document, "address", str).rpartition(":")  # IPv6 has no brackets
     weight = _weight(_field(document, "weight", int, 0), 10)
-    return _instance(name, id, host, port, weight=weight, meta=text_values(document.get("tags")))
+    return Instance(name, host, port, id=id, weight=weight, meta=text_values(document.get("tags")))
 
 
 def _dubbo_go(name: str, id: str, document: Document) -> Instance:
@@ -125,11 +128,11 @@ def _dubbo_go(name: str, id: str, document: Document) -> Instance:
     with contextlib.suppress(ValueError, TypeError, KeyError):
         endpoints = json.loads(meta["dubbo.endpoints"])
         ports = named_ports({str(each["protocol"]): each["port"] for each in endpoints})
-    return _instance(
+    return Instance(
         name,
-        id,
         _field(document, "Host", str),
         _field(document, "Port", int),
+        id=id,
         tags=[tag] if (tag := _field(document, "Tag", str, "")) else [],
         meta=meta,
         ports=ports,
@@ -141,11 +144,11 @@ def _dubbo_go(name: str, id: str, document: Document) -> Instance:
 def _osprey(name: str, id: str, document: Document) -> Instance:
     host = _field(document, "ip", str, "") or _field(document, "address", str)
     port = _field(document, "port", int)
-    return _instance(
+    return Instance(
         name,
-        id,
         host,
         port,
+        id=id,
         meta=text_values(document.get("metadata")),
         ports=named_ports({"grpc": port + 1}) | named_ports(document.get("ports")),
         draining=_field(document, "draining", bool, False),

@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from .instance import Instance
-from .records import Drain, Malformed
+from .records import Drain, Malformed, as_offered
 from .target import Entry
 
 Condition = Literal["serving", "draining", "failing", "unreadable"]
@@ -22,7 +22,7 @@ class Inspection(NamedTuple):
     @classmethod
     def of(cls, service: str, entry: Entry, drain: Drain | None = None) -> "Inspection":
         """Describe an entry, given in the form in which watchers get it."""
-        key, value, _ = entry
+        key, value = entry.key, as_offered(entry.value)
         if isinstance(value, Malformed):
             return cls(service, key, None, "unreadable", value.reason)
         if value.draining:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Iterable, Iterator
 
 from .errors import ConfigError
@@ -14,6 +15,9 @@ from .target import Entry, Prefix, Service
 
 Row = tuple[str, bytes]  # a path and its value
 
+_is_contender = re.compile(r".*/[0-9a-f]{14,16}", re.DOTALL).fullmatch  # `<lock>/<lease id in hex>`
+_A_LOCK = Malformed("it is the key of a lock or an election, which has no place under a service")
+
 
 class Layout:
     """By default `<root>/<name>/<id>`, with a name's slashes escaped: `api` never reaches `api/v2`.
@@ -25,7 +29,7 @@ class Layout:
 
     def __init__(self, settings: Settings, style: str = "default") -> None:
         self._settings = settings
-        self._read: Callable[[str, str, bytes, int], Instance | Malformed] = decode_instance
+        self._read: Callable[[str, str, bytes, int], Instance | Malformed] = _plain
         self.style = style.strip() if "{" in style else style.strip().lower().replace("_", "-")
         self.root, self._infix = "/services/", "/"
         self._spell: Callable[[str], str] = _escaped
@@ -68,6 +72,16 @@ class Layout:
         """The service whose watchers get this path, if there is one."""
         name = self.key(path)[0]
         return name if name and path.startswith(self.prefix(Service(name))) else None
+
+    def check_lock(self, name: str) -> None:
+        """Refuse a name whose contenders could not be told from a service's instances."""
+        path = f"{name}/{'f' * 16}"
+        service = self.service_of(path)
+        if service and self._read is _plain and not _is_contender(self.key(path)[1]):
+            raise ConfigError(
+                f"the holder of a lock called {name!r} would be taken for an instance of the"
+                f" service {service!r}: give it a name outside {self.root!r}"
+            )
 
     def services(self, paths: Iterable[str]) -> Iterator[str]:
         """The names of the services that these sorted paths belong to, each once."""
@@ -124,6 +138,13 @@ class Layout:
         if custom is None:
             return self._read(name, id, value, max_depth)
         return custom if isinstance(custom, Instance) else Malformed("decode= gave no Instance")
+
+
+def _plain(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
+    """A lock's value is `<host>:<pid>`, and a candidate's name may well be an address."""
+    if "/" in id and _is_contender(id) and b'"Addr"' not in value:
+        return _A_LOCK
+    return decode_instance(name, id, value, max_depth)
 
 
 def _escaped(name: str) -> str:

@@ -8,6 +8,8 @@ import attrs
 import msgspec
 
 from .address import split_address
+from .advertise import is_wildcard
+from .arguments import parse_flag
 from .errors import ConfigError
 from .frameworks import Document, named_ports, recognise, text_values, whole
 from .instance import Instance, decoded_instance
@@ -70,6 +72,13 @@ class Malformed:
     """Stands in for a record that cannot be read. It is counted, and left out of snapshots."""
 
     reason: str
+
+
+def as_offered(value: Any) -> Any:
+    """A backend's value as watchers get it. A caller that dialled a wildcard would call itself."""
+    if type(value) is Instance and value.host[0] in "0:" and is_wildcard(value.host):
+        return Malformed(f"its host is {value.host}, which no other host can dial")
+    return value
 
 
 def encode_record(record: Record) -> bytes:
@@ -140,9 +149,11 @@ _DOWN = {
     "draining",
 }
 _SWITCHES = {  # fields, and their values that mean "off"
-    **dict.fromkeys(("enable", "enabled", "healthy", "active"), frozenset({"false", "0"})),
+    **dict.fromkeys(
+        ("enable", "enabled", "healthy", "active"), frozenset({"false", "0", "no", "off", "f"})
+    ),
     **dict.fromkeys(("status", "state", "health"), frozenset(_DOWN)),
-    "disabled": frozenset({"true", "1"}),
+    "disabled": frozenset({"true", "1", "yes", "on", "t"}),
 }
 
 
@@ -208,11 +219,13 @@ def _depth(document: object) -> int:
 
 
 def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
-    if document.get("Op"):
-        raise ValueError("it is a Go naming record of a deletion")
     if framework := recognise(document):
         return framework.read(name, id, document)
     fields = {key.lower(): value for key, value in document.items() if value is not None}
+    if (operation := _word(fields.get("op") or 0)) in ("1", "delete"):
+        raise ValueError("it is a Go naming record of a deletion")
+    if operation not in ("0", "add") and "addr" in fields:
+        raise ValueError(f"its Op is {operation!r}, which is neither 0 nor 1")
     host = fields.get("addr") or fields.get("host") or fields.get("address")
     if host == fields.get("address") and fields.get("ip") and "port" in fields:
         host = fields["ip"]  # beside it, the address is a name that only that host may know
@@ -224,7 +237,8 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
     if not isinstance(extras, dict):
         raise ValueError("its 'discovery' field is not an object")
     weight = whole(extras.get("weight", 1))
-    idle = weight in (0, "0")  # other software uses weight 0 for "send nothing here"
+    idle = weight == 0  # other software uses weight 0 for "send nothing here"
+    draining = parse_flag("draining", whole(extras.get("draining") or False))
     return Instance(
         name,
         host,
@@ -233,12 +247,16 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         tags=extras.get("tags", ()),
         meta=text_values(extras.get("meta") or fields.get("metadata")),
         weight=1 if idle else weight,
-        draining=idle or _is_switched_off(fields) or extras.get("draining", False),
+        draining=idle or _is_switched_off(fields) or draining,
         ports=named_ports({"https": fields.get("sslport")}) | named_ports(extras.get("ports")),
     )
 
 
 def _is_switched_off(fields: dict[str, Any]) -> bool:
     """Whether one of the flags that other software uses says to send it no traffic."""
-    words = {key: str(value).lower() for key, value in fields.items() if key in _SWITCHES}
-    return any(word in _SWITCHES[key] for key, word in words.items())
+    return any(_word(fields[key]) in _SWITCHES[key] for key in fields.keys() & _SWITCHES.keys())
+
+
+def _word(value: object) -> str:
+    """The same for 0, 0.0 and "0", and for "DOWN" and "down"."""
+    return str(whole(value)).strip().lower()

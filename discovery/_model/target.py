@@ -57,3 +57,6 @@ class Batch(NamedTuple):
     revision: int
     entries: Sequence[Entry]
     complete: bool = False
+    sizes: Sequence[int] = ()
+    """The bytes that each entry adds to a full read, for `max_bytes`. Without them, only values
+    that are bytes count."""

@@ -85,6 +85,8 @@ def parse_endpoints(
 ) -> tuple[Endpoint, ...]:
     """Read a comma-separated list in which each host may repeat a scheme."""
     endpoints = []
+    if default_transport == "http" and re.search(r"\bhttps://", hosts, re.IGNORECASE):
+        default_transport = "https"  # the same secret must not go in clear to the next host
     for item in filter(None, map(str.strip, hosts.split(","))):
         own = transport
         if scheme := _SCHEME.match(item):

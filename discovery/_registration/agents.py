@@ -106,7 +106,7 @@ class AgentPublisher:
             if listed:
                 done += self._in_catalog(link, agent, listed)
                 self._no_servers_since = None
-        except (Unavailable, AccessDenied) as error:
+        except (Unavailable, AccessDenied, Refused) as error:
             self._desired.fail([step.record for step in listed], error, hidden=False)
             if isinstance(error, Unavailable):
                 self._note_no_servers(link)

@@ -1,11 +1,17 @@
 """Health checks that gate a registration."""
 
+import contextlib
 import socket
 from collections.abc import Callable
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from .._model import ConfigError, check_callable, parse_count, parse_seconds, split_address
+
+if TYPE_CHECKING:
+    from http.client import HTTPConnection
+
+MAX_REDIRECTS = 5
 
 
 class Check:
@@ -46,33 +52,59 @@ class Check:
 
     @classmethod
     def http(cls, url: str, **timing: Any) -> "Check":
-        """Passes while a GET gets a status from 200 to 399. It follows no redirect or proxy."""
+        """Passes while a GET ends in a status from 200 to 299. It uses no proxy.
+
+        It follows redirects on the same host. Another host's answer says nothing about this one.
+        """
+        first = _Page.at(url.strip())
+        check = cls(lambda: first.answers(check.timeout), **timing)
+        return check
+
+
+class _Page(NamedTuple):
+    url: SplitResult
+    host: str
+    port: int
+    kind: "type[HTTPConnection]"
+
+    @classmethod
+    def at(cls, url: str) -> "_Page":
         import http.client  # late, since it loads ssl, and a watch needs neither
 
         try:
-            parts = urlsplit(url.strip())
+            parts = urlsplit(url)
         except ValueError as error:
             raise ConfigError(f"a check's URL cannot be read: {error}") from None
         if parts.scheme not in ("http", "https") or "@" in parts.netloc:
             raise ConfigError("a check's URL must be http:// or https://, without a login")
         secure = parts.scheme == "https"
         kind = http.client.HTTPSConnection if secure else http.client.HTTPConnection
-        host, port = split_address(parts.netloc, kind.default_port)
-        path = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
+        return cls(parts, *split_address(parts.netloc, kind.default_port), kind)
 
-        def answers() -> bool:
-            connection = kind(host, port, timeout=check.timeout)
-            try:
-                connection.request("GET", quote(path, safe="%/?&=:;,+@"))
-                with connection.getresponse() as response:
-                    if not 200 <= response.status < 400:
-                        raise OSError(f"{parts.netloc}{parts.path} answered {response.status}")
-            finally:
-                connection.close()
+    def __str__(self) -> str:
+        return f"{self.url.scheme}://{self.url.netloc}{self.url.path}"  # a query may be secret
+
+    def answers(self, timeout: float, redirects: int = MAX_REDIRECTS) -> bool:
+        status, location = self._get(timeout)
+        if 200 <= status < 300:
             return True
+        if not (300 <= status < 400 and location and redirects):
+            raise OSError(f"{self} answered {status}")
+        page = _Page.at(urljoin(self.url.geturl(), location))
+        try:
+            if page.host.lower() != self.host.lower():
+                raise OSError("that is on another host")
+            return page.answers(timeout, redirects - 1)
+        except OSError as error:
+            raise OSError(f"{self} redirects to {page}: {error}") from None
 
-        check = cls(answers, **timing)
-        return check
+    def _get(self, timeout: float) -> tuple[int, str | None]:
+        url = self.url
+        path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+        with contextlib.closing(self.kind(self.host, self.port, timeout=timeout)) as connection:
+            connection.request("GET", quote(path, safe="%/?&=:;,+@"))
+            with connection.getresponse() as response:
+                return response.status, response.getheader("Location")
 
 
 def as_check(check: Check | Callable[[], object] | None) -> Check | None:

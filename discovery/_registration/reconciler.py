@@ -7,7 +7,14 @@ from collections.abc import Callable
 from functools import partial
 
 from .._connection import Failover, Heartbeat, Link
-from .._model import AccessDenied, Refused, SessionExpired, as_discovery_error, batches
+from .._model import (
+    AccessDenied,
+    DiscoveryError,
+    Refused,
+    SessionExpired,
+    as_discovery_error,
+    batches,
+)
 from .._threads import Backoff, CallbackPool, Scheduler, StepThread, jitter, now
 from ..backend import AgentConnection, Backend, Connection
 from .agents import AgentPublisher
@@ -135,10 +142,8 @@ class Reconciler:
     ) -> list[Step]:
         try:
             listings = connection.listings([record.key for record in records])
-        except AccessDenied as error:
-            names = {record.key[0] for record in records}
-            if len(names) > 1:  # one forbidden service must not stop the others
-                groups = ([each for each in records if each.key[0] == name] for name in names)
+        except (AccessDenied, Refused) as error:
+            if len(groups := _suspects(records, error)) > 1:  # it must not stop the others
                 return [step for group in groups for step in self._plan(connection, group, session)]
             # A record that was closed before it was ever written needs no right to go away.
             done = [each for each in records if each.instance is None and not each.written_to]
@@ -231,3 +236,11 @@ class Reconciler:
                 connection.withdraw_many(
                     {key: each for key, each in found if each.record and each.session == session}
                 )
+
+
+def _suspects(records: list[DesiredRecord], error: DiscoveryError) -> list[list[DesiredRecord]]:
+    """Groups of which only one may be at fault. Rights go by service, and limits by record."""
+    if isinstance(error, Refused):
+        return list(batches(records, (len(records) + 1) // 2))
+    names = {record.key[0] for record in records}
+    return [[each for each in records if each.key[0] == name] for name in names]

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from .._model import Batch, Malformed, Members, Prefix, Settings, Target, paced
+from .._model import Batch, Malformed, Members, Prefix, Settings, Target, as_offered, paced
 
 log = logging.getLogger("discovery")
 
@@ -13,11 +13,14 @@ class KeyIndex:
     """Only the watch's thread changes it. Its length includes the malformed records."""
 
     def __init__(self, target: Target | Members, settings: Settings) -> None:
+        self.bytes = 0
+        """The size of its entries, as far as that is known."""
         self._target = target
         self._settings = settings
         self._versions: dict[str, int] = {}
+        self._sizes: dict[str, int] = {}
         self._malformed: dict[str, Malformed] = {}
-        self._bytes = 0
+        self._last_warning: Malformed | None = None
 
     def __len__(self) -> int:
         return len(self._versions)
@@ -26,35 +29,32 @@ class KeyIndex:
     def malformed(self) -> Mapping[str, Malformed]:
         return self._malformed
 
-    @property
-    def value_bytes(self) -> int:
-        """The size of a prefix's values. For a service it is 0."""
-        return self._bytes
-
-    def apply(self, batch: Batch, held: Mapping[str, Any]) -> dict[str, Any]:
-        """Index a batch, and return its usable values. `held` is the snapshot before it.
+    def apply(self, batch: Batch) -> dict[str, Any]:
+        """Index a batch, and return its usable values.
 
         In the result for a batch that is not complete, None is a removal. A batch that is over a
         limit raises `Refused` and changes nothing.
         """
         if not isinstance(self._target, Members):
-            self._admit(batch, held)
+            self._admit(batch)
         reported = self._malformed
         if batch.complete:
             self._versions, self._malformed = {}, {}
         versions, malformed = self._versions, self._malformed
         values: dict[str, Any] = {}
-        for key, value, version in paced(batch.entries):
-            versions[key], values[key] = version, value
+        for key, found, version in paced(batch.entries):
+            versions[key] = version
+            value = values[key] = as_offered(found)
             if type(value) is Malformed:
                 if reported.get(key) != value:
-                    log.warning("%s: skipping the record %r: %r", self._target, key, value.reason)
+                    self._report(key, value)
                 malformed[key], values[key] = value, None
                 if batch.complete:
                     del values[key]
                 continue
             if value is None:
                 del versions[key]
+                self._sizes.pop(key, None)
             if malformed:
                 malformed.pop(key, None)
         return values
@@ -63,21 +63,35 @@ class KeyIndex:
         """Whether a complete batch, with values or with versions alone, is what is held."""
         return len(batch.entries) == len(self._versions) and all(
             self._versions.get(key) == version
-            and (value is None or value == self._malformed.get(key, held.get(key)))
+            and (value is None or as_offered(value) == self._malformed.get(key, held.get(key)))
             for key, value, version in paced(batch.entries)
         )
 
-    def _admit(self, batch: Batch, held: Mapping[str, Any]) -> None:
-        known, size = self._versions, self._bytes
+    def _report(self, key: str, record: Malformed) -> None:
+        """Records that come and go with one fault, as a lock's keys do, are warned of once."""
+        level = logging.DEBUG if record == self._last_warning else logging.WARNING
+        self._last_warning = record
+        log.log(level, "%s: skipping the record %r: %r", self._target, key, record.reason)
+
+    def _admit(self, batch: Batch) -> None:
+        known, sizes, total = self._versions, self._sizes, self.bytes
         if batch.complete:
-            known, size, held = {}, 0, {}
+            known, sizes, total = {}, {}, 0
         entries = len(known) + len(batch.entries)
         if entries > self._settings.max_entries:  # that was an upper bound, so count exactly
             entries = len(known) + sum(
                 (value is not None) - (key in known) for key, value, _ in batch.entries
             )
+        changed = self._sizes_in(batch)
+        total += sum(changed.values()) - sum(sizes.get(key, 0) for key in changed if sizes)
+        self._settings.check_size(self._target, entries=entries, size=total)
+        sizes.update(changed)
+        self._sizes, self.bytes = sizes, total
+
+    def _sizes_in(self, batch: Batch) -> dict[str, int]:
+        if batch.sizes:
+            return dict(zip((entry[0] for entry in batch.entries), batch.sizes, strict=True))
         if isinstance(self._target, Prefix):
-            for key, value, _ in batch.entries:
-                size += len(value or b"") - len(held.get(key, b""))
-        self._settings.check_size(self._target, entries=entries, size=size)
-        self._bytes = size
+            values = ((key, value) for key, value, _ in batch.entries)
+            return {key: len(value) if isinstance(value, bytes) else 0 for key, value in values}
+        return {}

@@ -119,8 +119,8 @@ class Store(Generic[V]):
 
     @property
     def bulk(self) -> int:
-        """What reading the target costs: one for each entry, and for each kilobyte of values."""
-        return len(self._index) + self._index.value_bytes // 1000
+        """What reading the target costs: one for each entry, and for each kilobyte."""
+        return len(self._index) + self._index.bytes // 1000
 
     @property
     def malformed(self) -> Mapping[str, Malformed]:
@@ -288,7 +288,7 @@ class Store(Generic[V]):
 
     def _apply(self, batch: Batch, read_at: float | None, well: bool) -> Change[V] | None:
         old = self.snapshot
-        values = self._index.apply(batch, {} if old is None else old)
+        values = self._index.apply(batch)
         if batch.complete or old is None:
             change = replace(old, values, batch.revision)
         else:

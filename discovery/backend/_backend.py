@@ -137,14 +137,23 @@ class Backend(abc.ABC):
         """Where services lie among the keys, if they do. A shared watch needs it for `decode=`."""
         return None
 
+    def lock_name(self, name: str) -> str:
+        """The name as the registry's own tools read it. Raise `ConfigError` for a bad one."""
+        self.check(Prefix(f"{name}/"))
+        if layout := self.service_layout():
+            layout.check_lock(name)
+        return name
+
     def check(self, subject: Target | Record) -> None:
         """Raise `ConfigError` if this registry could never watch or store it."""
         if isinstance(subject, Prefix):
             self.require(Capability.KEYS)
         elif isinstance(subject, Record):
             self.require(Capability.REGISTRATION)
-            size, limit = len(encode_record(subject)), self.settings.max_record_bytes
+            key = "".join(subject.key).encode(errors="replace")
+            size, limit = len(key + encode_record(subject)), self.settings.max_record_bytes
             if size > limit:
                 raise ConfigError(
-                    f"the record has {size} bytes, which is over max_record_bytes={limit}"
+                    f"the record has {size} bytes with its name and id, which is over"
+                    f" max_record_bytes={limit}"
                 )

@@ -1,12 +1,14 @@
 """The requests that the core makes of a registry."""
 
 import abc
+import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import attrs
 
 from .._model import (
+    AccessDenied,
     Batch,
     Drain,
     Inspection,
@@ -19,6 +21,7 @@ from .._model import (
     Service,
     SessionExpired,
     Target,
+    as_offered,
 )
 from ._locks import LockView
 
@@ -34,7 +37,8 @@ class Position(NamedTuple):
 
     def holds(self, batch: Batch) -> bool:
         """Whether a complete batch has the snapshot's contents."""
-        values = {key: value for key, value, _ in batch.entries if not isinstance(value, Malformed)}
+        offered = ((key, as_offered(value)) for key, value, _ in batch.entries)
+        values = {key: value for key, value in offered if not isinstance(value, Malformed)}
         return values == dict(self.snapshot)
 
 
@@ -248,6 +252,15 @@ class Connection(abc.ABC):
     def leave_lock(self, name: str, session: str) -> bool:
         """Give up the lock, or the place in line. Say whether the session still had that."""
         raise _missing("leave_lock")
+
+    def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
+        """For any number of names and sessions, leave the lock and close the session."""
+        for name, session in claims:
+            # Whatever cannot be ended is gone already, or expires.
+            with contextlib.suppress(AccessDenied, Refused):
+                self.leave_lock(name, session)
+            with contextlib.suppress(AccessDenied, Refused, SessionExpired):
+                self.close_session(session)
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
         """As `follow`. It may miss a change now and then, if that makes it quicker."""

@@ -241,6 +241,36 @@ def test_a_prefix_that_outgrows_max_bytes_event_by_event_is_refused(etcd, connec
     assert dict(watcher.snapshot()) == {f"{name}/a": bytes([4]) * 6000}
 
 
+@pytest.mark.parametrize("growth", ["records", "unreadable records", "one record", "long keys"])
+def test_a_watch_is_refused_event_by_event_where_a_new_one_would_be(etcd, connect, name, growth):
+    def watch():
+        client = connect(etcd, max_bytes=10_000, ttl=1)
+        return client.watch_prefix(prefix) if growth == "long keys" else client.watch_service(name)
+
+    def write(n):
+        key = {"one record": "a", "long keys": str(n) * 3000}.get(growth, str(n))
+        size = {"one record": 3000 * n, "long keys": 0}.get(growth, 3000)
+        host = "?" if growth == "unreadable records" else "h"
+        etcd.put(prefix + key, json.dumps({"Addr": f"{host}:{n}", "x": "x" * size}).encode())
+        return prefix + key
+
+    prefix = f"/services/{name}/"
+    (watcher := watch()).wait_ready()
+    for n in (1, 2, 3, 3, 3):  # replacing a record does not add up
+        write(n)
+    watch().wait_ready()
+    revision = etcd.revision()
+    eventually(lambda: watcher.status.revision >= revision)
+    assert watcher.status.last_error is None
+    last = write(4)
+    becomes(watcher, State.STALE, within=1.1)
+    assert "max_bytes=10000" in str(watcher.status.last_error)
+    with pytest.raises(Refused):
+        watch().wait_ready()
+    etcd.delete(last)
+    becomes(watcher, State.LIVE)
+
+
 def test_a_read_over_max_bytes_is_refused(real, connect, name):
     real.put(name, bytes(20_000))
     watcher = connect(real, max_bytes=10_000).watch_prefix(name)

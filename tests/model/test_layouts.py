@@ -90,13 +90,12 @@ READ = [
     ),
 ]
 SKIPPED = [
-    ("go-zero", "[::]:80", "no other host"),
     ("kratos", {**KRATOS, "endpoints": []}, "no endpoint"),
     ("kratos", {**KRATOS, "name": "api/v2", "endpoints": ["http://h:80"]}, "'api/v2'"),
     ("kratos", {**KRATOS, "endpoints": ["http://h:port"]}, "[Pp]ort"),
     ("go-micro", {"nodes": [NODE, NODE]}, "2 nodes"),
     ("kitex", {"network": "unix", "address": "/run/a:1"}, "'unix'"),
-    ("dubbo-go", {**DUBBO, "Enable": "false"}, "'Enable'"),
+    ("dubbo-go", {**DUBBO, "Enable": "maybe"}, "Enable must be true or false"),
     ("osprey", "h:80", "'address'"),
 ]
 
@@ -128,6 +127,12 @@ def test_the_default_layout_reads_them_rightly_or_skips_them(layout, value, expe
         ({"enabled": False}, True),
         ({"Healthy": "false"}, True),
         ({"disabled": True}, True),
+        ({"enabled": "No"}, True),
+        ({"active": 0.0}, True),
+        ({"state": " Down\n"}, True),
+        ({"weight": "0.0"}, True),
+        ({"draining": "true"}, True),
+        ({"draining": "false", "weight": "1.0", "port": "80.0"}, False),
         ({"status": "OUT_OF_SERVICE"}, True),
         ({"status": "UP", "enabled": True, "started": 1, "ports": [1, 2]}, False),
     ],
@@ -135,6 +140,11 @@ def test_the_default_layout_reads_them_rightly_or_skips_them(layout, value, expe
 def test_the_default_layout_honours_the_usual_switches(extra, draining):
     value = encoded({"host": "h", "port": 80, **extra})
     assert decode_instance("api", "7", value) == api(draining=draining)
+
+
+def test_a_frameworks_numbers_and_flags_may_be_text():
+    value = {**DUBBO, "Port": "80", "Weight": "5", "Enable": "false"}
+    assert decode("dubbo-go", value) == api(weight=5, draining=True)
 
 
 def test_each_layout_is_watched_listed_and_found_by_doctor(keep, connect):

@@ -41,6 +41,24 @@ def choose(interfaces, routes, registry="127.0.0.1", advertise=None, wildcard="0
             {"registry": "169.254.1.1"},
             "10.0.0.5",
         ),
+        *(
+            (
+                {**MANY, bridge: [own]},
+                {**OUT, "172.16.0.0/12": own},
+                {"registry": at},
+                "198.51.100.7",
+            )
+            for bridge, own, at in [
+                ("docker0", "172.17.0.1", "172.17.0.1"),
+                ("docker0", "172.17.0.1", "172.17.0.2"),
+                ("br-3f2a9c0d11e4", "172.18.0.1", "172.18.0.5"),
+                ("virbr0", "172.20.0.1", "172.20.0.1"),
+                ("podman1", "172.21.0.1", "172.21.0.7"),
+            ]
+        ),
+        ({**ONE, "docker0": ["172.17.0.1"]}, {}, {}, "10.0.0.5"),
+        ({**LO, "br0": ["10.0.0.5"]}, {}, {}, "10.0.0.5"),
+        (MANY, OUT, {"advertise": "docker0"}, "172.17.0.1"),
         (MANY, OUT, {"advertise": "eth1"}, "10.0.0.5"),
         (MANY, OUT, {"advertise": "172.16.0.0/12"}, "172.17.0.1"),
         (MANY, OUT, {"advertise": "10.0.0.1/8", "registry": "10.1.2.3"}, "10.0.0.6"),
@@ -63,7 +81,8 @@ def test_the_choice_of_an_address(interfaces, routes, options, expected):
     [
         (LO, None, "this host has no IPv4 address"),
         ({**LO, "eth0": ["fd00::5"]}, None, "no IPv4 address"),
-        (MANY, None, "several addresses .172.17.0.1, 198.51.100.7"),
+        (MANY, None, "several addresses .198.51.100.7, 10.0.0.5"),
+        ({**LO, "docker0": ["172.17.0.1"]}, None, "no IPv4 address"),
         (MANY, "10.0.0.0/8", "several addresses .10.0.0.5, 10.0.0.6"),
         (MANY, "192.168.0.0/16", "advertise=192.168.0.0/16 has no IPv4 address"),
         (MANY, "eht0", "interfaces: docker0, eth0, eth1, lo"),

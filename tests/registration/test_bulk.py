@@ -4,10 +4,11 @@ import time
 
 import pytest
 
-from discovery import Instance, Refused
+from discovery import ConfigError, Instance, Refused
 from discovery import RegistrationState as Is
 from discovery.backend import Record
 from testbed.cable import Cable
+from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, eventually, throughout
 
 
@@ -95,3 +96,41 @@ def test_an_agent_that_can_hardly_renew_its_records_is_given_no_more(consul, con
     assert isinstance(error, Refused) and "Raise ttl" in str(error)
     link.connection.listings = listings
     late.wait_ready(10)
+
+
+@pytest.mark.parametrize("field", ["id", "name"])
+def test_a_huge_key_is_refused_at_once(real, connect, name, field):
+    client, fields = connect(real), {"name": name, "id": "a", field: "x" * 2**21}
+    with pytest.raises(ConfigError, match="max_record_bytes"):
+        client.register(Instance(host="h", port=80, **fields))
+    register(client, name, 2)
+
+
+@pytest.mark.parametrize(
+    "fields", [{"id": "x" * 2**22}, {"tags": ["x" * 2**22]}], ids=["id", "tag"]
+)
+def test_a_record_that_etcd_refuses_holds_up_no_other(etcd, connect, name, fields):
+    client = connect(etcd, max_record_bytes=2**23)
+    huge = client.register(Instance(name, "h", 80, **fields))
+    assert isinstance(eventually(lambda: huge.status.last_error), Refused)
+    others = register(client, name, 2)
+    throughout(TTL * 1.2, lambda: all(each.status.state is Is.VISIBLE for each in others))
+
+
+def test_the_longest_ids_that_consul_is_given_fit_side_by_side(consul, connect, name):
+    client = connect(consul, max_record_bytes=2**23)
+    ids = [f"{n:02}".ljust(4096 - len(name), "/") for n in range(16)]
+    for each in [client.register(Instance(name, "h", 80, id=id)) for id in ids]:
+        each.wait_ready(30)
+    with pytest.raises(ConfigError, match="4096 bytes"):
+        client.register(Instance(name, "h", 80, id=ids[0] + "/"))
+
+
+def test_a_record_that_a_proxy_turns_away_holds_up_no_other(consul, keep, connect, name):
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.meddle = lambda url, *reply: len(url) > 2000 and (414, {}, b"URI Too Long")
+    client = connect(proxy)
+    long = client.register(Instance(name, "h", 80, id="x" * 3000))
+    eventually(lambda: long.status.last_error)
+    others = register(client, name, 2)
+    throughout(TTL * 1.2, lambda: all(each.status.state is Is.VISIBLE for each in others))

@@ -8,6 +8,8 @@ import pytest
 from discovery import Check, ConfigError, Instance, NotReady
 from discovery import RegistrationState as Is
 from discovery._registration.check_runner import Thresholds
+from testbed.cable import Listener
+from testbed.meddlers import http_reply, read_request
 from tests.support.upstreams import Upstream
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
@@ -136,3 +138,48 @@ def test_registering_again_and_again_does_not_keep_a_failing_instance_listed(mem
     declare().wait_ready()
     well[0] = False
     eventually(lambda: declare().status.state is Is.UNHEALTHY, within=TTL)
+
+
+class Redirecting(Listener):
+    """`pages` has a status and a location for each path."""
+
+    def __init__(self, pages):
+        super().__init__()
+        self._pages = pages
+
+    def serve(self, client):
+        with client.makefile("rb") as file:
+            status, location = self._pages[read_request(file)[0].split()[1]]
+        client.sendall(http_reply(status, b"", [("Location", location)] if location else []))
+
+
+def test_an_instance_is_withheld_while_the_page_that_its_check_leads_to_fails(
+    etcd, keep, connect, name
+):
+    pages = {"/health": (301, "/health/"), "/health/": (503, None)}
+    check = Check.http(f"http://{keep(Redirecting(pages)).address}/health", interval=0.02)
+    registration = connect(etcd).register(Instance(name, "127.0.0.1", 80), check)
+    becomes(registration, Is.UNHEALTHY, within=TTL)
+    assert "/health/ answered 503" in str(registration.status.last_error)
+    assert etcd.version(name) == []
+    pages["/health/"] = 200, None
+    registration.wait_ready()
+
+
+@pytest.mark.parametrize(
+    ("status", "location", "cause"),
+    [
+        (308, "again?token=s3cret", "/sick answered 500"),
+        (302, "http://127.0.0.1:{port}/", "answered 503"),
+        (307, "/", "answered 307"),
+        (301, "http://localhost:{port}/", "another host"),
+        (302, None, "answered 302"),
+        (304, None, "answered 304"),
+    ],
+)
+def test_no_redirect_passes_by_itself(keep, status, location, cause):
+    location = location and location.format(port=keep(Upstream(503)).port)
+    pages = {"/": (status, location), "/again?token=s3cret": (303, "/sick"), "/sick": (500, None)}
+    with pytest.raises(OSError, match=cause) as caught:
+        Check.http(f"http://{keep(Redirecting(pages)).address}").probe()
+    assert "s3cret" not in str(caught.value)

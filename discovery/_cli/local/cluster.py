@@ -135,8 +135,8 @@ class Cluster(abc.ABC):
             while server.running and not self.is_ready(server):
                 assert server.process is not None
                 if server.process.poll() is not None or time.monotonic() > deadline:
-                    tail = server.log.read_text(errors="replace")[-2000:]
-                    raise Unavailable(f"{server.name} did not start. Its log ends:\n{tail}")
+                    tail = " ".join(server.log.read_text(errors="replace")[-2000:].split())
+                    raise Unavailable(f"{server.name} did not start. Its log ends: {tail}")
                 time.sleep(0.05)
 
     def __enter__(self: C) -> C:
