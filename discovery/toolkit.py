@@ -1,6 +1,6 @@
 """What integrations, test helpers and backends need beside the API. See docs/toolkit.md."""
 
-from ._client import AppClient, Harness, open_clients
+from ._client import AppClient, Harness, open_clients, register_server
 from ._model import export as _export
 from ._model import (
     join_address,
@@ -28,6 +28,7 @@ __all__ = [
     "parse_seconds",
     "plain_fields",
     "printable",
+    "register_server",
     "split_address",
 ]
 _export(__name__)

@@ -16,6 +16,7 @@ from .services import (
     AgentService,
     DescribedCheck,
     check_id,
+    maintenance_id,
     own_meta,
     own_record,
     service_id,
@@ -81,7 +82,7 @@ class Agent:
         if not all(map(self._was_known, replies, reasons)):
             raise SessionExpired(f"{self._api.name} has lost a check that it had a moment ago")
         # An agent keeps a new output to itself for minutes, unless more of the check changes.
-        self._api.send_all([self._registration(new, reasons[new.key]) for new, _, _ in due])
+        self._register([(new, reasons[new.key]) for new, _, _ in due])
         self._reported |= {new.key: (moment, reasons[new.key]) for new, _, _ in due}
         return [new for new, _, _ in changed if new.key in held]
 
@@ -112,14 +113,31 @@ class Agent:
             if new.drain and old and not old.drain
         ]
         self._api.send_all(first)
+        self._register([(new, None) for new, _ in pairs])
+
+    def _register(self, records: Sequence[tuple[Record, str | None]]) -> None:
+        """Register each record with its failure, and leave it in the maintenance that it needs."""
         requests = []
-        for new, old in pairs:
-            requests.append(self._registration(new, None))
-            if new.drain and not old:
-                requests.append(_maintenance(new, notes.maintenance_reason(new.drain)))
-            elif new.instance.draining and not new.drain:  # so that DNS avoids it too
-                requests.append(_maintenance(new, notes.DRAINING))
-        self._api.send_all(requests)
+        for record, failure in records:
+            requests.append(self._registration(record, failure))
+            if record.instance.draining and not record.drain:  # so that DNS avoids it too
+                requests.append(_maintenance(record, notes.DRAINING))
+        drains = {record: record.drain for record, _ in records if record.drain}
+        if not drains:
+            self._api.send_all(requests)
+            return
+        # Maintenance ends when a record is removed, which may have happened a moment ago. Its check
+        # is then new, and that tells it from a record that an operator has just undrained.
+        replies = self._api.send_all([*requests, Request("GET", "/v1/agent/checks", READ_RIGHT)])
+        checks = self._api.decode(replies[-1], dict[str, DescribedCheck])
+        self._api.send_all(
+            [
+                _maintenance(record, notes.maintenance_reason(drain))
+                for record, drain in drains.items()
+                if _is_new(checks.get(check_id(record.key)))
+                and maintenance_id(record.key) not in checks
+            ]
+        )
 
     def _registration(self, record: Record, failure: str | None) -> Request:
         instance = record.instance
@@ -172,9 +190,13 @@ def _listing(record: Record, checks: Mapping[str, DescribedCheck]) -> Listing:
     passing = beat is not None and beat.status == "passing"
     # A check gets its first status last, after any maintenance has been set. The notes stand in
     # for the output, which an agent may be set to discard.
-    partial = not (passing or (beat and (beat.output or notes.failure_in(beat))))
+    partial = _is_new(beat) and not (beat and notes.failure_in(beat))
     alive = passing and (maintenance is not None or not draining)
     return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)
+
+
+def _is_new(heartbeat: DescribedCheck | None) -> bool:
+    return heartbeat is None or not (heartbeat.status == "passing" or heartbeat.output)
 
 
 def _undrains(new: Record, old: Record | None) -> bool:

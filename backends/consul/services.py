@@ -92,6 +92,10 @@ def check_id(key: Key) -> str:
     return f"service:{service_id(key)}"
 
 
+def maintenance_id(key: Key) -> str:
+    return f"{MAINTENANCE[0]}:{service_id(key)}"
+
+
 def own_meta(record: Record) -> dict[str, str]:
     fields = {
         "v": FORMAT_VERSION,

@@ -1,8 +1,8 @@
 """Puts the subsystems together as a `Client`."""
 
 from .app import AppClient
-from .client import Client, open_clients
+from .client import Client, open_clients, register_server
 from .harness import Harness
 from .sharing import open_relay
 
-__all__ = ["AppClient", "Client", "Harness", "open_clients", "open_relay"]
+__all__ = ["AppClient", "Client", "Harness", "open_clients", "open_relay", "register_server"]

@@ -3,7 +3,7 @@
 import atexit
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -11,6 +11,7 @@ from .._connection import Session, load_backend, registry_url
 from .._locking import Election, Lock
 from .._model import (
     ConfigError,
+    Drain,
     Instance,
     Key,
     Member,
@@ -25,7 +26,7 @@ from .._model import (
 )
 from .._registration import Check, Registrar, Registration, RegistrationManager
 from .._routing import ServiceWatcher
-from .._threads import PerProcess
+from .._threads import Audience, PerProcess
 from .._watch import Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
@@ -83,6 +84,7 @@ class Client:
         options.update(cache_dir=cache_dir, share=share, advertise=advertise)
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
+        self._session_audience = Audience(lambda: self.session.status)
         self._configure(url, options)
         warn_of_unclosed_clients(self._backend)
 
@@ -104,7 +106,7 @@ class Client:
 
     @property
     def session(self) -> Session:
-        return Session(lambda: self._runtime.get().heartbeat)
+        return Session(lambda: self._runtime.get().heartbeat, self._session_audience)
 
     def watch_service(self, name: str) -> ServiceWatcher:
         """The instances of a service. The same name gives the same watcher."""
@@ -178,7 +180,7 @@ class Client:
         name = self._lock_name(name)
         if candidate is not None:
             _check_text(candidate, "a candidate")
-        return Election(name, candidate, self._runtime.get().locks)
+        return Election(name, candidate, lambda: self._runtime.get().locks)
 
     def close(self) -> None:
         """Let go of registrations and locks, and stop. Prompt even if the registry is frozen."""
@@ -210,6 +212,7 @@ class Client:
         with runtime.lock:
             self._closed = True
             _open.pop(self, None)
+        self._session_audience.dismiss()
         runtime.close(deregister=deregister)
         for watcher in self.watchers.values():
             watcher.close()
@@ -262,6 +265,18 @@ def _check_text(text: str, what: str) -> str:
     if len(check_name(text, what)) > MAX_NAME or not text.isprintable():
         raise ConfigError(f"{what} must be printable text of at most {MAX_NAME} characters")
     return text
+
+
+def register_server(
+    client: Client, instance: Instance, check: Check | None, drains: MutableMapping[str, Drain]
+) -> Registration:
+    """As `client.register`, for a process that registers a server which may outlive it.
+
+    An operator's drain is kept in `drains`, under the service's name, before it is confirmed.
+    Whatever is registered with the same mapping is drained too.
+    """
+    manager = client._registrations()  # noqa: SLF001
+    return Registration(manager, manager.declare(instance, check, drains=drains))
 
 
 def move_client(client: Client, url: str, options: Mapping[str, object]) -> None:

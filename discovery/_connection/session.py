@@ -4,15 +4,16 @@ import contextlib
 from collections.abc import Callable
 
 from .._model import SessionStatus, Unavailable, check_callable
-from .._threads import Subscription
+from .._threads import Audience, Subscription
 from .heartbeat import Heartbeat
 
 
 class Session:
     """Says whether the registry can be reached. Using it starts the heartbeat."""
 
-    def __init__(self, heartbeat: Callable[[], Heartbeat]) -> None:
+    def __init__(self, heartbeat: Callable[[], Heartbeat], audience: Audience) -> None:
         self._heartbeat = heartbeat
+        self._audience = audience
 
     @property
     def started(self) -> bool:
@@ -31,4 +32,4 @@ class Session:
         token, heartbeat = object(), self._heartbeat()
         heartbeat.start()
         heartbeat.notifier.add(token, listener)
-        return Subscription(lambda: self._heartbeat().notifier.remove(token))
+        return self._audience.subscription(lambda: self._heartbeat().notifier.remove(token))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import attrs
 
 from .._model import Closed, DiscoveryError, Unavailable, as_discovery_error, check_callable
-from .._threads import Backoff, Process, StateListener, StepThread, Subscription, now
+from .._threads import Audience, Backoff, Process, StateListener, StepThread, Subscription, now
 from .claim import Claim
 from .keeper import LockKeeper
 from .tenure import valid_until
@@ -30,13 +30,16 @@ class Leadership:
 class Election:
     """Get one from a `Client`. It campaigns until it is closed, and again after each loss.
 
-    Its properties are worked out when they are read. In a forked child it is closed.
+    Its properties are worked out when they are read. It belongs to the process that made it, and
+    in a forked child they raise `Closed`.
     """
 
-    def __init__(self, name: str, candidate: str | None, keeper: LockKeeper) -> None:
+    def __init__(self, name: str, candidate: str | None, keepers: Callable[[], LockKeeper]) -> None:
         self._name = name
         self._value = None if candidate is None else candidate.encode()
-        self._keeper = keeper
+        self._keepers = keepers
+        self._keeper = keeper = keepers()
+        self._audience = Audience(self._tell_of_fork)
         self._process = Process()
         self._backoff = Backoff(reset_after=keeper.ttl, longest=keeper.ttl / 4)
         self._lock = threading.RLock()
@@ -56,23 +59,26 @@ class Election:
     @property
     def token(self) -> int | None:
         """A number that rises with each new leader, or None unless this one leads."""
+        self._require_own_process()
         return self._claim.token
 
     @property
     def leader(self) -> str | None:
         """The leader's name. None if there is none, or if nothing has been confirmed for `ttl`."""
+        self._require_own_process()
         return self._leadership().leader
 
     @property
     def last_error(self) -> DiscoveryError | None:
         """What keeps it from campaigning or observing now, such as `AccessDenied`."""
-        return self._error
+        return self._forked() if self._process.inherited else self._error
 
     def subscribe(self, listener: Callable[[Leadership], object]) -> Subscription:
         """Call `listener` with how things stand now, and whenever that changes."""
         check_callable(listener, "a listener")
+        self._require_own_process()
         if self._thread.stopped:
-            raise Closed(f"the election {self._name!r} is closed in this process")
+            raise Closed(f"the election {self._name!r} is closed: make a new one")
         entry: StateListener[Leadership] = StateListener(listener)
         with self._lock:
             self._listeners[entry] = entry
@@ -82,10 +88,11 @@ class Election:
             entry.cancel()
             self._listeners.pop(entry, None)
 
-        return Subscription(cancel)
+        return self._audience.subscription(cancel)
 
     def close(self) -> None:
         """Stop leading and campaigning. Another candidate takes over at once."""
+        self._audience.dismiss()
         if not self._process.inherited:
             self._thread.stop()
             self._claim.end("the election was closed")
@@ -101,7 +108,24 @@ class Election:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Election {self._name!r}, led by {self.leader!r}>"
+        return f"<Election {self._name!r}, led by {self._leadership().leader!r}>"
+
+    def _forked(self) -> Closed:
+        return Closed(
+            f"the election {self._name!r} was made before this process was forked, and only its"
+            " parent takes part. Make it after the fork, as in gunicorn's post_worker_init."
+        )
+
+    def _require_own_process(self) -> None:
+        if self._process.inherited:
+            raise self._forked()
+
+    def _tell_of_fork(self) -> None:
+        """What a listener has kept from the parent may say that this process leads."""
+        log.warning("%s", self._forked())
+        self._audience.dismiss()
+        for listener in list(self._listeners.values()):
+            listener.copy().tell(Leadership(), Leadership(), self._keepers().pool)
 
     def _leadership(self) -> Leadership:
         claim = self._claim
@@ -158,4 +182,6 @@ class Election:
         return 0.0
 
     def _resign(self) -> None:
+        self._audience.dismiss()
+        self._keeper.scheduler.cancel(self._notify)
         self._keeper.leave(self._claim, "the election was closed", wait=False)

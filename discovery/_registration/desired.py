@@ -3,13 +3,14 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, MutableMapping
 
 from .._model import (
     AccessDenied,
     Closed,
     ConfigError,
     DiscoveryError,
+    Drain,
     Endpoint,
     Instance,
     Key,
@@ -52,7 +53,9 @@ class DesiredState:
 
     # What is wanted
 
-    def declare(self, wanted: Record, check: Check | None) -> DesiredRecord:
+    def declare(
+        self, wanted: Record, check: Check | None, drains: MutableMapping[str, Drain] | None
+    ) -> DesiredRecord:
         """Want an instance. If it is wanted already, that record is brought up to date."""
         with self.changed:
             record = self._records.get(wanted.key)
@@ -69,6 +72,8 @@ class DesiredState:
                 self._set_check(record, check, healthy=record.healthy if record.declared else None)
                 record.instance, record.declared = wanted.instance, True
                 self.mark_dirty(record)
+            if drains is not None:
+                record.drains = drains
             return record
 
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:

@@ -1,12 +1,13 @@
 """A client's registrations in one process."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, MutableMapping
 
 from .._connection import Failover, Heartbeat
 from .._model import (
     Closed,
     ConfigError,
+    Drain,
     Instance,
     Record,
     Unavailable,
@@ -60,6 +61,7 @@ class RegistrationManager:
         instance: Instance,
         check: Check | Callable[[], object] | None,
         ownership: Ownership | None = None,
+        drains: MutableMapping[str, Drain] | None = None,
     ) -> DesiredRecord:
         if not isinstance(instance, Instance):
             raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
@@ -71,7 +73,7 @@ class RegistrationManager:
                 wanted = Record(instance, time.time_ns())
             self._backend.check(wanted)
             shortage = self._start(ownership)
-            record = self.desired.declare(wanted, check)
+            record = self.desired.declare(wanted, check, drains)
             if shortage:
                 self.desired.fail([record], shortage, hidden=False)
             return record

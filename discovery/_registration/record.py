@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 
 import attrs
 
@@ -31,8 +31,8 @@ class DesiredRecord:
     instance: Instance | None
     """None once it is closed, and so should be withdrawn."""
     check: CheckRunner | None = None
-    drain: Drain | None = None
-    """An operator's, as it was last seen in the registry. It is written along with the record."""
+    drains: MutableMapping[str, Drain] = attrs.Factory(dict)
+    """Where `drain` is kept, by the service's name. Other processes may share it."""
     declared: bool = True
     """False for a predecessor's record that is only kept alive during its owner's probation."""
     inherited: bool = False
@@ -54,6 +54,18 @@ class DesiredRecord:
 
     def __str__(self) -> str:
         return f"{self.key[1]!r} of service {self.key[0]!r}"
+
+    @property
+    def drain(self) -> Drain | None:
+        """An operator's, as it was last seen in the registry. It is written with the record."""
+        return self.drains.get(self.key[0])
+
+    @drain.setter
+    def drain(self, drain: Drain | None) -> None:
+        if drain is None:
+            self.drains.pop(self.key[0], None)
+        elif drain != self.drain:
+            self.drains[self.key[0]] = drain
 
     @property
     def healthy(self) -> bool | None:

@@ -5,6 +5,7 @@
 
 from .backoff import MAX_DELAY, Backoff, jitter
 from .clock import Clock, deadline_after, now
+from .forks import Audience
 from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
@@ -15,6 +16,7 @@ from .thread import StepThread
 __all__ = [
     "KNOWN_PID",
     "MAX_DELAY",
+    "Audience",
     "Backoff",
     "CallbackPool",
     "Clock",

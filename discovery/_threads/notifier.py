@@ -108,6 +108,8 @@ class StateNotifier(Generic[S]):
                 listener.tell(status.state, status, self._pool)
         if status.state is State.LIVE:
             self._scheduler.after(self._ttl - status.age, self.check)
+        elif status.state is State.CLOSED:
+            self._scheduler.cancel(self.check)
         if changed and status.state is State.STALE:
             log.warning("%s is stale: %s", self._subject, explain(status.last_error))
         elif changed:

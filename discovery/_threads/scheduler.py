@@ -47,6 +47,11 @@ class Scheduler:
         if sooner:
             self.thread.wake()
 
+    def cancel(self, task: Task) -> None:
+        """Let go of a task, and so of all that it refers to."""
+        with self._lock:
+            self._due.pop(task, None)
+
     def launch(self, thread: StepThread) -> Unavailable | None:
         """Start a thread now. If that fails, return why, and start it as soon as possible."""
         try:

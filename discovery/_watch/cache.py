@@ -1,23 +1,36 @@
 """Decides when a watch's snapshot is saved to disk, and when the saved one is served."""
 
+import atexit
 import hashlib
 import logging
 import threading
 import time
+import weakref
 from typing import Any
 
 from .._model import DiscoveryError, Settings, Snapshot
-from .._threads import CallbackPool, Scheduler, now
+from .._threads import CallbackPool, PerProcess, Scheduler, now
 from .cachefile import CacheFile, Header
 from .store import Observer, Store
 
 log = logging.getLogger("discovery")
 
 CLOCK_SLACK = 1.0
+EXIT_PATIENCE = 2.0  # seconds that an exit waits for the disk
+
+_in_use: "PerProcess[weakref.WeakSet[Cache]]" = PerProcess(lambda parent: weakref.WeakSet())
+
+
+@atexit.register
+def _save_at_exit() -> None:
+    """A job may end before any save is due, and need not close its client."""
+    deadline = now() + EXIT_PATIENCE
+    for cache in list(_in_use.get()):
+        cache.save(patience=deadline - now())
 
 
 class Cache(Observer):
-    """All disk work is done in the pool, so a slow disk holds up no read, watch or proof."""
+    """The pool does the disk work, so a slow disk holds up no read, watch or proof."""
 
     def __init__(
         self,
@@ -36,7 +49,8 @@ class Cache(Observer):
         self._saving = threading.Lock()
         self._restoring = threading.Lock()  # taken once, and never released
         self._encoded: tuple[Snapshot[Any], bytes, str] | None = None
-        self._failing = False
+        self._failing = self._has_tried_to_save = False
+        _in_use.get().add(self)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
         self.restore_soon()
@@ -46,11 +60,18 @@ class Cache(Observer):
             self._pool.submit(self._restore)
 
     def refreshed(self) -> None:
-        self._scheduler.after(min(1.0, self._settings.period / 2), self.save_soon)
+        # The first is saved at once, since a short-lived process may end without `atexit`.
+        later = min(1.0, self._settings.period / 2) if self._has_tried_to_save else 0.0
+        self._scheduler.after(later, self.save_soon)
+
+    def close(self) -> None:
+        self._scheduler.cancel(self.restore_soon)
+        self._scheduler.cancel(self.save_soon)
+        self.save_soon()
 
     def save_soon(self) -> None:
-        if self._store.position is not None:  # never save a snapshot that came from the file
-            self._pool.submit(self._save)
+        if self._store.position is not None:
+            self._pool.submit(self.save)
 
     def _restore(self) -> None:
         try:
@@ -67,8 +88,12 @@ class Cache(Observer):
         self.was_tried = True
         self._store.wake_waiters()
 
-    def _save(self) -> None:
-        if not self._saving.acquire(blocking=False):
+    def save(self, patience: float = 0.0) -> None:
+        """It waits for up to `patience` seconds for a save that is under way."""
+        if self._store.position is None:  # never save a snapshot that came from the file
+            return
+        self._has_tried_to_save = True
+        if not self._saving.acquire(timeout=max(0.0, patience)):
             self.refreshed()  # another save is under way, so try again later
             return
         try:

@@ -43,6 +43,12 @@ class FreshnessChecker:
                 self._proofs[follower] = Proof(follower, self._period, now() + GATHER)
         self._wake()
 
+    def forget_ended(self) -> None:
+        """Let go of the proofs whose watch has moved on, or was closed."""
+        with self._lock:
+            for follower in [each for each in self._proofs if each.ended]:
+                del self._proofs[follower]
+
     def hurry(self) -> None:
         """Start each watch's next proof now. One that is under way is finished first."""
         with self._lock:
@@ -97,9 +103,8 @@ class FreshnessChecker:
     # Batches
 
     def _waiting(self) -> list[Proof]:
-        """The proofs that a free thread could take. Those whose watch has moved on are dropped."""
-        for follower in [each for each in self._proofs if each.ended]:
-            del self._proofs[follower]
+        """The proofs that a free thread could take."""
+        self.forget_ended()
         claimed = {proof for batch in self._claimed.values() for proof in batch}
         waiting = [proof for proof in self._proofs.values() if proof not in claimed]
         if len(self._long_reads) < MAX_LONG_READS:

@@ -85,6 +85,7 @@ class WatchManager:
 
     def stop(self, watch: Watch[Any]) -> None:
         watch.close()
+        self.checker.forget_ended()
         with self._lock:
             self._running.discard(watch)
 

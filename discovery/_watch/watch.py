@@ -49,6 +49,6 @@ class Watch(Generic[V]):
 
     def close(self) -> None:
         if self._cache and not self.store.closed:
-            self._cache.save_soon()
+            self._cache.close()
         self.store.close()
         self.loop.stop()

@@ -23,7 +23,7 @@ from .._model import (
     explain,
     parse_seconds,
 )
-from .._threads import PerProcess, Subscription, deadline_after, now
+from .._threads import Audience, PerProcess, Subscription, deadline_after, now
 from .manager import WatchManager
 from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
@@ -52,6 +52,7 @@ class Watcher(Generic[V]):
         self._observers = observers
         self._on_close = on_close
         self._closed = False
+        self._audience = Audience(self._started)
         self._watch: PerProcess[Watch[V]] = PerProcess(
             lambda parent: manager().create(target, observers, parent)
         )
@@ -125,6 +126,7 @@ class Watcher(Generic[V]):
         watch = self._watch.get()
         if not self._closed:
             self._closed = True
+            self._audience.dismiss()
             self._on_close()
         if not watch.store.closed:
             self._manager().stop(watch)
@@ -173,7 +175,7 @@ class Watcher(Generic[V]):
         if watch.started_at is None and not watch.store.closed:
             cancel()
             raise Unavailable(f"cannot watch {self._target}: {watch.store.error}")
-        return Subscription(cancel)
+        return self._audience.subscription(cancel)
 
     def _open_store(self) -> Store[V]:
         store = self._watch.get().store

@@ -1,4 +1,4 @@
-"""The gunicorn master's side of its registration.
+"""The gunicorn master's side of its registrations.
 
 A thread in the master could leave workers stuck on an inherited lock, so a small child process,
 the sidecar, does the registering. The master sends it one line of JSON whenever anything changes.
@@ -7,10 +7,13 @@ the sidecar, does the registering. The master sends it one line of JSON whenever
 import contextlib
 import json
 import math
+import os
 import subprocess
 import sys
+import tempfile
 import time
-from typing import Any
+from collections.abc import Sequence
+from typing import IO, Any
 
 import attrs
 
@@ -19,6 +22,7 @@ from discovery.toolkit import Process
 
 SIDECAR = [sys.executable, "-m", "discovery.contrib._sidecar"]
 RESPAWN_PAUSE = 1.0
+DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # how a master passes that file on to its successor
 
 
 @attrs.frozen
@@ -32,16 +36,17 @@ class RegistrationConfig:
     """Whether the instance's own address must be checked too."""
 
 
-def _line(config: RegistrationConfig, **state: object) -> bytes:
+def _line(configs: Sequence[RegistrationConfig], **state: object) -> bytes:
     """A message for the sidecar's pipe. A command line would show the secrets to every user."""
-    # After an upgrade, a master that runs old code starts a new sidecar, so keep these keys.
-    return json.dumps({"order": attrs.asdict(config), **state}).encode() + b"\n"
+    return (
+        json.dumps({"orders": [attrs.asdict(each) for each in configs], **state}).encode() + b"\n"
+    )
 
 
 def validate(config: RegistrationConfig) -> None:
     """Check it in a child, so that the master imports no backend before gevent patches."""
     result = subprocess.run(
-        [*SIDECAR, "validate"], input=_line(config), capture_output=True, timeout=60
+        [*SIDECAR, "validate"], input=_line([config]), capture_output=True, timeout=60
     )
     # The exit status is no guide: gunicorn 23 reaps the child first, and it then reads 0.
     if not result.stdout.strip().endswith(b"valid"):
@@ -53,11 +58,12 @@ class Master:
 
     def __init__(self, server: Any) -> None:
         self._server = server
-        self._config: RegistrationConfig | None = None
+        self._added: tuple[object, list[RegistrationConfig]] = None, []
+        self._drains = _open_drains(server)
         self._sidecar: subprocess.Popen[bytes] | None = None
         self._spawned_at = self._served_at = -math.inf
         self._sent = b""
-        self._had_successor = self._stopping = self._withheld = False
+        self._had_successor = self._stopping = False
         self._epoch = 0
         manage_workers, stop = server.manage_workers, server.stop
 
@@ -71,10 +77,20 @@ class Master:
 
         server.manage_workers, server.stop = manage_and_report, withdraw_and_stop
 
-    def configure(self, config: RegistrationConfig | None) -> None:
-        """With None, the last configuration is kept, but its instance is withdrawn."""
-        self._config, self._withheld = config or self._config, config is None
-        self._report()
+    def add(self, config: RegistrationConfig) -> None:
+        """Register this too, for as long as gunicorn's present configuration lasts."""
+        self._added = self._server.cfg, [*self._configs, config]
+
+    def hand_over(self) -> None:
+        """In the child that USR2 makes, just before it becomes the next master."""
+        os.set_inheritable(self._drains.fileno(), True)
+        self._server.cfg.env_orig[DRAINS_VARIABLE] = str(self._drains.fileno())
+
+    @property
+    def _configs(self) -> list[RegistrationConfig]:
+        """A HUP makes a new configuration, which may have other calls of `install`, or none."""
+        added_for, configs = self._added
+        return configs if added_for is self._server.cfg else []
 
     def _ready(self) -> bool:
         """Whether a worker has booted, or one had recently.
@@ -88,14 +104,13 @@ class Master:
         return bool(self._server.num_workers) and time.monotonic() - self._served_at < patience
 
     def _report(self, *, linger: bool = False) -> None:
-        if self._config is None or self._stopping:
+        if self._stopping:
             return
         # After USR2 and a rollback, a new epoch takes the record back from the successor.
         if self._had_successor and not self._server.reexec_pid:
             self._epoch += 1
         self._had_successor = bool(self._server.reexec_pid)
-        ready = self._ready() and not self._withheld
-        line = _line(self._config, ready=ready, epoch=self._epoch, linger=linger)
+        line = _line(self._configs, ready=self._ready(), epoch=self._epoch, linger=linger)
         try:
             sidecar = self._running_sidecar()
             if sidecar and sidecar.stdin and line != self._sent:
@@ -113,7 +128,8 @@ class Master:
         if self._sidecar is None and time.monotonic() - self._spawned_at >= RESPAWN_PAUSE:
             self._spawned_at, self._sent = time.monotonic(), b""
             self._sidecar = subprocess.Popen(
-                [*SIDECAR, str(Process().pid)],
+                [*SIDECAR, str(Process().pid), str(self._drains.fileno())],
+                pass_fds=[self._drains.fileno()],
                 stdin=subprocess.PIPE,
                 bufsize=0,
                 start_new_session=True,
@@ -121,7 +137,7 @@ class Master:
         return self._sidecar
 
     def _withdraw(self, graceful: bool) -> None:
-        if self._stopping or self._sidecar is None or self._config is None:
+        if self._stopping or self._sidecar is None:
             return
         if self._server.reexec_pid or self._server.master_pid:
             self._report(linger=True)  # another master goes on serving this address
@@ -132,4 +148,13 @@ class Master:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._sidecar.wait(2)
         if graceful and self._ready():
-            time.sleep(self._config.drain)
+            time.sleep(max((each.drain for each in self._configs), default=0.0))
+
+
+def _open_drains(server: Any) -> IO[bytes]:
+    """The file that `_drains.py` describes."""
+    inherited = os.environ.pop(DRAINS_VARIABLE, None)
+    if inherited and server.master_pid:
+        os.set_inheritable(int(inherited), False)
+        return open(int(inherited), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0, dir=server.cfg.worker_tmp_dir)

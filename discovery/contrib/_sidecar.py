@@ -12,11 +12,15 @@ import select
 import signal
 import sys
 import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from discovery import Check, Client, ConfigError, DiscoveryError, Instance, Registration
 from discovery.backend import Record
-from discovery.toolkit import as_advertised
+from discovery.toolkit import as_advertised, register_server
+
+from ._drains import Drains
 
 log = logging.getLogger("discovery")
 
@@ -36,19 +40,19 @@ class Advertiser:
         self._check = Check(lambda: all(each.probe() for each in checks)) if checks else None
         self.client.backend.check(Record(self._instance, 0))
 
-    def advertise(self, ready: bool) -> None:
+    def advertise(self, ready: bool, drains: Drains) -> None:
         if ready and self.registration is None:
-            self.registration = self.client.register(self._instance, self._check)
+            self.registration = register_server(self.client, self._instance, self._check, drains)
         elif not ready and self.registration is not None:
             self.registration.close()
             self.registration = None
 
 
 class Sidecar:
-    def __init__(self, master: int) -> None:
+    def __init__(self, master: int, drains: Drains) -> None:
         self._master = master
-        self._advertiser: Advertiser | None = None
-        self._applied: object = None
+        self._drains = drains
+        self._advertisers: dict[str, Advertiser] = {}  # by epoch and order
         self._linger = False
         self._unread = b""
 
@@ -63,8 +67,7 @@ class Sidecar:
                     leave_at = min(leave_at, time.monotonic() + (LINGER if self._linger else 0))
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            if self._advertiser:
-                self._advertiser.client.close()
+            _close(self._advertisers.values())
 
     def _receive(self) -> list[dict[str, Any]]:
         if select.select([0], [], [], POLL)[0]:
@@ -77,27 +80,33 @@ class Sidecar:
 
     def _handle(self, message: dict[str, Any]) -> None:
         self._linger = message["linger"]
-        old = None
-        wanted = message["order"], message["epoch"]
-        if wanted != self._applied:
-            self._applied = wanted
-            try:
-                old, self._advertiser = self._advertiser, Advertiser(message["order"])
-            except ConfigError as error:
-                log.error("keeping the registration as it was: %s", error)
-        if self._advertiser:
-            self._advertiser.advertise(message["ready"])
-        if old:  # only once the new record is there, so that watchers see no gap
-            if self._advertiser and self._advertiser.registration:
-                with contextlib.suppress(DiscoveryError):
-                    self._advertiser.registration.wait_ready(1)
-            old.client.close()
-
-
-def main(argument: str) -> None:
-    if argument == "validate":
+        old = self._advertisers
+        orders = {json.dumps([message["epoch"], each]): each for each in message["orders"]}
         try:
-            Advertiser(json.loads(sys.stdin.readline())["order"])
+            self._advertisers = {key: old.get(key) or Advertiser(orders[key]) for key in orders}
+        except ConfigError as error:
+            log.error("keeping the registration as it was: %s", error)
+        for advertiser in self._advertisers.values():
+            advertiser.advertise(message["ready"], self._drains)
+        if outdated := [each for key, each in old.items() if key not in self._advertisers]:
+            for advertiser in self._advertisers.values():  # first, so that watchers see no gap
+                if advertiser.registration:
+                    with contextlib.suppress(DiscoveryError):
+                        advertiser.registration.wait_ready(1)
+            _close(outdated)
+
+
+def _close(advertisers: Collection[Advertiser]) -> None:
+    """Side by side, so that a frozen registry does not delay the withdrawal from another."""
+    with ThreadPoolExecutor(len(advertisers) or 1, "discovery-close") as pool:
+        for advertiser in advertisers:
+            pool.submit(advertiser.client.close)
+
+
+def main(arguments: list[str]) -> None:
+    if arguments == ["validate"]:
+        try:
+            Advertiser(json.loads(sys.stdin.readline())["orders"][0])
         except ConfigError as error:
             sys.exit(str(error))
         print("valid")
@@ -110,8 +119,9 @@ def main(argument: str) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
     for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"):  # meant for gunicorn
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    Sidecar(int(argument)).run()
+    master, drains = map(int, arguments)
+    Sidecar(master, Drains(drains)).run()
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1:])

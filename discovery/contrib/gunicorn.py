@@ -33,7 +33,7 @@ def install(
     Each worker starts the app's watches as it boots. `register` is a service's name, whose address
     then comes from `bind`, or an instance. The master keeps it registered once a worker has booted,
     and while `check`, a path or a URL, answers. On a stop it withdraws and serves on for `drain`
-    seconds. `url` and `options` are those of `Client`.
+    seconds. `url` and `options` are those of `Client`. Call it again for each further registration.
     """
     if register is None and (check or ports or url or options):
         raise ConfigError("check, ports, url and the client's options only apply with register=")
@@ -69,28 +69,22 @@ def install(
             server.log.warning("discovery: no other host can reach %s", instance.address)
         return RegistrationConfig(plain_fields(instance), check_url, url, given, seconds, doubtful)
 
-    def configure(server: Any, config: RegistrationConfig | None) -> None:
-        # A HUP runs the configuration again, so what must last is kept on the server.
-        if not hasattr(server, "discovery_master"):
-            server.discovery_master = Master(server)
-        server.discovery_master.configure(config)
-
     def start(server: Any) -> None:
         try:
             validate(first := wanted(server))
         except ConfigError as error:  # gunicorn prints a RuntimeError without a traceback
             raise RuntimeError(f"discovery: {error}") from None
-        configure(server, first)
+        _master_of(server).add(first)
 
     def reload(server: Any) -> None:
         try:
-            configure(server, wanted(server))
+            _master_of(server).add(wanted(server))
         except ConfigError as error:  # raising would stop a server that works
             server.log.error("discovery: withdrawing: %s", error)
-            configure(server, None)
 
     _chain(config, "when_ready", start)
     _chain(config, "on_reload", reload)
+    _chain(config, "pre_exec", lambda server: _master_of(server).hand_over())
     _chain(config, "post_worker_init", _report_booted)
     previous = config.get("pre_fork", lambda server, worker: None)
 
@@ -99,6 +93,14 @@ def install(
         worker.discovery_booted = mmap.mmap(-1, 1)  # shared with the master
 
     config["pre_fork"] = pre_fork
+
+
+def _master_of(server: Any) -> Master:
+    """A HUP runs the configuration again, so what must last is kept on the server."""
+    if not hasattr(server, "discovery_master"):
+        server.discovery_master = Master(server)
+    master: Master = server.discovery_master
+    return master
 
 
 def _as_json(name: str, value: object) -> object:

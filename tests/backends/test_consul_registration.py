@@ -13,6 +13,7 @@ from discovery_backends.consul.services import check_id, own_meta, service_id
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.meddlers import ConsulMeddler
+from tests.support.commands import run
 from tests.support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 WEB = Instance("web", "127.0.0.1", 80, id="a")
@@ -338,3 +339,34 @@ def test_a_newer_registrars_withdrawal_spares_the_older_ones_copy(keep, connect)
     recorder = Recorder(connect(cluster).watch_service("web"))
     registrars[1].close()
     throughout(1, lambda: recorder.steps == [])
+
+
+@pytest.mark.parametrize("write", ["an update", "its own draining ends", "its check fails"])
+def test_a_drain_outlasts_a_removal_just_before_its_owner_writes(
+    consul, keep, connect, name, write
+):
+    proxy, healthy = keep(ConsulMeddler(consul.server)), [True]
+    instance = Instance(name, "127.0.0.1", 80, id="a", draining="own" in write)
+    registration = connect(proxy).register(instance, Check(lambda: healthy[0], interval=0.02))
+    registration.wait_ready()
+    assert run("drain", name, "a", "--reason=disk", f"--url={consul.url}").returncode == 0
+    reaches(watcher := connect(consul).watch_service(name), {"a"})
+    recorder, forward, removals = Recorder(watcher), proxy._forward, []
+
+    def removing(method, url, *rest):
+        if "service/register" in url and len(removals) < 1 + ("fails" in write):
+            removals.append(consul.remove_registered(name, "a"))
+        return forward(method, url, *rest)
+
+    proxy._forward = removing
+    if "fails" in write:  # which takes two writes, and each meets a removal
+        healthy[0] = False
+        eventually(lambda: "fails" in heartbeat_notes(consul, name))
+        healthy[0] = True
+    else:
+        registration.update(weight=2, draining=False)
+    eventually(lambda: removals)
+    registration.wait_ready()
+    reaches(watcher, {"a"})
+    throughout(TTL / 2, lambda: registration.instance.draining)
+    assert all(each.draining for change in recorder.changes for each in change.snapshot.values())

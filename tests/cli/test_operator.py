@@ -291,3 +291,16 @@ def test_an_older_copy_of_the_record_undoes_neither_a_drain_nor_an_undrain(keep,
         etcd.call("KV", "Put", etcdrpc.PutRequest(key=old.key, value=old.value, lease=old.lease))
         eventually(lambda old=old: etcd.get("/services/web/a").value != old.value, within=TTL)
         reaches(watcher, {"a": Instance("web", "h", 80, id="a", draining=draining)})
+
+
+def test_on_etcd_a_drain_takes_rights_on_its_own_service_only(keep, connect):
+    (etcd := keep(Etcd())).secure(operator=[("READWRITE", "/services/web/")])
+    client = connect(etcd.url_for("root"))
+    for name in ("web", "db"):  # on one lease
+        client.register(Instance(name, "h", 80, id="a")).wait_ready()
+    lease = etcd.get("/services/web/a").lease
+    for command, draining in [("drain", True), ("undrain", False)]:
+        result = run(command, "web", "a", f"--url={etcd.url_for('operator')}")
+        assert result.returncode == 0, result.stderr
+        assert client.registrations["web", "a"].instance.draining is draining
+    assert etcd.get("/services/web/a").lease == lease

@@ -11,7 +11,7 @@ import pytest
 from discovery import Instance
 from discovery.contrib._binding import Wish
 from testbed.cable import Cable
-from tests.support.commands import prints
+from tests.support.commands import prints, run
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
 from tests.support.webservers import EXAMPLES, WebServer, gunicorn
@@ -161,6 +161,78 @@ def test_usr2_leaves_no_gap_whichever_master_stays(real, start, name, stopped):
     throughout(TTL + 0.5, lambda: recorder.steps == [])
     staying.terminate()
     reaches(watcher, {}, within=2)
+
+
+def operate(registry, command, name):
+    result = run(command, name, "a", f"--url={registry.url}")
+    assert result.returncode == 0, result.stderr
+
+
+def never_served(recorder):
+    return all(each.draining for change in recorder.changes for each in change.snapshot.values())
+
+
+def test_a_drain_lasts_through_a_reload_and_the_loss_of_the_sidecar(real, start, configure, name):
+    server, watcher = start(real)
+    operate(real, "drain", name)
+    eventually(lambda: watcher.snapshot()["a"].draining)
+    recorder = Recorder(watcher)
+    configure(tags=["v2"])
+    server.master.send_signal(signal.SIGHUP)
+    eventually(lambda: watcher.snapshot()["a"].tags == ("v2",))
+
+    (sidecar,) = server.children(sidecars=True)
+    sidecar.suspend()
+    real.remove_registered(name, "a")  # so that the next one finds no trace of the drain
+    reaches(watcher, {})
+    sidecar.kill()
+    reaches(watcher, {"a"})
+    assert never_served(recorder)
+
+    operate(real, "undrain", name)
+    configure(tags=["v3"])
+    server.master.send_signal(signal.SIGHUP)
+    reaches(watcher, {"a": Instance(name, "127.0.0.1", server.port, id="a", tags=["v3"])})
+
+
+def test_a_drain_passes_between_the_masters_of_usr2_in_both_directions(real, start, name):
+    server, watcher = start(real)
+    operate(real, "drain", name)
+    eventually(lambda: watcher.snapshot()["a"].draining)
+    recorder, workers, version = Recorder(watcher), set(server.children()), real.version(name)
+    server.master.send_signal(signal.SIGUSR2)
+    (new,) = eventually(lambda: set(server.children()) - workers)
+    eventually(lambda: real.version(name) != version)
+    throughout(1, lambda: never_served(recorder))
+
+    operate(real, "undrain", name)  # the new master has the record now
+    operate(real, "drain", name)
+    eventually(lambda: watcher.snapshot()["a"].draining)
+    recorder, version = Recorder(watcher), real.version(name)
+    new.kill()
+    eventually(lambda: real.version(name) not in (version, []))
+    throughout(1, lambda: never_served(recorder))
+
+
+def test_each_install_registers_for_as_long_as_it_is_in_the_configuration(
+    etcd, consul, keep, connect, name, tmp_path
+):
+    second = f"register={name!r}, url={consul.url!r})\ninstall(globals(), register='{name}-admin'"
+    both = f"register={name!r})\ninstall(globals(), {second}"
+    server = WebServer(keep, short(tmp_path, both), etcd.url)
+    watchers = [connect(each).watch_service(name) for each in (etcd, consul)]
+    watchers.append(connect(etcd).watch_service(f"{name}-admin"))
+
+    def listed():
+        return [len(watcher.snapshot()) for watcher in watchers]
+
+    eventually(lambda: listed() == [1, 1, 1])
+    recorder = Recorder(watchers[1])
+    for options, expected in [(second, [0, 1, 1]), ("register=None", [0, 0, 0])]:
+        assert recorder.steps == []
+        short(tmp_path, options)
+        server.master.send_signal(signal.SIGHUP)
+        eventually(lambda expected=expected: listed() == expected)
 
 
 def test_an_outage_fails_no_boot(real, keep, connect, configure, name):

@@ -236,8 +236,20 @@ def test_close_is_prompt_beside_a_frozen_registry(single, connect):
     )
 
 
-@pytest.mark.parametrize("program", ["etcdctl lock", "etcdctl elect", "consul lock"])
-def test_the_registries_own_programs_exclude_and_are_excluded(shared, keep, connect, name, program):
+@pytest.mark.parametrize(
+    ("program", "spelling"),
+    [
+        ("etcdctl lock", "{}"),
+        ("etcdctl lock", "/{}/"),
+        ("etcdctl elect", "{}"),
+        ("consul lock", "{}"),
+        ("consul lock", "/{}//a/"),
+    ],
+)
+def test_the_registries_own_programs_exclude_and_are_excluded(
+    shared, keep, connect, name, program, spelling
+):
+    name = spelling.format(name)
     registry = shared["consul" if "consul" in program else "etcd"]
     if program == "consul lock":
         command = [
@@ -282,14 +294,17 @@ def test_on_consul_a_key_that_is_no_lock_is_left_alone(consul, connect, name):
 
 
 FORKING = """
-import os, sys, discovery
+import contextlib, os, sys, discovery
 client = discovery.Client(sys.argv[1])
 election = client.election(sys.argv[2] + "-e", "parent")
 while not election.is_leader:
     pass
 with client.lock(sys.argv[2]) as lock:
     if (child := os.fork()) == 0:
-        assert not (lock.held or lock.token or election.is_leader or election.leader)
+        assert not (lock.held or lock.token) and "fork" in str(election.last_error)
+        for field in ("is_leader", "leader", "token"):
+            with contextlib.suppress(discovery.Closed):
+                sys.exit(f"{field} is {getattr(election, field)}")
         assert not client.lock(sys.argv[2]).acquire(0)
         election.close()
     else:
@@ -317,7 +332,6 @@ def test_misuse_gets_clear_errors(memory, connect, keep):
     for name, cause in [
         ("", "non-empty"),
         (None, "non-empty"),
-        ("a/", "end with"),
         ("a" * 513, "512"),
         ("a\0b", "printable"),
     ]:
@@ -326,12 +340,12 @@ def test_misuse_gets_clear_errors(memory, connect, keep):
     with pytest.raises(ConfigError, match="candidate"):
         client.election("e", "")
     for url, cause in [
-        ("consul://a", "start with"),
+        ("consul://a", "between slashes"),
         ("consul://a?dc=eu", "own datacenter"),
         (keep(File()).url, "no locks"),
     ]:
         with pytest.raises(ConfigError, match=cause), Client(url) as other:
-            other.lock("/n")
+            other.lock("../n")
 
 
 @pytest.mark.parametrize("kind", ["etcd", "consul"])

@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import stat
+import subprocess
+import sys
 import threading
 import time
 
@@ -203,3 +205,36 @@ def test_a_first_read_that_is_turned_down_waits_for_a_slow_disk(
     watcher = client.watch_prefix("k/")
     assert watcher.snapshot() == {"k/a": b"\xff"}
     assert (watcher.status.state, type(watcher.status.last_error)) == (State.STALE, error)
+
+
+JOB = """
+import os, sys, time, discovery
+url, folder, name, ending = sys.argv[1:]
+if ending == "a slow disk":
+    os.fsync = lambda descriptor: time.sleep(0.5)
+client = discovery.Client(url, cache_dir=folder)
+watcher = client.watch_prefix(name)
+watcher.wait_ready()
+if ending == "os._exit":
+    time.sleep(0.5)
+    os._exit(0)
+client.put(name, ending)
+while watcher.snapshot()[name] != ending.encode():
+    time.sleep(0.001)
+if ending == "a slow disk":
+    client.close()
+elif ending == "an exception":
+    raise KeyError
+"""
+
+
+@pytest.mark.parametrize("ending", ["no close", "an exception", "a slow disk", "os._exit"])
+def test_a_short_job_leaves_its_last_snapshot_however_it_ends(
+    consul, keep, connect, name, folder, ending
+):
+    consul.put(name, b"os._exit")
+    cable = keep(Cable("consul", consul.server))
+    command = [sys.executable, "-c", JOB, cable.url, folder, name, ending]
+    assert subprocess.run(command, timeout=60).returncode == (ending == "an exception")
+    cable.cut()
+    assert connect(cable, cache_dir=folder).watch_prefix(name).snapshot()[name] == ending.encode()

@@ -1,0 +1,103 @@
+"""Listeners go on hearing in a forked child, even if that never calls the library."""
+
+import contextlib
+import inspect
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from .._model import Unavailable
+from .process import at_fork
+from .subscription import Subscription
+from .thread import start_thread
+
+SETTLE = 0.5  # seconds. By then a child has called exec, closed its descriptors or loaded gevent.
+
+_audiences: set["Audience"] = set()
+
+
+class Audience:
+    """The subscriptions to one subject. While it has any, each forked child calls `resume`."""
+
+    def __init__(self, resume: Callable[[], object]) -> None:
+        self.resume = resume
+        self._tokens: set[object] = set()
+
+    def subscription(self, cancel: Callable[[], object]) -> Subscription:
+        self._tokens.add(token := object())
+        _audiences.add(self)
+        _hook_into_uwsgi()
+
+        def leave() -> None:
+            cancel()
+            self._tokens.discard(token)
+            if not self._tokens:
+                _audiences.discard(self)
+                if self._tokens:  # another thread has subscribed meanwhile
+                    _audiences.add(self)
+
+        return Subscription(leave)
+
+    def dismiss(self) -> None:
+        """The subject is closed."""
+        self._tokens.clear()
+        _audiences.discard(self)
+
+
+def _resume_if(*, patched: bool) -> None:
+    for audience in list(_audiences) if _is_patched() is patched else ():
+        with contextlib.suppress(Unavailable):  # there is no thread, and the next use says so
+            audience.resume()
+
+
+def _resume_soon() -> None:
+    """Once gevent has patched a process, only its main thread may start the library's work.
+
+    A gunicorn worker patches after the fork, so both ways are prepared, and one of them acts.
+    """
+
+    def on_a_thread() -> None:
+        time.sleep(SETTLE)
+        _resume_if(patched=False)
+
+    if not _audiences:
+        return
+    if gevent := sys.modules.get("gevent"):
+        gevent.spawn_later(SETTLE, _resume_if, patched=True)
+    if not _is_patched():
+        with contextlib.suppress(Unavailable):
+            start_thread("fork", on_a_thread)
+
+
+def _is_patched() -> bool:
+    monkey = sys.modules.get("gevent.monkey")
+    return bool(monkey and monkey.is_module_patched("threading"))
+
+
+def _after_fork() -> None:
+    # The child of a `preexec_fn` is about to exec, and some of what it does fails beside a thread.
+    caller = (frame := inspect.currentframe()) and frame.f_back
+    if not (caller and caller.f_globals.get("__name__") == "subprocess"):
+        _resume_soon()
+
+
+class _UwsgiHook:
+    """uWSGI runs none of Python's hooks. It has one of its own, which the app may have set."""
+
+    def __init__(self, previous: Callable[[], object] | None) -> None:
+        self._previous = previous
+
+    def __call__(self) -> None:
+        if self._previous:
+            self._previous()
+        _resume_soon()
+
+
+def _hook_into_uwsgi() -> None:
+    uwsgi: Any = sys.modules.get("uwsgi")
+    if uwsgi and not isinstance(previous := getattr(uwsgi, "post_fork_hook", None), _UwsgiHook):
+        uwsgi.post_fork_hook = _UwsgiHook(previous)
+
+
+at_fork(after_in_child=_after_fork)
