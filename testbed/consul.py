@@ -80,6 +80,12 @@ class Consul(RealCluster, ConsulCluster):
     def remove_instance(self, name: str, id: str) -> None:
         self.http("PUT", "/v1/catalog/deregister", {"Node": "outside", "ServiceID": id})
 
+    def rename_instance(self, old: str, new: str, id: str) -> None:
+        self.add_instance(new, id)
+
+    def delete_tree(self, prefix: str) -> None:
+        self.http("DELETE", f"/v1/kv/{prefix}?recurse")
+
     def remove_registered(self, name: str, id: str) -> None:
         self.http("PUT", f"/v1/agent/service/deregister/{name}:{id}")
 

@@ -91,6 +91,15 @@ class Etcd(RealCluster, EtcdCluster):
 
     remove_registered = remove_instance
 
+    def rename_instance(self, old: str, new: str, id: str) -> None:
+        self.transact({f"/services/{old}/{id}": None, f"/services/{new}/{id}": b"127.0.0.1:80"})
+
+    def delete_tree(self, prefix: str) -> None:
+        request = etcdrpc.DeleteRangeRequest(
+            key=prefix.encode(), range_end=prefix.encode() + b"\xff"
+        )
+        self.call("KV", "DeleteRange", request)
+
     def fill(self, values: Mapping[str, bytes]) -> None:
         items = list(values.items())
         for start in range(0, len(items), 100):

@@ -1,7 +1,7 @@
 """Registration with one agent. Each method takes a fixed few round trips, for any batch."""
 
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,10 +12,10 @@ from . import notes
 from .api import Api, Request, prepare
 from .rights import READ_RIGHT, write_right
 from .services import (
-    MAINTENANCE,
     AgentService,
     DescribedCheck,
     check_id,
+    draining_id,
     maintenance_id,
     own_meta,
     own_record,
@@ -26,6 +26,12 @@ from .wire import Reply
 
 REAP_AFTER = "1m"  # the least that Consul allows
 RESTATE_AFTER = 30.0  # registering a failing record again puts off its reaping
+NEVER = "87600h"
+
+_SERVICES = Request("GET", "/v1/agent/services", READ_RIGHT)
+_CHECKS = Request("GET", "/v1/agent/checks", READ_RIGHT)
+
+Checks = Mapping[str, DescribedCheck]
 
 
 class Agent:
@@ -38,10 +44,9 @@ class Agent:
 
     def listings(self, keys: Collection[Key] | None) -> dict[Key, Listing]:
         """The agent's listings with these keys, or with None all of them."""
-        paths = "/v1/agent/services", "/v1/agent/checks"
-        first, second = self._api.send_all([Request("GET", path, READ_RIGHT) for path in paths])
+        first, second = self._api.send_all([_SERVICES, _CHECKS])
         services = self._api.decode(first, dict[str, AgentService]).values()
-        checks = list(self._api.decode(second, dict[str, DescribedCheck]).values())
+        checks = list(self._checks(second).values())
         self._node = checks[0].node if checks else None
         wanted = None if keys is None else set(keys)
         return {
@@ -87,7 +92,7 @@ class Agent:
         return [new for new, _, _ in changed if new.key in held]
 
     def set_drain(self, record: Record, drain: Drain | None) -> None:
-        """Consul ignores a second reason, so an instance's own maintenance must end first."""
+        """Consul ignores a second reason, so any maintenance by which it drains itself ends."""
         off = [_maintenance(record, None)] if record.instance.draining or not drain else []
         on = [_maintenance(record, notes.maintenance_reason(drain))] if drain else []
         self._api.send_all(off + on)
@@ -105,31 +110,21 @@ class Agent:
     def _write(self, writes: Sequence[tuple[Record, Listing | None]]) -> None:
         """A pipeline goes on after a failure, so what depends on a request is sent after it."""
         pairs = [(new, old.record if old else None) for new, old in writes]
-        first = [_maintenance(new, None) for new, old in pairs if _undrains(new, old)]
-        # A live record that knows of a drain and has none would look as if it had been undrained.
-        first += [
-            _maintenance(new, notes.maintenance_reason(new.drain))
-            for new, old in pairs
-            if new.drain and old and not old.drain
-        ]
-        self._api.send_all(first)
+        was_draining = any(old and old.instance.draining for _, old in pairs)
+        checks = self._checks(self._api.send_all([_CHECKS])[0]) if was_draining else {}
+        self._api.send_all([each for new, old in pairs if old for each in _first(new, old, checks)])
         self._register([(new, None) for new, _ in pairs])
 
     def _register(self, records: Sequence[tuple[Record, str | None]]) -> None:
-        """Register each record with its failure, and leave it in the maintenance that it needs."""
-        requests = []
-        for record, failure in records:
-            requests.append(self._registration(record, failure))
-            if record.instance.draining and not record.drain:  # so that DNS avoids it too
-                requests.append(_maintenance(record, notes.DRAINING))
+        """Register each record with its failure, if any, and keep it drained if it is."""
+        requests = [self._registration(record, failure) for record, failure in records]
         drains = {record: record.drain for record, _ in records if record.drain}
         if not drains:
             self._api.send_all(requests)
             return
         # Maintenance ends when a record is removed, which may have happened a moment ago. Its check
         # is then new, and that tells it from a record that an operator has just undrained.
-        replies = self._api.send_all([*requests, Request("GET", "/v1/agent/checks", READ_RIGHT)])
-        checks = self._api.decode(replies[-1], dict[str, DescribedCheck])
+        checks = self._checks(self._api.send_all([*requests, _CHECKS])[-1])
         self._api.send_all(
             [
                 _maintenance(record, notes.maintenance_reason(drain))
@@ -139,8 +134,17 @@ class Agent:
             ]
         )
 
+    def _checks(self, reply: Reply) -> Checks:
+        return self._api.decode(reply, dict[str, DescribedCheck])
+
     def _registration(self, record: Record, failure: str | None) -> Request:
         instance = record.instance
+        draining = {  # a new check is critical, so that DNS and other clients avoid it too
+            "CheckID": draining_id(record.key),
+            "Name": "discovery draining",
+            "Notes": notes.DRAINING,
+            "TTL": NEVER,
+        }
         # Without replace-existing-checks, which would end an operator's maintenance mode.
         request: Request = _agent(record.key).service.register(
             instance.name,
@@ -157,6 +161,7 @@ class Agent:
                 "TTL": f"{self._ttl:.3f}s",
                 "DeregisterCriticalServiceAfter": REAP_AFTER,
             },
+            extra_checks=[draining] if instance.draining else None,
         )
         return request._replace(expected=(200,))
 
@@ -182,27 +187,40 @@ class Agent:
         return [key for key, record in zip(records, held, strict=True) if record == records[key]]
 
 
-def _listing(record: Record, checks: Mapping[str, DescribedCheck]) -> Listing:
-    maintenance = next((checks[id] for id in checks if id.startswith(MAINTENANCE)), None)
-    beat, draining = checks.get(check_id(record.key)), record.instance.draining
-    drain = notes.drain_in(maintenance, beat, own=draining)
+def _listing(record: Record, checks: Checks) -> Listing:
+    beat, drain = checks.get(check_id(record.key)), _drain_of(record, checks)
     knows = notes.knows_of_a_drain(beat) == bool(drain) if beat and beat.notes else None
     passing = beat is not None and beat.status == "passing"
     # A check gets its first status last, after any maintenance has been set. The notes stand in
     # for the output, which an agent may be set to discard.
     partial = _is_new(beat) and not (beat and notes.failure_in(beat))
-    alive = passing and (maintenance is not None or not draining)
+    avoided = maintenance_id(record.key) in checks or draining_id(record.key) in checks
+    alive = passing and (avoided or not record.instance.draining)
     return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)
+
+
+def _drain_of(record: Record, checks: Checks) -> Drain | None:
+    """In a record of release 0.2.0 or before, maintenance is also how it drains itself."""
+    key = record.key
+    own = record.instance.draining and draining_id(key) not in checks
+    return notes.drain_in(checks.get(maintenance_id(key)), checks.get(check_id(key)), own=own)
 
 
 def _is_new(heartbeat: DescribedCheck | None) -> bool:
     return heartbeat is None or not (heartbeat.status == "passing" or heartbeat.output)
 
 
-def _undrains(new: Record, old: Record | None) -> bool:
-    if old is None or new.drain:
-        return False
-    return old.drain is not None or (old.instance.draining and not new.instance.draining)
+def _first(new: Record, old: Record, checks: Checks) -> Iterator[Request]:
+    """What must be done before `new` replaces `old`. `checks` are needed if that drains itself."""
+    key = new.key
+    if draining_id(key) in checks and not new.instance.draining:
+        yield _agent(key).check.deregister(draining_id(key))
+    is_own = maintenance_id(key) in checks and not _drain_of(old, checks)
+    if is_own or (old.drain and not new.drain):
+        yield _maintenance(new, None)
+    # A live record that knows of a drain and has none would look as if it had been undrained.
+    if new.drain and not old.drain:
+        yield _maintenance(new, notes.maintenance_reason(new.drain))
 
 
 def _is_reported(failing: Failing) -> bool:

@@ -6,7 +6,7 @@ from discovery.backend import Drain, Record
 
 from .services import DescribedCheck
 
-DRAINING = "draining"  # the reason for the maintenance of an instance that drains itself
+DRAINING = "draining"  # the notes of the check by which an instance drains itself
 MAX_REASON = 1000
 
 # The parts of a heartbeat's notes. Release 0.1.0, which would undo a drain, leaves them empty.
@@ -37,7 +37,7 @@ def maintenance_reason(drain: Drain) -> str:
 def drain_in(
     maintenance: DescribedCheck | None, heartbeat: DescribedCheck | None, *, own: bool
 ) -> Drain | None:
-    """Maintenance mode is an operator's switch, and also how an instance drains on its `own`."""
+    """The operator's order in a maintenance check. `own` says that it may be the instance's."""
     if maintenance is None:
         return None
     if own and maintenance.notes == DRAINING and not knows_of_a_drain(heartbeat):

@@ -96,6 +96,14 @@ def maintenance_id(key: Key) -> str:
     return f"{MAINTENANCE[0]}:{service_id(key)}"
 
 
+def draining_id(key: Key) -> str:
+    """The check of an instance that drains itself. Its id makes it read as maintenance.
+
+    Real maintenance is left to operators: while it is on, Consul ignores a second order.
+    """
+    return f"{maintenance_id(key)}/draining"
+
+
 def own_meta(record: Record) -> dict[str, str]:
     fields = {
         "v": FORMAT_VERSION,
@@ -167,7 +175,7 @@ class HealthEntry(msgspec.Struct, gc=False):
     incarnation: int = 0
     index: int = 0
     is_troubled: bool = False
-    """Whether one of its checks does not pass."""
+    """Whether one of its checks does not pass, other than by maintenance."""
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -189,7 +197,7 @@ def to_entry(node: Node, service: AgentService, checks: Iterable[Check]) -> Heal
         if troubled and is_critical(troubled)
         else _usable(node, service, troubled)
     )
-    found.is_troubled = bool(troubled)
+    found.is_troubled = any(not check.check_id.startswith(MAINTENANCE) for check in troubled)
     return found
 
 

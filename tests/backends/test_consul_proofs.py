@@ -54,7 +54,7 @@ def test_a_recursive_delete_above_a_prefix_is_seen_within_ttl(consul, connect, n
     consul.transact({f"{name}/app/a": b"1", f"{name}/app/b": b"1"})
     consul.delete(f"{name}/app/b")
     watcher = settled(connect(consul).watch_prefix(f"{name}/app/"))
-    consul.http("DELETE", f"/v1/kv/{above.format(name)}?recurse")
+    consul.delete_tree(above.format(name))
     reaches(watcher, {}, within=TTL)
 
 

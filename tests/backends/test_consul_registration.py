@@ -290,7 +290,7 @@ def test_one_failed_request_does_not_drain_an_instance_for_good(consul, keep, co
     proxy = keep(ConsulMeddler(consul.server))
     registration = connect(proxy).register(Instance(name, "127.0.0.1", 80, id="a", draining=True))
     registration.wait_ready()
-    watcher, failed = connect(consul).watch_service(name), fail_once(proxy, "enable=false")
+    watcher, failed = connect(consul).watch_service(name), fail_once(proxy, "check/deregister")
     registration.update(draining=False)
     eventually(lambda: failed() and not watcher.snapshot()["a"].draining, within=TTL)
 
@@ -370,3 +370,38 @@ def test_a_drain_outlasts_a_removal_just_before_its_owner_writes(
     reaches(watcher, {"a"})
     throughout(TTL / 2, lambda: registration.instance.draining)
     assert all(each.draining for change in recorder.changes for each in change.snapshot.values())
+
+
+@pytest.mark.parametrize("reason", ["disk", "draining"])
+def test_maintenance_that_begins_while_an_instance_drains_itself_outlasts_that(
+    consul, connect, name, reason
+):
+    registration = connect(consul).register(Instance(name, "127.0.0.1", 80, id="a", draining=True))
+    registration.wait_ready()
+    switch = f"/v1/agent/service/maintenance/{name}:a"
+    consul.http("PUT", f"{switch}?enable=true&reason={reason}")
+    registration.update(draining=False)
+    registration.wait_ready()
+    watcher = connect(consul).watch_service(name)
+    throughout(TTL / 3, lambda: watcher.snapshot()["a"].draining)
+    consul.http("PUT", f"{switch}?enable=false")
+    eventually(lambda: consul.query(f"/v1/health/service/{name}?passing"))
+
+
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_record_that_an_earlier_release_left_draining_is_taken_over(
+    consul, connect, name, draining
+):
+    old = Record(Instance(name, "127.0.0.1", 80, id="a", draining=True), 1)
+    notes = "Renewed by the process that registered it."
+    check = {"CheckID": check_id(old.key), "TTL": "1m", "Status": "passing", "Notes": notes}
+    service = {"ID": f"{name}:a", "Name": name, "Address": "127.0.0.1", "Port": 80}
+    consul.http(
+        "PUT", "/v1/agent/service/register", service | {"Check": check, "Meta": own_meta(old)}
+    )
+    consul.http("PUT", f"/v1/agent/service/maintenance/{name}:a?enable=true&reason=draining")
+    new = connect(consul).register(Instance(name, "127.0.0.1", 80, id="a", draining=draining))
+    new.wait_ready()
+    assert bool(consul.query(f"/v1/health/service/{name}?passing")) is not draining
+    new.update(draining=False)
+    eventually(lambda: consul.query(f"/v1/health/service/{name}?passing"), within=TTL)

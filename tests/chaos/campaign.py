@@ -22,6 +22,7 @@ from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
 
 from .contenders import Contenders
+from .forker import Forker
 from .history import History, Judge, contents, state
 
 TTL = 2.0
@@ -32,6 +33,7 @@ TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
 TIMED |= {"relay_kill": 2, "relay_freeze": 2}
 # These need the whole cluster, and last until the clients have recovered from them.
 SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1, "holder": 1}
+SOLO |= {"rename": 2, "parent_delete": 2, "fork": 2}
 # Each of these lies under a third of all other faults, and under the recovery from them.
 CONDITIONS = ("slow", "threads")
 
@@ -45,12 +47,12 @@ class Campaign:
         self._kind, self._seed, self._random = kind, seed, random.Random(seed)
         self._history, self._number, self._writing = History(), 0, threading.RLock()
 
-    def run(self, count, only=None):
+    def run(self, count, only=()):
         """Raises AssertionError, which names the seed, at the first fault that breaks a promise."""
         with contextlib.ExitStack() as stack:
             self._set_up(stack.enter_context, limit=60 + 30 * count)
             while self.faults.total() < count:
-                faults = [only] if only else self._draw()
+                faults = list(only) or self._draw()
                 self.faults.update(faults)
                 try:
                     try:
@@ -124,7 +126,9 @@ class Campaign:
             clients[name] = keep(Client(url, ttl=TTL, audit_interval=20, share=self._host.folder))
         for name, client in clients.items():
             self.judges.append(Judge(name, client.watch_prefix("k/"), self._history, TTL))
+        self._clients = clients
         self._owner, self._service = clients["cabled"], clients["direct"].watch_service("web")
+        self._forker = Forker(keep, cabled, TTL)
         registrar = self._owner.registrar("chaos")
         for id in "abc":
             registrar.register(Instance("web", "127.0.0.1", 80, id=id))
@@ -255,6 +259,49 @@ class Campaign:
                 self._cluster.expire_session(session)
         yield
 
+    def _rename(self):
+        """An instance registers again under another name, which moves no index of the old one."""
+        cluster, watchers = self._cluster, self._watchers("watch_service", "old")
+        for id in "ab":
+            eventually(lambda id=id: _answered(cluster.add_instance, "old", id))
+        self._replace(
+            watchers, set("ab"), {"b"}, lambda: cluster.rename_instance("old", "new", "a")
+        )
+
+    def _parent_delete(self):
+        """The last change under the prefix is a delete, and then all above it is deleted."""
+        cluster, watchers = self._cluster, self._watchers("watch_prefix", "parent/child/")
+        for values in ({"parent/child/a": b"", "parent/child/b": b""}, {"parent/child/b": None}):
+            eventually(lambda values=values: _answered(cluster.transact, values))
+        self._replace(watchers, {"parent/child/a": b""}, {}, lambda: cluster.delete_tree("parent/"))
+
+    def _watchers(self, method, name):
+        return {label: getattr(each, method)(name) for label, each in self._clients.items()}
+
+    def _replace(self, watchers, before, after, change):
+        """With nothing else written, none may be LIVE with `before` a `ttl` after the change."""
+        with self._writing, contextlib.ExitStack() as stack:
+            for watcher in watchers.values():
+                reaches(stack.enter_context(watcher), before)
+            old = {label: watcher.snapshot() for label, watcher in watchers.items()}
+            time.sleep(self._random.choice([0, TTL / 2]))
+            eventually(lambda: _answered(change))
+            time.sleep(TTL)
+            for label, watcher in watchers.items():
+                is_live = watcher.status.state is State.LIVE
+                assert not (is_live and watcher.snapshot() is old[label]), (
+                    f"{label}: LIVE with {before}"
+                )
+                reaches(watcher, after)
+
+    def _fork(self):
+        """A child that only listens has the next write, or has been told STALE, within `ttl`."""
+        with self._writing, self._forker.child() as heard:
+            number = self._write_until_answered()
+            time.sleep(TTL)
+            assert heard() == (number, "live") or heard()[1] == "stale", f"the child: {heard()}"
+            eventually(lambda: heard() == (number, "live"))
+
     def _leader(self):
         leader, heir = self._cluster.leader(), self._random.choice(self._cluster.followers())
         if self._kind == "consul":  # this version has no way to hand over
@@ -291,3 +338,12 @@ class Campaign:
             self._cluster.restore()
             self._history.settled(answered=True)
             self._converge(self._backed_up)
+
+
+def _answered(call, *arguments):
+    try:
+        call(*arguments)
+    except REFUSAL:
+        time.sleep(0.1)
+        return False
+    return True

@@ -18,6 +18,10 @@ def test_a_short_schedule_breaks_no_promise(kind):
     assert campaign.contenders.acquisitions > 3
 
 
+def test_changes_that_move_no_index_and_a_fork_break_no_promise():
+    Campaign("consul", seed=1).run(3, only=["rename", "parent_delete", "fork"])
+
+
 def test_without_the_proofs_the_campaign_fails(monkeypatch):
     def take_on_trust(self, batch):
         for proof in batch:
@@ -26,13 +30,13 @@ def test_without_the_proofs_the_campaign_fails(monkeypatch):
 
     monkeypatch.setattr(FreshnessChecker, "_run", take_on_trust)
     with pytest.raises(AssertionError, match=r"seed 1.*meddled: LIVE with state"):
-        Campaign("etcd", seed=1).run(1, only="mute")
+        Campaign("etcd", seed=1).run(1, only=["mute"])
 
 
 def test_with_proofs_that_come_too_rarely_the_campaign_fails(monkeypatch):
     monkeypatch.setattr(freshness, "jitter", lambda seconds, spread=0: 10 * seconds)
     with pytest.raises(AssertionError, match="after a quiet ttl"):
-        Campaign("etcd", seed=1).run(1, only="slow")
+        Campaign("etcd", seed=1).run(1, only=["slow"])
 
 
 def test_without_the_resync_the_campaign_fails(monkeypatch):
@@ -45,15 +49,15 @@ def test_without_the_resync_the_campaign_fails(monkeypatch):
 
     monkeypatch.setattr(WatchLoop, "_read", skip_ahead)
     with pytest.raises(AssertionError, match=r"seed 1.*cabled: LIVE with state"):
-        Campaign("etcd", seed=1).run(1, only="compact")
+        Campaign("etcd", seed=1).run(1, only=["compact"])
 
 
 def test_without_the_safety_margin_two_hold_the_lock(monkeypatch):
     """The margin is counting from when a renewal was sent, and a little less than `ttl`."""
-    Campaign("etcd", seed=1).run(1, only="holder")
+    Campaign("etcd", seed=1).run(1, only=["holder"])
     monkeypatch.setattr(tenure, "MARGIN", 0.0)
     monkeypatch.setattr(
         tenure, "after_renewal", lambda old, sent, now, ttl: old._replace(renewed_at=now)
     )
     with pytest.raises(AssertionError, match=r"cabled and \w+ both held"):
-        Campaign("etcd", seed=1).run(3, only="holder")
+        Campaign("etcd", seed=1).run(3, only=["holder"])
