@@ -1,9 +1,10 @@
 """What watchers cost the server and their own process: with changes, and without."""
 
 import contextlib
+import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from discovery.testing._waiting import repeating
 
@@ -16,6 +17,7 @@ from .results import Series, percentile
 SIZE = 100
 IDLE_WATCHES = 50
 UNRELATED_PER_SECOND = 20
+_FEWER = {"etcd": {10_000: 10}, "consul": {1_000: 4, 10_000: 40}}
 
 
 def fan_out(bench: Bench) -> None:
@@ -74,27 +76,35 @@ def _watch_all(team: worker.Team, services: list[str]) -> None:
 
 
 def proofs(bench: Bench) -> None:
-    """Watchers of a quiet service while other keys are written: the worst case for the proofs.
+    """Watchers of a quiet service while other things are written: the worst case for the proofs.
 
-    On Consul the figure includes blocking queries that run out, and send everything again.
+    To etcd all writes are alike. On Consul only the catalog's matter, so both kinds are measured,
+    and the figures include blocking queries that run out and send everything again.
     """
-    seconds = bench.scale.load_seconds
     for registry in bench.registries("etcd", "consul", own=True):
-        with writing_elsewhere(registry):
-            for size in (size for size in bench.sizes(registry) if size <= 10_000):
-                # At 10,000 instances, 200 watchers and their server do not fit on a small machine.
-                watchers = bench.scale.watchers[-1] // (10 if size == 10_000 else 1)
-                bench.say(f"{registry.kind}: proofs for {watchers} watchers of {size} instances")
-                place = registry.new_service(size)
-                with hire(Discovery, place, watchers) as hired:
-                    hired.call(worker.sync)
-                    time.sleep(seconds)  # until the server is done with what was written
-                    loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
-                alone = _server_load(registry, seconds / 2)
-                for load in loads:
-                    measure = "server CPU for one quiet watcher, % of a core"
-                    series = Series(measure, registry.kind, hired.name, size)
-                    bench.results.add(series, (load - alone) / watchers, 100)
+        measure = "server CPU for one quiet watcher, % of a core"
+        with writing_elsewhere(registry.write_elsewhere):
+            _measure_proofs(bench, registry, measure)
+        if registry.kind == "consul":
+            with writing_elsewhere(functools.partial(registry.change, registry.new_service(1), 1)):
+                _measure_proofs(bench, registry, measure.replace(",", " in a busy catalog,"))
+
+
+def _measure_proofs(bench: Bench, registry: Registry, measure: str) -> None:
+    seconds = bench.scale.load_seconds
+    for size in (size for size in bench.sizes(registry) if size <= 10_000):
+        # Many more watchers of a large service do not fit on a small machine beside their server.
+        watchers = max(1, bench.scale.watchers[-1] // _FEWER[registry.kind].get(size, 1))
+        bench.say(f"{registry.kind}: proofs for {watchers} watchers of {size} instances")
+        place = registry.new_service(size)
+        with hire(Discovery, place, watchers) as hired:
+            hired.call(worker.sync)
+            time.sleep(seconds)  # until the server is done with what was written
+            loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
+        alone = _server_load(registry, seconds / 2)
+        for load in loads:
+            series = Series(measure, registry.kind, hired.name, size)
+            bench.results.add(series, (load - alone) / watchers, 100)
 
 
 def _server_load(registry: Registry, seconds: float) -> float:
@@ -104,6 +114,6 @@ def _server_load(registry: Registry, seconds: float) -> float:
 
 
 @contextlib.contextmanager
-def writing_elsewhere(registry: Registry) -> Iterator[None]:
-    with repeating(lambda _: registry.write_elsewhere(), 1 / UNRELATED_PER_SECOND, math.inf):
+def writing_elsewhere(write: Callable[[], object]) -> Iterator[None]:
+    with repeating(lambda _: write(), 1 / UNRELATED_PER_SECOND, math.inf):
         yield

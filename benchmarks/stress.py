@@ -78,7 +78,7 @@ def _measure(bench: Bench, registry: Registry, set_up: SetUp) -> None:
             places.append(large := registry.new_service(set_up.beside))
             stack.enter_context(repeating(lambda _: registry.change(large, 100), 3, math.inf))
         elif set_up.unrelated_writes:
-            stack.enter_context(writing_elsewhere(registry))
+            stack.enter_context(writing_elsewhere(registry.write_elsewhere))
         place = attrs.evolve(places[0], url=f"{url}?ttl={set_up.ttl}")
         hired = [stack.enter_context(hire(Discovery, place)) for _ in range(set_up.processes)]
         for each in hired:

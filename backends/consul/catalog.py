@@ -27,6 +27,7 @@ from .services import (
 Mode = tuple[str, str]
 
 IDS_PER_FILTER = 16
+MAX_FILTER = 2000  # characters: the server parses them slowly
 OPERATIONS_PER_TXN = 64
 
 
@@ -122,7 +123,7 @@ class Catalog:
         for name, tests in ids.items():
             # The server tries each test on each instance, so with many it is cheaper to get all.
             terms = [f"Node.Node != {json.dumps(except_node)}"] if except_node else []
-            if len(tests) <= IDS_PER_FILTER:
+            if len(tests) <= IDS_PER_FILTER and sum(map(len, tests)) <= MAX_FILTER:
                 terms.append(f"({' or '.join(tests)})")
             params = [mode, ("filter", " and ".join(terms))] if terms else [mode]
             requests.append(Request("GET", f"/v1/health/service/{name}", READ_RIGHT, params))

@@ -8,7 +8,7 @@ from .services import META_PREFIX, OWN_META_PAIRS, own_meta
 
 MAX_META_PAIRS = 64 - OWN_META_PAIRS
 MAX_META_VALUE = 512
-MAX_KEY = 4096  # bytes. Up to 16 go into one URL, quoted twice, and an agent takes a megabyte.
+MAX_KEY = 4096  # bytes. They are in the URL of each heartbeat, and each check's id.
 _META_KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 

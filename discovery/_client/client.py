@@ -84,7 +84,7 @@ class Client:
         options.update(cache_dir=cache_dir, share=share, advertise=advertise)
         self._watchers: dict[Target | Members, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
-        self._session_audience = Audience(lambda: self.session.status)
+        self._session_audience = Audience()
         self._configure(url, options)
         warn_of_unclosed_clients(self._backend)
 

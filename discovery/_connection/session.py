@@ -32,4 +32,7 @@ class Session:
         token, heartbeat = object(), self._heartbeat()
         heartbeat.start()
         heartbeat.notifier.add(token, listener)
-        return self._audience.subscription(lambda: self._heartbeat().notifier.remove(token))
+        return self._audience.subscribe(
+            cancel=lambda: self._heartbeat().notifier.remove(token),
+            resume=lambda: self._heartbeat().start(),
+        )

@@ -39,7 +39,7 @@ class Election:
         self._value = None if candidate is None else candidate.encode()
         self._keepers = keepers
         self._keeper = keeper = keepers()
-        self._audience = Audience(self._tell_of_fork)
+        self._audience = Audience()
         self._process = Process()
         self._backoff = Backoff(reset_after=keeper.ttl, longest=keeper.ttl / 4)
         self._lock = threading.RLock()
@@ -88,7 +88,7 @@ class Election:
             entry.cancel()
             self._listeners.pop(entry, None)
 
-        return self._audience.subscription(cancel)
+        return self._audience.subscribe(cancel, self._tell_of_fork)
 
     def close(self) -> None:
         """Stop leading and campaigning. Another candidate takes over at once."""

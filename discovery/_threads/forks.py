@@ -14,41 +14,42 @@ from .thread import start_thread
 
 SETTLE = 0.5  # seconds. By then a child has called exec, closed its descriptors or loaded gevent.
 
-_audiences: set["Audience"] = set()
+_resumes: dict[object, Callable[[], object]] = {}
 
 
 class Audience:
-    """The subscriptions to one subject. While it has any, each forked child calls `resume`."""
+    """The subscriptions to one subject, and for each what restarts the subject in a child."""
 
-    def __init__(self, resume: Callable[[], object]) -> None:
-        self.resume = resume
+    def __init__(self) -> None:
         self._tokens: set[object] = set()
 
-    def subscription(self, cancel: Callable[[], object]) -> Subscription:
+    def subscribe(self, cancel: Callable[[], object], resume: Callable[[], object]) -> Subscription:
         self._tokens.add(token := object())
-        _audiences.add(self)
+        _resumes[token] = resume
         _hook_into_uwsgi()
 
         def leave() -> None:
             cancel()
-            self._tokens.discard(token)
-            if not self._tokens:
-                _audiences.discard(self)
-                if self._tokens:  # another thread has subscribed meanwhile
-                    _audiences.add(self)
+            self._forget(token)
 
         return Subscription(leave)
 
     def dismiss(self) -> None:
         """The subject is closed."""
-        self._tokens.clear()
-        _audiences.discard(self)
+        for token in list(self._tokens):
+            self._forget(token)
+
+    def _forget(self, token: object) -> None:
+        self._tokens.discard(token)
+        _resumes.pop(token, None)
 
 
 def _resume_if(*, patched: bool) -> None:
-    for audience in list(_audiences) if _is_patched() is patched else ():
+    if _is_patched() is not patched:
+        return
+    for resume in set(_resumes.copy().values()):
         with contextlib.suppress(Unavailable):  # there is no thread, and the next use says so
-            audience.resume()
+            resume()
 
 
 def _resume_soon() -> None:
@@ -61,7 +62,7 @@ def _resume_soon() -> None:
         time.sleep(SETTLE)
         _resume_if(patched=False)
 
-    if not _audiences:
+    if not _resumes:
         return
     if gevent := sys.modules.get("gevent"):
         gevent.spawn_later(SETTLE, _resume_if, patched=True)

@@ -52,7 +52,7 @@ class Watcher(Generic[V]):
         self._observers = observers
         self._on_close = on_close
         self._closed = False
-        self._audience = Audience(self._started)
+        self._audience = Audience()
         self._watch: PerProcess[Watch[V]] = PerProcess(
             lambda parent: manager().create(target, observers, parent)
         )
@@ -175,7 +175,7 @@ class Watcher(Generic[V]):
         if watch.started_at is None and not watch.store.closed:
             cancel()
             raise Unavailable(f"cannot watch {self._target}: {watch.store.error}")
-        return self._audience.subscription(cancel)
+        return self._audience.subscribe(cancel, self._started)
 
     def _open_store(self) -> Store[V]:
         store = self._watch.get().store

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from unittest import mock
 
 import pytest
 
@@ -144,7 +145,7 @@ def test_other_credentials_get_another_relay_and_a_denial_stays_a_denial(kind, k
 
 
 def test_a_proof_that_is_asked_for_during_another_follows_it_at_once():
-    proof = Proof(None, period=10, due_at=0)
+    proof = Proof(mock.Mock(), period=10, due_at=0)
     proof._mark = Mark(taken_at=100, revision=1)
     for asked_at, due_at in [(101, 0), (None, 110), (99, 110)]:
         proof.phase = Phase.CONFIRM
