@@ -28,10 +28,11 @@ class Scale:
     watchers: Sequence[int]
     idle_seconds: float
     load_seconds: float
+    """In a full run, as long as one of Consul's blocking queries."""
     events: int
 
 
-FULL = Scale(5, (100, 1_000, 10_000, 100_000), 300, 20_000, (1, 10, 50, 200), 55, 10, 1_000_000)
+FULL = Scale(5, (100, 1_000, 10_000, 100_000), 300, 20_000, (1, 10, 50, 200), 55, 26, 1_000_000)
 QUICK = Scale(1, (100, 1_000), 60, 5_000, (1, 10), 3, 2, 20_000)
 
 

@@ -99,9 +99,9 @@ def _measure_proofs(bench: Bench, registry: Registry, measure: str) -> None:
         place = registry.new_service(size)
         with hire(Discovery, place, watchers) as hired:
             hired.call(worker.sync)
-            time.sleep(seconds)  # until the server is done with what was written
+            time.sleep(seconds / 2)  # until the server is done with what was written
             loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
-        alone = _server_load(registry, seconds / 2)
+        alone = _server_load(registry, seconds / 4)
         for load in loads:
             series = Series(measure, registry.kind, hired.name, size)
             bench.results.add(series, (load - alone) / watchers, 100)

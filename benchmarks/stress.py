@@ -31,6 +31,8 @@ class SetUp(NamedTuple):
     rate: float | None = None
     ttl: float = 3.0
     unrelated_writes: bool = True
+    busy_catalog: bool = False
+    """Whether those writes change another service, and not a key."""
     busy_threads: int = 0
     processes: int = 1
     beside: int = 0
@@ -42,6 +44,7 @@ class SetUp(NamedTuple):
 SET_UPS = [
     SetUp("100 watches, 40 ms away", BOTH, 100, 0.04),
     SetUp("500 watches, 10 ms away", BOTH, 500, 0.01),
+    SetUp("500 watches, 10 ms away, in a busy catalog", ("consul",), 500, 0.01, busy_catalog=True),
     SetUp("500 watches, 40 ms away, default ttl", BOTH, 500, 0.04, ttl=10, seconds=70),
     SetUp("50 watches beside 4 CPU-bound threads", BOTH, 50, busy_threads=4),
     SetUp("1 instance beside 10,000 that change, at 2 MB/s", BOTH, 1, rate=2e6, beside=10_000),
@@ -77,6 +80,9 @@ def _measure(bench: Bench, registry: Registry, set_up: SetUp) -> None:
         if set_up.beside:
             places.append(large := registry.new_service(set_up.beside))
             stack.enter_context(repeating(lambda _: registry.change(large, 100), 3, math.inf))
+        elif set_up.busy_catalog:
+            other = registry.new_service(1)
+            stack.enter_context(writing_elsewhere(lambda: registry.change(other, 1)))
         elif set_up.unrelated_writes:
             stack.enter_context(writing_elsewhere(registry.write_elsewhere))
         place = attrs.evolve(places[0], url=f"{url}?ttl={set_up.ttl}")
