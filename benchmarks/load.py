@@ -92,16 +92,17 @@ def proofs(bench: Bench) -> None:
 
 def _measure_proofs(bench: Bench, registry: Registry, measure: str) -> None:
     seconds = bench.scale.load_seconds
-    for size in (size for size in bench.sizes(registry) if size <= 10_000):
+    places = {size: registry.new_service(size) for size in bench.sizes(registry) if size <= 10_000}
+    time.sleep(seconds)  # until the server is done with what was written, and with old queries
+    alone = _server_load(registry, seconds / 2)
+    for size, place in places.items():
         # Many more watchers of a large service do not fit on a small machine beside their server.
         watchers = max(1, bench.scale.watchers[-1] // _FEWER[registry.kind].get(size, 1))
         bench.say(f"{registry.kind}: proofs for {watchers} watchers of {size} instances")
-        place = registry.new_service(size)
         with hire(Discovery, place, watchers) as hired:
             hired.call(worker.sync)
-            time.sleep(seconds / 2)  # until the server is done with what was written
+            time.sleep(seconds)
             loads = [_server_load(registry, seconds) for _ in bench.rounds("measuring", 2)]
-        alone = _server_load(registry, seconds / 4)
         for load in loads:
             series = Series(measure, registry.kind, hired.name, size)
             bench.results.add(series, (load - alone) / watchers, 100)

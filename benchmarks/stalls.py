@@ -21,7 +21,7 @@ CHANGES_PER_SECOND = 50
 
 def run(bench: Bench) -> None:
     for registry in bench.registries("etcd", "consul"):
-        size, seconds = min(10_000, bench.scale.sizes[-1]), bench.scale.load_seconds / 4
+        size, seconds = min(10_000, bench.scale.sizes[-1]), bench.scale.load_seconds / 10
         place = registry.new_service(size)
         for _ in bench.rounds(f"{registry.kind}: request threads at {size} instances", most=3):
             with hire(Discovery, place) as hired, ThreadPoolExecutor(1, "asker") as pool:

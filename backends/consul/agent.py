@@ -110,8 +110,12 @@ class Agent:
     def _write(self, writes: Sequence[tuple[Record, Listing | None]]) -> None:
         """A pipeline goes on after a failure, so what depends on a request is sent after it."""
         pairs = [(new, old.record if old else None) for new, old in writes]
-        was_draining = any(old and old.instance.draining for _, old in pairs)
-        checks = self._checks(self._api.send_all([_CHECKS])[0]) if was_draining else {}
+        plain = all(
+            old.alive and not (old.record and old.record.instance.draining)
+            for _, old in writes
+            if old
+        )
+        checks = {} if plain else self._checks(self._api.send_all([_CHECKS])[0])
         self._api.send_all([each for new, old in pairs if old for each in _first(new, old, checks)])
         self._register([(new, None) for new, _ in pairs])
 
@@ -188,14 +192,17 @@ class Agent:
 
 
 def _listing(record: Record, checks: Checks) -> Listing:
-    beat, drain = checks.get(check_id(record.key)), _drain_of(record, checks)
+    key = record.key
+    beat, drain = checks.get(check_id(key)), _drain_of(record, checks)
     knows = notes.knows_of_a_drain(beat) == bool(drain) if beat and beat.notes else None
     passing = beat is not None and beat.status == "passing"
     # A check gets its first status last, after any maintenance has been set. The notes stand in
     # for the output, which an agent may be set to discard.
     partial = _is_new(beat) and not (beat and notes.failure_in(beat))
-    avoided = maintenance_id(record.key) in checks or draining_id(record.key) in checks
-    alive = passing and (avoided or not record.instance.draining)
+    if record.instance.draining:
+        alive = passing and not checks.keys().isdisjoint([maintenance_id(key), draining_id(key)])
+    else:  # an earlier release leaves that check behind when it takes a record over
+        alive = passing and draining_id(key) not in checks
     return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)
 
 
@@ -211,7 +218,7 @@ def _is_new(heartbeat: DescribedCheck | None) -> bool:
 
 
 def _first(new: Record, old: Record, checks: Checks) -> Iterator[Request]:
-    """What must be done before `new` replaces `old`. `checks` are needed if that drains itself."""
+    """What must be done before `new` replaces `old`. `checks` may be left out for a plain one."""
     key = new.key
     if draining_id(key) in checks and not new.instance.draining:
         yield _agent(key).check.deregister(draining_id(key))

@@ -38,7 +38,7 @@ class Store:
         self._history: dict[int, dict[str, Edit]] = {}
         self.compacted = 1
         self._sessions: dict[str, tuple[float, float]] = {}  # id -> ttl, deadline
-        self._session_ids = itertools.count(2**62)  # as long as etcd's lease ids
+        self._session_ids = itertools.count(0x7A << 56)  # like etcd's lease ids
 
     @property
     def changed(self) -> threading.Condition:

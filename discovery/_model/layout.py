@@ -15,7 +15,8 @@ from .target import Entry, Prefix, Service
 
 Row = tuple[str, bytes]  # a path and its value
 
-_is_contender = re.compile(r".*/[0-9a-f]{14,16}", re.DOTALL).fullmatch  # `<lock>/<lease id in hex>`
+# `<lock>/<lease id in hex>`. One with digits alone is far more likely a time stamp.
+_is_contender = re.compile(r".*/(?![0-9]*$)[0-9a-f]{14,16}", re.DOTALL).fullmatch
 _A_LOCK = Malformed("it is the key of a lock or an election, which has no place under a service")
 
 

@@ -1,5 +1,6 @@
 """Showing what other people have written."""
 
+import contextlib
 import logging
 
 
@@ -12,6 +13,7 @@ def printable(text: str) -> str:
 
 def escape_log_record(record: logging.LogRecord) -> bool:
     """A filter for the library's logger, so that no outside text can forge a line of the log."""
-    if not (message := record.getMessage()).isprintable():
-        record.msg, record.args = printable(message), ()
+    with contextlib.suppress(Exception):  # logging itself reports a record that cannot be formatted
+        if not (message := record.getMessage()).isprintable():
+            record.msg, record.args = printable(message), ()
     return True

@@ -73,7 +73,7 @@ class DesiredState:
                 record.instance, record.declared = wanted.instance, True
                 self.mark_dirty(record)
             if drains is not None:
-                record.drains = drains
+                record.shared_drains = drains
             return record
 
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
@@ -176,14 +176,7 @@ class DesiredState:
             if not record.was_listed and record.owner is None and not record.written_to:
                 record.incarnation = outranking(record.incarnation, [found], time.time_ns())
             record.was_listed = True
-            ours = record.owns(listing)
-            if found and found.acknowledged and found.incarnation == record.incarnation:
-                pass  # it is as this process wrote it, and may be from a backup or an earlier agent
-            # A drain ends with its registration. The registry's own switch passes to the next.
-            elif found and found.drain and (ours or not found.drain.by):
-                record.drain = found.drain
-            elif listing and not listing.partial and before and (ours or not before.by):
-                record.drain = None
+            record.note_drain(listing)
         if record.drain != before:
             log.warning("%s is %s", record, record.drain or "no longer drained")
 

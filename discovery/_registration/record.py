@@ -31,8 +31,8 @@ class DesiredRecord:
     instance: Instance | None
     """None once it is closed, and so should be withdrawn."""
     check: CheckRunner | None = None
-    drains: MutableMapping[str, Drain] = attrs.Factory(dict)
-    """Where `drain` is kept, by the service's name. Other processes may share it."""
+    shared_drains: MutableMapping[str, Drain] | None = None
+    """Where all processes that register one server keep its `drain`, by the service's name."""
     declared: bool = True
     """False for a predecessor's record that is only kept alive during its owner's probation."""
     inherited: bool = False
@@ -51,6 +51,7 @@ class DesiredRecord:
     confirmed_at: float = -math.inf
     superseded: bool = False
     error: DiscoveryError | None = None
+    _drain: Drain | None = None
 
     def __str__(self) -> str:
         return f"{self.key[1]!r} of service {self.key[0]!r}"
@@ -58,14 +59,34 @@ class DesiredRecord:
     @property
     def drain(self) -> Drain | None:
         """An operator's, as it was last seen in the registry. It is written with the record."""
-        return self.drains.get(self.key[0])
+        return self._drain if self.shared_drains is None else self.shared_drains.get(self.key[0])
 
     @drain.setter
     def drain(self, drain: Drain | None) -> None:
-        if drain is None:
-            self.drains.pop(self.key[0], None)
+        if self.shared_drains is None:
+            self._drain = drain
+        elif drain is None:
+            self.shared_drains.pop(self.key[0], None)
         elif drain != self.drain:
-            self.drains[self.key[0]] = drain
+            self.shared_drains[self.key[0]] = drain
+
+    def note_drain(self, listing: Listing | None) -> None:
+        """Take in an operator's drain or undrain, if the listing has one that is meant for it."""
+        if listing is None:
+            return
+        found, meant = listing.record, self.owns(listing)
+        if found and found.acknowledged and found.incarnation == self.incarnation:
+            return  # it is as this process wrote it, and may be from a backup or an earlier agent
+        if found and self.shared_drains is not None and not meant:
+            # Another process of this server has shared all that it has acknowledged, or soon will.
+            meant = found.acknowledged is False
+            if found.incarnation > self.incarnation or not (meant or found.drain):
+                return
+        # A drain ends with its registration. The registry's own switch passes to the next.
+        if found and found.drain and (meant or not found.drain.by):
+            self.drain = found.drain
+        elif not listing.partial and (before := self.drain) and (meant or not before.by):
+            self.drain = None
 
     @property
     def healthy(self) -> bool | None:

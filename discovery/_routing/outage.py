@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._model import Change, DiscoveryError, Instance, Settings, Snapshot, Unavailable
+from .._model import Change, DiscoveryError, Instance, Settings, Snapshot, Unavailable, edit
 from .._threads import now
 from .._watch import Observer, Watch
 
@@ -19,6 +19,16 @@ class Outage(NamedTuple):
     expires_records: bool = False
     forget_at: float = math.inf
     """That is `ttl` after the recovery."""
+
+
+def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
+    """Keep up with an instance that changes, and forget one that has come back by itself."""
+    if outage is None or now() >= outage.forget_at:
+        return None
+    edits = {**dict.fromkeys(change.added), **change.updated}
+    known = {key: value for key, value in edits.items() if key in outage.snapshot}
+    step = edit(outage.snapshot, known, outage.snapshot.revision)
+    return outage._replace(snapshot=step.snapshot) if step else outage
 
 
 class OutageMemory(Observer):
@@ -40,6 +50,11 @@ class OutageMemory(Observer):
         self._current = Outage(snapshot, self._watch().store.proven_at, expires_records=True)
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
+        if change and (self._current or self._last):
+            self._current, self._last = (
+                _amended(self._current, change),
+                _amended(self._last, change),
+            )
         # A worker that joins a relay during an outage gets the error first, and then the snapshot.
         store = self._watch().store
         if complete and not self._current and (error := store.error):

@@ -170,7 +170,7 @@ class Traffic:
 
     def _make_plan(self, snapshot: Snapshot[Instance], old: Plan | None) -> Plan:
         moment = self._clock()
-        eligible, outage = self._find_eligible(snapshot)
+        eligible, outage = self._find_eligible(snapshot, old)
         if not (old and old.eligible is eligible):
             self.eligible = MappingProxyType(eligible.by_address)
             self._outliers.keep_only(eligible.by_address)
@@ -196,10 +196,14 @@ class Traffic:
         best = tuple(tiers[0].values())
         return Plan(snapshot, eligible, outage, tiers, best, pick, expires_at, ejected)
 
-    def _find_eligible(self, snapshot: Snapshot[Instance]) -> tuple[Eligible, Outage | None]:
+    def _find_eligible(
+        self, snapshot: Snapshot[Instance], old: Plan | None
+    ) -> tuple[Eligible, Outage | None]:
         if self._listed is None or self._listed.snapshot is not snapshot:
             self._listed = self._policy.eligible(snapshot, self._listed)
         if not self._listed.by_address and (outage := self._recall()):
+            if old and old.snapshot is snapshot and old.outage is outage:
+                return old.eligible, outage
             # What is listed now wins, so an instance that has returned drained stays so.
             merged = Snapshot({**outage.snapshot, **snapshot}, snapshot.revision)
             if (bridged := self._policy.eligible(merged)).by_address:

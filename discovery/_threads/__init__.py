@@ -11,7 +11,7 @@ from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
 from .scheduler import Scheduler
 from .subscription import Subscription
-from .thread import StepThread
+from .thread import StepThread, start_thread
 
 __all__ = [
     "KNOWN_PID",
@@ -32,4 +32,5 @@ __all__ = [
     "deadline_after",
     "jitter",
     "now",
+    "start_thread",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import logging
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +12,8 @@ from .._model import Unavailable
 from .process import at_fork
 from .subscription import Subscription
 from .thread import start_thread
+
+log = logging.getLogger("discovery")
 
 SETTLE = 0.5  # seconds. By then a child has called exec, closed its descriptors or loaded gevent.
 
@@ -61,6 +64,11 @@ def _resume_soon() -> None:
     def on_a_thread() -> None:
         time.sleep(SETTLE)
         _resume_if(patched=False)
+        if _is_patched() and not gevent:
+            log.warning(
+                "listeners hear nothing in this process until it reads their watcher's status,"
+                " because gevent was first imported after the fork. Import it before."
+            )
 
     if not _resumes:
         return

@@ -8,8 +8,8 @@ import time
 import weakref
 from typing import Any
 
-from .._model import DiscoveryError, Settings, Snapshot
-from .._threads import CallbackPool, PerProcess, Scheduler, now
+from .._model import DiscoveryError, Settings, Snapshot, Unavailable
+from .._threads import CallbackPool, PerProcess, Scheduler, now, start_thread
 from .cachefile import CacheFile, Header
 from .store import Observer, Store
 
@@ -24,9 +24,16 @@ _in_use: "PerProcess[weakref.WeakSet[Cache]]" = PerProcess(lambda parent: weakre
 @atexit.register
 def _save_at_exit() -> None:
     """A job may end before any save is due, and need not close its client."""
-    deadline = now() + EXIT_PATIENCE
-    for cache in list(_in_use.get()):
-        cache.save(patience=deadline - now())
+
+    def save_all() -> None:
+        for cache in caches:
+            cache.save(patience=EXIT_PATIENCE)
+
+    if caches := list(_in_use.get()):
+        try:
+            start_thread("cache", save_all).join(EXIT_PATIENCE)
+        except Unavailable:  # Python 3.12 starts no thread at exit
+            save_all()
 
 
 class Cache(Observer):
@@ -93,9 +100,10 @@ class Cache(Observer):
         if self._store.position is None:  # never save a snapshot that came from the file
             return
         self._has_tried_to_save = True
-        if not self._saving.acquire(timeout=max(0.0, patience)):
+        if not self._saving.acquire(timeout=patience):
             self.refreshed()  # another save is under way, so try again later
             return
+        is_last = self._store.closed
         try:
             self._write_if_newer()
             self._failing = False
@@ -104,6 +112,8 @@ class Cache(Observer):
                 log.warning("cannot write the cache file %s: %s", self._file.path, error)
             self._failing = True
         finally:
+            if is_last:
+                _in_use.get().discard(self)
             self._saving.release()
 
     def _write_if_newer(self) -> None:

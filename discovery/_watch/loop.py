@@ -75,6 +75,8 @@ class WatchLoop:
         self._state = LoopState.READ
         self._follower: Follower | None = None
         self._audit_at = self._next_audit()
+        self._suspect_until = -math.inf
+        """A stream has been found wrong, so until then each state that one sends is read anew."""
         self.thread = StepThread(f"watch {target}", self._run_until_error)
 
     def registry_answered(self) -> None:
@@ -149,6 +151,8 @@ class WatchLoop:
         # After `Refused`, a resumed stream would offer the same oversized batch for ever.
         must_read = self._state is LoopState.READ or isinstance(error, HistoryGone | Refused)
         self._state = LoopState.READ if must_read else LoopState.RESUME
+        if isinstance(error, Diverged):
+            self._suspect_until = self._next_audit()
         self._store.fail(error)
         delay = self._backoff.failed(now())
         if isinstance(error, Unavailable | HistoryGone) and not isinstance(error, Overloaded):
@@ -206,8 +210,9 @@ class WatchLoop:
             self._store.commit(batch)
             return
         position = self._position
-        if batch.revision < position.revision or (position.size and not batch.entries):
-            # A server that lags, or is replaying its log, can send an older or an empty state.
+        # A server that lags, or is replaying its log, can send an older or an empty state.
+        doubtful = batch.revision < position.revision or (position.size and not batch.entries)
+        if doubtful or now() < self._suspect_until:
             asked = now()
             self._store.commit(connection.read(self._target), read_at=asked)
         else:

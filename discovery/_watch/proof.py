@@ -125,8 +125,8 @@ class Proof:
 
     def confirmed(self, position: Position, revision: int | None, asked: float, now: float) -> None:
         """A confirmation moves the cursor up, which keeps a quiet target ahead of compaction."""
+        self._confirmed = None if revision is None else (self._mark.revision, position.snapshot)
         if revision is not None:
-            self._confirmed = self._mark.revision, position.snapshot
             if not self.follower.ended:
                 self.follower.store.confirm(position, revision, asked)
             # The server reads every entry for it, so a large target rests longer, if there is time.

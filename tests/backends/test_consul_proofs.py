@@ -81,8 +81,10 @@ def test_a_stream_that_flows_but_stays_wrong_does_not_hide_the_truth(consul, kee
         return status, headers, json.dumps(shown).encode()
 
     proxy.meddle = lambda url, *reply: "index=" in url and hide(url, *reply)
-    with repeating(lambda n: consul.put(f"{name}/busy", b"%d" % n), pause=0.02):
+    with repeating(lambda n: consul.put(f"{name}/busy", b"%d" % n), pause=0.05):
         eventually(lambda: any(f"{name}/hidden" in added for added, _, _ in recorder.steps), TTL)
+        eventually(lambda: watcher.status.repairs)
+        throughout(TTL / 2, lambda: f"{name}/hidden" in watcher.snapshot())
 
 
 def test_a_target_that_never_stands_still_stays_live(consul, connect, name):

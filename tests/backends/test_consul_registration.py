@@ -405,3 +405,10 @@ def test_a_record_that_an_earlier_release_left_draining_is_taken_over(
     assert bool(consul.query(f"/v1/health/service/{name}?passing")) is not draining
     new.update(draining=False)
     eventually(lambda: consul.query(f"/v1/health/service/{name}?passing"), within=TTL)
+
+
+def test_a_draining_check_that_was_left_behind_is_removed(consul, connect, name):
+    connect(consul).register(Instance(name, "127.0.0.1", 80, id="a")).wait_ready()
+    check = {"ID": f"_service_maintenance:{name}:a/draining", "ServiceID": f"{name}:a"}
+    consul.http("PUT", "/v1/agent/check/register", check | {"Name": "left", "TTL": "1h"})
+    eventually(lambda: check["ID"] not in consul.query("/v1/agent/checks"), within=TTL)

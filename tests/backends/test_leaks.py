@@ -57,3 +57,8 @@ def test_text_from_outside_is_escaped_in_the_log_and_in_errors(real, connect, na
     becomes(sick, Is.UNHEALTHY)
     eventually(lambda: sum("forged" in line for line in caplog.messages) == 2)
     assert all(text.isprintable() for text in [*caplog.messages, str(sick.status.last_error)])
+
+
+def test_a_line_that_cannot_be_formatted_is_left_to_logging():
+    record = logging.makeLogRecord({"msg": "%d", "args": ("text",)})
+    assert logging.getLogger("discovery").filter(record)

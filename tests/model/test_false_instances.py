@@ -85,4 +85,5 @@ def test_an_instance_may_still_have_an_id_like_a_locks(etcd, connect, name):
     client, id = connect(etcd), "zone-a/694d8a1f0c3b2e05"
     client.register(Instance(name, "h", 80, id=id)).wait_ready()
     etcd.put(f"/services/{name}/694d8a1f0c3b2e05", b"h:81")
-    reaches(client.watch_service(name), {id, "694d8a1f0c3b2e05"})
+    etcd.put(f"/services/{name}/zone-a/1767052800000000", b"h:82")
+    reaches(client.watch_service(name), {id, "694d8a1f0c3b2e05", "zone-a/1767052800000000"})

@@ -225,6 +225,22 @@ def test_records_that_cannot_be_selected_do_not_keep_an_outage_from_being_bridge
     assert list(balancer.candidates()) == [back]
 
 
+@pytest.mark.parametrize("expired", [False, True])
+def test_an_instance_that_leaves_on_purpose_after_an_outage_is_not_brought_back(
+    discovery_registry, expired
+):
+    instance = discovery_registry.add("api", "a:80")
+    watcher = discovery_registry.client().watch_service("api")
+    watcher.select()
+    with discovery_registry.outage():
+        if expired:
+            discovery_registry.remove(instance)
+    discovery_registry.add("api", "a:80", draining=not expired)
+    discovery_registry.remove(instance)
+    with pytest.raises(NoInstances):
+        watcher.select()
+
+
 def test_select_waits_for_an_instance_only_if_its_watch_began_in_an_outage(memory, connect):
     with pytest.raises(NoInstances):  # a wait would run into the test's timeout
         connect(memory, ttl=3600, ready_timeout=900).watch_service("api").select()

@@ -9,7 +9,7 @@ import pytest
 
 from discovery._cli.local.http import request
 from testbed.cable import Cable
-from tests.support.commands import running
+from tests.support.commands import prints, running
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, eventually
 from tests.support.webservers import WebServer, gunicorn
@@ -51,6 +51,26 @@ def run(program, *arguments):
 def test_a_childs_listener_hears_within_ttl(real, name, how):
     real.put(name, b"old")
     run(CHILD, real.url, name, how)
+
+
+PATCHED_LATE = """
+import os, sys, time, discovery
+discovery.Client("memory://").watch_prefix("k").subscribe(lambda change: None)
+sys.modules["discovery._threads.forks"].SETTLE = 3  # so that a slow import comes first
+if os.fork():
+    sys.exit(os.wait()[1] != 0)
+from gevent import monkey; monkey.patch_all()
+sys.stdin.read()
+os._exit(0)
+"""
+
+
+def test_a_child_that_only_then_imports_gevent_is_told_why_it_does_not_hear(keep):
+    process = keep(running([sys.executable, "-c", PATCHED_LATE], stdin=subprocess.PIPE))
+    try:
+        prints(process, "gevent was first imported after the fork")
+    finally:
+        process.stdin.close()
 
 
 STATES = """

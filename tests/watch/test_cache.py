@@ -238,3 +238,24 @@ def test_a_short_job_leaves_its_last_snapshot_however_it_ends(
     assert subprocess.run(command, timeout=60).returncode == (ending == "an exception")
     cable.cut()
     assert connect(cable, cache_dir=folder).watch_prefix(name).snapshot()[name] == ending.encode()
+
+
+EXITING = """
+import os, shutil, sys, time, discovery
+folder, ending = sys.argv[1:]
+client = discovery.Client("memory://", cache_dir=folder)
+if ending == "the disk hangs":
+    os.fsync = lambda descriptor: time.sleep(600)
+client.watch_prefix("k").wait_ready()
+if ending == "the folder is removed":
+    client.close()
+    while discovery._watch.cache._in_use.get() and time.process_time() < 5:
+        pass
+    shutil.rmtree(folder)
+"""
+
+
+@pytest.mark.parametrize("ending", ["the folder is removed", "the disk hangs"])
+def test_an_exit_writes_nothing_for_a_closed_client_and_does_not_hang(folder, ending):
+    subprocess.run([sys.executable, "-c", EXITING, folder, ending], check=True, timeout=30)
+    assert not list(folder.glob("*.snapshot"))

@@ -9,7 +9,7 @@ from discovery import State
 from discovery._model import Settings
 from discovery._watch import Store, freshness
 from discovery._watch.follower import Follower
-from discovery._watch.proof import LARGE, Mark, Verdict
+from discovery._watch.proof import LARGE, Mark, Proof, Verdict
 from discovery.backend import Batch, Entry, Malformed, Service
 
 
@@ -103,3 +103,15 @@ def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duratio
     assert max(ages) < 10
     if not duration:
         assert len(ages) == (40 if size == 1 else 20)
+
+
+def test_a_failed_confirmation_is_not_forgotten_when_the_mark_returns_to_an_earlier_value():
+    store = new_store()
+    store.commit(Batch(1, [], complete=True), read_at=0)
+    link = mock.Mock(connection=mock.Mock(proves_by_contents=True))
+    proof = Proof(Follower("target", store, link), period=1, due_at=0)
+    for at, mark, confirmed in [(1, 188, 1), (2, 189, None)]:
+        proof.marked(Mark(at, mark), cursor=1, pace=1, now=at)
+        proof.confirmed(store.position, confirmed, asked=at, now=at)
+    proof.marked(Mark(3, 188), cursor=1, pace=1, now=3)
+    assert store.proven_at == 1
