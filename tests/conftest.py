@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import stat
 import threading
 import uuid
 
@@ -50,7 +51,20 @@ def python_threads():
 
 
 def open_sockets():
-    return {(c.fd, c.laddr, c.raddr) for c in psutil.Process().net_connections("inet")}
+    """Each as its descriptor and its inode, since descriptors are used again."""
+    found = set()
+    for fd in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            status = os.fstat(fd)
+            if stat.S_ISSOCK(status.st_mode):
+                found.add((fd, status.st_ino))
+    return found
+
+
+def connections_since(sockets):
+    """Asks psutil only about new sockets, because it reads the whole machine's tables."""
+    new = {fd for fd, _ in open_sockets() - sockets}
+    return [c for c in psutil.Process().net_connections("inet") if c.fd in new] if new else []
 
 
 @pytest.fixture(autouse=True)
@@ -58,9 +72,9 @@ def nothing_leaks():
     threads, sockets = python_threads(), open_sockets()
     yield
     with contextlib.suppress(AssertionError):
-        eventually(lambda: python_threads() <= threads and open_sockets() <= sockets, 3)
+        eventually(lambda: python_threads() <= threads and not connections_since(sockets), 3)
     assert python_threads() - threads == set()
-    assert open_sockets() - sockets == set()
+    assert connections_since(sockets) == []
 
 
 @pytest.fixture
