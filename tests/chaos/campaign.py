@@ -75,6 +75,8 @@ class Campaign:
         timed = [each for each in dict.fromkeys(drawn) if each in TIMED]
         timed.sort(key="descriptors".__eq__)  # the other faults need some, so it comes last
         conditions = [each for each in CONDITIONS if self._random.random() < 1 / 3]
+        if drawn[0] in ("rename", "parent_delete"):  # they open watches, which need threads
+            conditions = [each for each in conditions if each != "threads"]
         return conditions + (timed if drawn[0] in TIMED else drawn[:1])
 
     def _inflict(self, faults):
