@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import random
+import re
 import threading
 import time
 
@@ -62,7 +63,7 @@ class Campaign:
                     finally:
                         complaints = [text for judge in self.judges for text in judge.complaints]
                         complaints += self.contenders.complaints()
-                        assert not complaints, complaints[:2] + complaints[-2:]
+                        assert not complaints, _one_of_each_kind(complaints)
                 except AssertionError as error:
                     where = f"{self._kind}, seed {self._seed}, fault {self.faults.total()} {faults}"
                     raise AssertionError(f"{where}: {error}") from error
@@ -340,6 +341,11 @@ class Campaign:
             self._cluster.restore()
             self._history.settled(answered=True)
             self._converge(self._backed_up)
+
+
+def _one_of_each_kind(complaints):
+    """As text, which pytest does not shorten."""
+    return "; ".join({re.sub(r"[\d.]+", "", text): text for text in complaints}.values())
 
 
 def _answered(call, *arguments):

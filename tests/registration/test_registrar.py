@@ -101,7 +101,9 @@ def test_an_inherited_instance_whose_check_fails_is_withdrawn(registry, connect,
 def test_an_unhealthy_record_is_not_revived(consul, connect, name, predecessor):
     predecessor(consul, "a", "b", ttl=30)
     consul.http("PUT", f"/v1/agent/check/fail/service:{name}:b")
-    registrar, watcher = connect(consul).registrar(name), connect(consul).watch_service(name)
+    watcher = connect(consul).watch_service(name)
+    reaches(watcher, {"a"})  # the agent tells the catalog a moment later
+    registrar = connect(consul).registrar(name)
     throughout(TTL / 2, lambda: set(watcher.snapshot()) == {"a"})
     registrar.restored()
     eventually(lambda: consul.query(f"/v1/catalog/service/{name}") == [])
