@@ -1,6 +1,6 @@
 """Importing a registry's client library only if it is needed.
 
-A process whose watches go through a relay may never need grpcio or py-consul.
+A process whose watches go through a relay may never need protobuf or py-consul.
 """
 
 import importlib.util

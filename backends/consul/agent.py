@@ -8,6 +8,7 @@ import attrs
 
 from discovery.backend import Drain, Failing, Key, Listing, Record, SessionExpired
 
+from ..transport.http1 import Reply
 from . import notes
 from .api import Api, Request, prepare
 from .rights import READ_RIGHT, write_right
@@ -22,7 +23,6 @@ from .services import (
     service_id,
     with_checks,
 )
-from .wire import Reply
 
 REAP_AFTER = "1m"  # the least that Consul allows
 RESTATE_AFTER = 30.0  # registering a failing record again puts off its reaping

@@ -1,21 +1,20 @@
 """py-consul over our own transport, and what an agent's replies mean to the core."""
 
-import errno
+import contextlib
 import functools
-import http.client
-import ssl
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
 
 import consul.base
 import msgspec
 
-from discovery.backend import AccessDenied, Overloaded, Refused, Settings, Unavailable
+from discovery.backend import AccessDenied, Endpoint, Overloaded, Refused, Settings, Unavailable
 
+from ..transport.errors import Dropped, Failure, TooLong
+from ..transport.http1 import Http1Connection, Message, Reply
+from ..transport.http1_pool import Http1Pool
 from .credentials import Credentials
-from .transport import ConnectionPool, HttpConnection
-from .wire import Message, Reply, TooLong
 
 T = TypeVar("T")
 Params = Sequence[tuple[str, object]]
@@ -25,6 +24,7 @@ CONSISTENT = ("consistent", "")
 STALE = ("stale", "")
 _DATACENTERS_RIGHT = "no right to list datacenters"
 _SHARE_HINT = "With share=True, a host's workers need only one set of connections."
+LIMIT_HINT = f"This host may be at the agent's limits.http_max_conns_per_client. {_SHARE_HINT}"
 
 
 class Request(NamedTuple):
@@ -41,7 +41,8 @@ class Request(NamedTuple):
 class Api:
     def __init__(
         self,
-        pool: ConnectionPool,
+        pool: Http1Pool,
+        endpoint: Endpoint,
         settings: Settings,
         credentials: Credentials,
         base_path: str,
@@ -52,13 +53,14 @@ class Api:
             return [(name, options[option]) for name, option in names.items() if option in options]
 
         self.pool = pool
-        self.name = f"Consul at {pool.endpoint}"
+        self.name = f"Consul at {endpoint}"
         self.datacenter = params(dc="datacenter")
         """For watches and keys. Sessions and registrations belong to the agent's own."""
         self.tenancy = dict(params(Namespace="namespace", Partition="partition"))
         """For each operation of a transaction, since `/v1/txn` ignores them in the query."""
         self._has_acls: bool | None = None
         self._tenancy_params = params(ns="namespace", partition="partition")
+        self._endpoint = endpoint
         self._settings = settings
         self._timeout = timeout or settings.timeout
         self._credentials = credentials
@@ -66,41 +68,32 @@ class Api:
 
     def with_timeout(self, timeout: float) -> "Api":
         """The same connections, with another deadline for each request."""
-        return Api(self.pool, self._settings, self._credentials, self._base_path, timeout)
+        return Api(
+            self.pool, self._endpoint, self._settings, self._credentials, self._base_path, timeout
+        )
 
     def client(self, right: str) -> Any:
         """py-consul, for requests that need the ACL right `right`."""
         return _Client(_Transport(right, self._call))
 
-    def send_all(
-        self, requests: Sequence[Request], connection: HttpConnection | None = None, wait: float = 0
-    ) -> list[Reply]:
+    def send_all(self, requests: Sequence[Request]) -> list[Reply]:
         """All in one round trip, in order. Raise for the first status that is not expected."""
         if not requests:
             return []
-        headers = self._credentials.headers()
-        messages = [
-            Message(each.method, self._url(each), headers, each.body, each.may_be_long)
-            for each in requests
-        ]
-        used = connection
-        try:
-            used = connection or self.pool.take()
-            replies = used.exchange(messages, self._timeout, wait)
-        except (OSError, http.client.HTTPException) as error:
-            raise self._outage(error) from None
-        except TooLong:
-            raise Refused(
-                f"the reply of {self.name} is endless, or over max_bytes={self.pool.max_bytes}:"
-                " check any proxy in between, or raise that"
-            ) from None
-        finally:
-            if used and connection is None:
-                self.pool.give_back(used)
-        for request, reply in zip(requests, replies, strict=True):
-            if reply.code not in request.expected:
-                raise self.refusal(reply, request.right)
-        return replies
+        with self._translating():
+            replies = self.pool.exchange(self._messages(requests), self._timeout)
+        return [self._expected(*each) for each in zip(requests, replies, strict=True)]
+
+    def hold(self) -> Http1Connection:
+        with self._translating():
+            return self.pool.hold()
+
+    def long_poll(self, connection: Http1Connection, request: Request, wait: float) -> Reply | None:
+        """For a request that the agent holds back for up to `wait`. With None, ask again."""
+        with self._translating():
+            (message,) = self._messages([request])
+            reply = self.pool.long_poll(connection, message, self._timeout, wait)
+        return reply and self._expected(request, reply)
 
     def request(
         self,
@@ -124,7 +117,7 @@ class Api:
 
     def index(self, reply: Reply) -> int:
         """The reply's index. One without it, such as a proxy's 404, must not pass as empty."""
-        index = reply.headers.get("X-Consul-Index", "")
+        index = reply.headers.get("x-consul-index", "")
         if not (index.isascii() and index.isdecimal() and len(index) <= 20):
             raise self.bad_reply(reply, "it has no X-Consul-Index")
         return max(1, int(index))  # a query at index 0 would not block
@@ -171,30 +164,28 @@ class Api:
         text, token = str(reply.buffer[:1000], errors="replace"), self._credentials.token
         return " ".join((text.replace(token, "...") if token else text).split())[:200]
 
-    def _outage(self, error: Exception) -> Unavailable:
-        if isinstance(error, TimeoutError):
-            return Unavailable(
-                f"{self.name} did not answer in time ({error}). It may be frozen or cut off, or"
-                " the cluster may have lost its quorum."
-            )
-        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-            return Unavailable(f"{self.name}: {error}. Check this process's limit on descriptors.")
-        if isinstance(error, http.client.IncompleteRead):
-            return Unavailable(f"{self.name} sent a truncated reply. Check any proxy in between.")
-        if isinstance(error, ssl.SSLError):
-            return Unavailable(
-                f"{self.name}: {error}. Check ca_file, server_name, the client certificate, and"
-                " that this port speaks TLS."
-            )
-        if isinstance(error, ConnectionResetError | BrokenPipeError):
-            return Unavailable(
-                f"{self.name} dropped the connection. It may have stopped or restarted, or else"
-                " this address may be at the agent's limits.http_max_conns_per_client."
-                f" {_SHARE_HINT}"
-            )
-        return Unavailable(
-            f"{self.name}: {_describe(error)}. Check that it is up and can be reached."
-        )
+    def _messages(self, requests: Sequence[Request]) -> list[Message]:
+        headers = self._credentials.headers()
+        return [
+            Message(each.method, self._url(each), headers, each.body, each.may_be_long)
+            for each in requests
+        ]
+
+    def _expected(self, request: Request, reply: Reply) -> Reply:
+        if reply.code not in request.expected:
+            raise self.refusal(reply, request.right)
+        return reply
+
+    @contextlib.contextmanager
+    def _translating(self) -> Iterator[None]:
+        try:
+            yield
+        except TooLong as failure:
+            raise Refused(f"{self.name} {failure}") from None
+        except Dropped as failure:
+            raise Unavailable(f"{self.name} {failure} {LIMIT_HINT}") from None
+        except Failure as failure:
+            raise Unavailable(f"{self.name} {failure}") from None
 
     def refusal(self, reply: Reply, right: str) -> Exception:
         text = self._excerpt(reply)
@@ -217,11 +208,6 @@ class Api:
                 f"{said} It cannot reach the datacenter {wanted!r}. It knows {known}."
             )
         return Unavailable(f"{said} Check that the cluster has a leader.")
-
-
-def _describe(error: Exception) -> str:
-    """A reply that is not HTTP is not quoted, because it may echo our request's token."""
-    return repr(error) if isinstance(error, OSError) else "the reply is not HTTP"
 
 
 @functools.lru_cache(maxsize=256)  # making one takes longer than a request does

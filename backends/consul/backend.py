@@ -20,8 +20,8 @@ from discovery.backend import (
 )
 from discovery.toolkit import parse_flag
 
-from .. import tls
 from ..deferred import Deferred
+from ..transport import tls
 from . import limits
 from .credentials import Credentials
 
@@ -68,7 +68,7 @@ class ConsulBackend(Backend):
         )
         self._tls = tls.Tls.of(options)
         self._credentials = Credentials(given)
-        self._dialer = Deferred(self._load_dialer, "consul", lazy=bool(settings.share))
+        self._dialer = Deferred(self._load_dialer, "consul", "h11", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:
         return self._dialer.get().connect(endpoint)

@@ -36,6 +36,7 @@ from .sessions import Sessions
 from .stream import BlockingQueries
 
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
+POLLS_PER_TTL = 10  # while the agent has no connection to spare
 
 
 class ConsulConnection(AgentConnection):
@@ -58,7 +59,7 @@ class ConsulConnection(AgentConnection):
         return self._queries.read([target])[0]
 
     def follow(self, target: Target, revision: int) -> Stream:
-        return BlockingQueries(self._queries[target], revision)
+        return BlockingQueries(self._queries[target], revision, self._ttl / POLLS_PER_TTL)
 
     def probe(self, target: Target) -> int:
         return self._queries.probe([target])[0]
@@ -124,7 +125,9 @@ class ConsulConnection(AgentConnection):
         self._sessions.close([session for _, session in claims])
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
-        return BlockingQueries(locks.KeyQuery(self._api, target.prefix), revision)
+        return BlockingQueries(
+            locks.KeyQuery(self._api, target.prefix), revision, self._ttl / POLLS_PER_TTL
+        )
 
     def ping(self) -> None:
         path = f"/v1/session/info/{NO_SESSION}"

@@ -1,5 +1,6 @@
 """Locks as `consul lock` has them: a session acquires the key `<name>/.lock`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,8 +8,8 @@ import msgspec
 
 from discovery.backend import Batch, Holder, LockView, Prefix, Refused, SessionExpired
 
+from ..transport.http1 import Reply
 from .api import CONSISTENT, Api, Request
-from .wire import Reply
 
 FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has other flags
 DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
@@ -36,6 +37,7 @@ class KeyQuery:
 
     def __init__(self, api: Api, key: str) -> None:
         self.api = api
+        self.young_at = -math.inf  # its waits need not grow: each ends by its waiter's deadline
         self._key = key
 
     def full(self, *params: tuple[str, object]) -> Request:

@@ -5,6 +5,7 @@ catalog or key store. While that stands still, one request serves a whole batch 
 """
 
 import abc
+import time
 import uuid
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,10 +14,10 @@ import msgspec
 
 from discovery.backend import AccessDenied, Batch, Entry, Malformed, Prefix, Service, Target, paced
 
+from ..transport.http1 import Reply
 from . import rights
 from .api import CONSISTENT, Api, Params, Request
 from .services import HealthEntry, read_health
-from .wire import Reply
 
 _UNUSED = f"discovery-probe-{uuid.uuid4().hex}"  # no service, key or node is called so
 _NO_NODE = ("node-meta", f"discovery-probe:{_UNUSED}")  # it spares the server any search
@@ -34,6 +35,8 @@ class Query(abc.ABC):
     def __init__(self, api: Api, target: Target, filtered: set[Target]) -> None:
         """`filtered` has the targets of which ACLs hid a part at their last consistent read."""
         self.api = api
+        self.young_at = time.monotonic()
+        """From when its blocking queries grow longer."""
         self._target = target
         self._filtered = filtered
         self.table_index = self.last_mark = 0

@@ -4,8 +4,8 @@ import msgspec
 
 from discovery.backend import AccessDenied, Key
 
+from ..transport.http1 import Reply
 from .api import CONSISTENT, Api
-from .wire import Reply
 
 READ_RIGHT = "service:write on its services, and node:read"  # to read one's own registrations
 
@@ -15,7 +15,7 @@ def write_right(key: Key) -> str:
 
 
 def is_filtered(reply: Reply) -> bool:
-    return reply.headers.get("X-Consul-Results-Filtered-By-ACLs") == "true"
+    return reply.headers.get("x-consul-results-filtered-by-acls") == "true"
 
 
 def require_service(api: Api, name: str) -> None:

@@ -18,9 +18,8 @@ from discovery.backend import (
 )
 from discovery.toolkit import parse_flag
 
-from .. import tls
 from ..deferred import Deferred
-from . import forking  # noqa: F401  # its hooks must be in place before any thread imports gRPC
+from ..transport import tls
 from .keys import to_bytes
 from .login import find_login
 
@@ -46,13 +45,11 @@ class EtcdBackend(Backend):
             attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
             default_transport="https" if options.keys() & tls.OPTIONS else "http",
         )
-        secure = any(endpoint.transport == "https" for endpoint in self.endpoints)
-        if secure and parse_flag(_SKIP_VERIFY, os.environ.get(_SKIP_VERIFY) or "false"):
-            raise ConfigError(f"gRPC cannot skip verification: unset {_SKIP_VERIFY}, give ca_file")
-        self._tls = tls.Tls.of(options)
+        skips = parse_flag(_SKIP_VERIFY, os.environ.get(_SKIP_VERIFY) or "false")
+        self._tls = attrs.evolve(tls.Tls.of(options), verify=not skips)
         self._login = find_login(url.username, url.password)
         self._layout = Layout(settings, settings.options.get("layout") or "default")
-        self._dialer = Deferred(self._load_dialer, "grpc", "etcd3", lazy=bool(settings.share))
+        self._dialer = Deferred(self._load_dialer, "h2", "etcd3", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:
         return self._dialer.get().connect(endpoint)

@@ -48,14 +48,9 @@ class EtcdConnection(Connection):
     proof_batch = write_batch = OPERATIONS_PER_TXN
 
     def __init__(
-        self,
-        channel: Channel,
-        layout: Layout,
-        settings: Settings,
-        members: MemberPoller,
-        pager: Pager,
+        self, channel: Channel, layout: Layout, settings: Settings, members: MemberPoller
     ) -> None:
-        self._pager = pager
+        self._pager = Pager(channel, settings)
         self._members = members
         self._channel = channel
         self._layout = layout

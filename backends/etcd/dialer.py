@@ -1,13 +1,13 @@
-"""Making connections. Importing this module imports grpcio."""
+"""Making connections. Importing this module imports `h2` and protobuf."""
 
 from discovery.backend import Connection, Endpoint, Layout, Settings
 
-from ..tls import Tls
+from ..transport.route import Routes
+from ..transport.tls import Tls
 from .channel import Channel
 from .connection import EtcdConnection
-from .login import Login
+from .login import Login, Token
 from .members import MemberPoller
-from .pages import Pager, Setbacks
 
 
 class Dialer:
@@ -17,12 +17,12 @@ class Dialer:
         self._settings = settings
         self._layout = layout
         self._login = login
-        self._tls = tls
+        self._routes = Routes(tls, "h2", settings.timeout)
+        self._tokens: dict[Endpoint, Token] = {}
         self._misses: dict[int, int] = {}
-        self._setbacks: Setbacks = {}
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        channel = Channel(endpoint, self._settings, self._login, self._tls)
+        token = self._tokens.setdefault(endpoint, Token(self._login)) if self._login else None
+        channel = Channel(endpoint, self._routes, self._settings, token)
         members = MemberPoller(channel, self._misses)
-        pager = Pager(channel, self._settings, self._setbacks)
-        return EtcdConnection(channel, self._layout, self._settings, members, pager)
+        return EtcdConnection(channel, self._layout, self._settings, members)

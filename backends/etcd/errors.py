@@ -1,7 +1,5 @@
 """What etcd's errors mean to the core."""
 
-import grpc
-
 from discovery import DiscoveryError
 from discovery.backend import (
     AccessDenied,
@@ -13,12 +11,16 @@ from discovery.backend import (
     Unavailable,
 )
 
+from ..transport.errors import Dropped, Failure, TooLong
+
 
 class NoLeader(Unavailable):
     """The member answers, but has lost its quorum."""
 
 
-_LATE = "did not answer in time"
+class BadToken(Unavailable):
+    """The token has been dropped, so the next request logs in again."""
+
 
 # A refused watch has only a text, and etcd's status codes vary by version, so match the text.
 _BAD_TOKEN = ("invalid auth token", "revision of auth store is old", "revision in header is old")
@@ -32,20 +34,13 @@ _MEANINGS: tuple[tuple[str, type[DiscoveryError], str], ...] = (
     ("database space exceeded", Refused, "Compact, defragment and disarm the NOSPACE alarm."),
     ("request is too large", Refused, "Store less, or raise --max-request-bytes."),
     ("received message larger than max", Refused, "Store less, or raise --max-request-bytes."),
-    ("Received message larger than max", Refused, "Watch less, or raise max_bytes."),
     ("too many operations", Refused, "Raise --max-txn-ops."),
     ("too many requests", Overloaded, "Backing off."),
-    *(
-        (phrase, Unavailable, "Check server_name, or the certificate's ca_file.")
-        for phrase in ("Hostname Verification", "not in peer certificate")  # by gRPC's version
-    ),
-    ("andshake", Unavailable, "Check ca_file, server_name, and that this port speaks TLS."),
     ("no leader", NoLeader, "The member has lost its quorum."),
     ("leader changed", Unavailable, "An election is under way."),
     ("request timed out", Unavailable, "The member is overloaded, or losing its quorum."),
     ("not supported for learner", Unavailable, "Take the learner out of the URL."),
     ("corrupt cluster", Unavailable, "See `etcdctl alarm list`."),
-    ("Too many open files", Unavailable, "Check this process's limit on descriptors."),
     *((phrase, Unavailable, "Logging in again.") for phrase in _BAD_TOKEN),
 )
 
@@ -54,21 +49,17 @@ def is_bad_token(text: str) -> bool:
     return any(phrase in text for phrase in _BAD_TOKEN)
 
 
-def is_timeout(error: Unavailable) -> bool:
-    return _LATE in str(error)
-
-
 def from_text(text: str, endpoint: Endpoint, right: str) -> DiscoveryError:
     for phrase, kind, advice in _MEANINGS:
         if phrase in text:
             return kind(f"etcd at {endpoint}: {text}. {advice.format(right=right)}")
     return Unavailable(
-        f"etcd at {endpoint}: {text}. Check that it is up, and whether it wants TLS."
-        " It may also want a client certificate."
+        f"etcd at {endpoint}: {text}. Check that it is up, and any proxy in between."
     )
 
 
-def from_rpc(error: grpc.RpcError, endpoint: Endpoint, right: str) -> DiscoveryError:
-    if error.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return Unavailable(f"etcd at {endpoint} {_LATE}. It may be frozen, cut off or overloaded.")
-    return from_text(error.details() or error.code().name, endpoint, right)
+def from_failure(failure: Failure, endpoint: Endpoint) -> DiscoveryError:
+    if isinstance(failure, TooLong):
+        return Refused(f"etcd at {endpoint} {failure}")
+    hint = " Check whether it wants TLS, or a client certificate." * isinstance(failure, Dropped)
+    return Unavailable(f"etcd at {endpoint} {failure}{hint}")

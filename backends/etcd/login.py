@@ -1,10 +1,18 @@
-"""The user and the password, from the URL or from etcdctl's variables."""
+"""The user and the password, from the URL or from etcdctl's variables, and their token."""
 
+import math
 import os
+import threading
+import time
+from collections.abc import Callable
 
 import attrs
 
-from discovery.backend import ConfigError
+from discovery import DiscoveryError
+from discovery.backend import AccessDenied, ConfigError
+from discovery.toolkit import PerProcess
+
+DENIED_FOR = 1.0  # seconds for which a denial answers for all further logins
 
 
 @attrs.frozen
@@ -24,3 +32,39 @@ def find_login(user: str | None, password: str | None) -> Login | None:
     if password is None:
         raise ConfigError("etcd has a user but no password: write user:password@host in the URL")
     return Login(user, password)
+
+
+class Token:
+    """A client's token for one endpoint. A login costs the server a bcrypt, so all share one."""
+
+    def __init__(self, login: Login) -> None:
+        self._login = login
+        self._locks: PerProcess[threading.RLock] = PerProcess(lambda parent: threading.RLock())
+        self._value: bytes | None = None
+        self._error: tuple[type[DiscoveryError], str] = (AccessDenied, "")
+        self._error_stands_until = -math.inf
+
+    def get(self, authenticate: Callable[[Login], bytes]) -> bytes:
+        """Those who come during a login wait for it, and share its failure too."""
+        asked = time.monotonic()
+        if (value := self._value) is not None:
+            return value
+        with self._locks.get():
+            if (value := self._value) is not None:
+                return value
+            if asked < self._error_stands_until:
+                kind, message = self._error
+                raise kind(message)
+            try:
+                value = self._value = authenticate(self._login)
+            except DiscoveryError as error:
+                self._error = type(error), str(error)
+                is_denied = isinstance(error, AccessDenied)
+                self._error_stands_until = time.monotonic() + DENIED_FOR * is_denied
+                raise
+            return value
+
+    def forget(self, rejected: bytes) -> None:
+        """Unless somebody else has logged in again meanwhile."""
+        if self._value == rejected:
+            self._value = None

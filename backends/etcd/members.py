@@ -6,9 +6,7 @@ import enum
 import threading
 from typing import Any
 
-import grpc
-
-from discovery import Member
+from discovery import DiscoveryError, Member
 from discovery.backend import (
     AccessDenied,
     ConfigError,
@@ -18,11 +16,13 @@ from discovery.backend import (
     parse_endpoints,
 )
 
-from .channel import Channel
-from .errors import NoLeader, from_rpc, is_bad_token
+from ..transport.deadline import Deadline
+from .channel import Channel, Pending
+from .errors import NoLeader, is_bad_token
 from .messages import etcdrpc
 
 MISSES_FOR_DEAD = 2  # so that one slow answer does not mark a member as dead
+TURN = 0.02  # seconds for which one member is waited for, before the next has its turn
 
 
 class Answer(enum.Enum):
@@ -96,34 +96,20 @@ class MemberPoller:
         """All calls run at once, so frozen members together cost one timeout."""
         addresses = {each.ID: _endpoint(each.clientURLs) for each in members if each.clientURLs}
         channels = self._keep_channels({each for each in addresses.values() if each})
-        with self._channel.translating(""), contextlib.ExitStack() as stack:
-            request = etcdrpc.StatusRequest()
-            calls = {
-                id: stack.enter_context(
-                    channels[address].stream("Maintenance/Status", request, timeout)
-                )
+        users, request = collections.Counter(addresses.values()), etcdrpc.StatusRequest()
+        deadline, answers = Deadline(timeout), {}
+        with contextlib.ExitStack() as stack:
+            asking = {
+                id: stack.enter_context(channels[address].ask("Maintenance/Status", request))
                 for id, address in addresses.items()
                 if address
             }
-            users = collections.Counter(addresses.values())
-            return {
-                id: self._answer(id, call, shared=users[addresses[id]] > 1)
-                for id, call in calls.items()
-            }
-
-    def _answer(self, id: int, call: Any, *, shared: bool) -> Answer:
-        try:
-            # Some other member answers if the URL is "localhost", or a load balancer's.
-            return Answer.HEALTHY if next(call).header.member_id == id else Answer.UNKNOWN
-        except grpc.RpcError as failure:
-            error = from_rpc(failure, self._channel.endpoint, "")
-            if isinstance(error, NoLeader):
-                return Answer.LEADERLESS
-            if isinstance(error, Unavailable) and not is_bad_token(str(error)):
-                return Answer.SILENT
-            # Since 3.5.28 Status takes a login. A refusal shows that some member at this address
-            # is alive, but not which.
-            return Answer.UNKNOWN if shared else Answer.HEALTHY
+            while asking:
+                for id, pending in list(asking.items()):
+                    if pending.wait(min(TURN, deadline.left)) or not deadline.left:
+                        shared = users[addresses[id]] > 1
+                        answers[id] = _answer(id, asking.pop(id), deadline, shared=shared)
+        return answers
 
     def _healthy(self, id: int, answer: Answer) -> bool | None:
         if answer is Answer.UNKNOWN:
@@ -141,6 +127,20 @@ class MemberPoller:
             for endpoint in wanted - self._channels.keys():
                 self._channels[endpoint] = self._channel.to_member(endpoint)
             return dict(self._channels)
+
+
+def _answer(id: int, status: Pending, deadline: Deadline, *, shared: bool) -> Answer:
+    try:
+        # Some other member answers if the URL is "localhost", or a load balancer's.
+        return Answer.HEALTHY if status.result(deadline).header.member_id == id else Answer.UNKNOWN
+    except NoLeader:
+        return Answer.LEADERLESS
+    except DiscoveryError as error:
+        if isinstance(error, Unavailable) and not is_bad_token(str(error)):
+            return Answer.SILENT
+        # Since 3.5.28 Status takes a login. A refusal shows that some member at this address is
+        # alive, but not which.
+        return Answer.UNKNOWN if shared else Answer.HEALTHY
 
 
 def _endpoint(urls: list[str]) -> Endpoint | None:

@@ -1,13 +1,12 @@
 """An etcd watch as a stream of whole revisions."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from discovery.backend import Batch, Entry, HistoryGone, Stream, paced
 
-from .channel import Channel, PausedForFork
-from .errors import from_text
+from .calls import Call, Rejected
+from .channel import Channel
 from .keys import key_range, to_text
 from .messages import etcdrpc
 from .pages import read_right, size_of
@@ -30,28 +29,26 @@ class EtcdStream(Stream):
         self._revision = revision
         self._right = read_right(prefix)
         self._start, self._end = key_range(prefix)
-        self._call: Any = None
+        self._call: Call | None = None
         self._closed = False
 
     def __iter__(self) -> Iterator[Batch]:
-        while not self._closed:
-            with contextlib.suppress(PausedForFork):
-                yield from self._follow()
-                return
-
-    def _follow(self) -> Iterator[Batch]:
         # Start at the last revision seen, not after it. Before 3.4.36 and 3.5.18, a watch that
         # starts at the compaction revision silently loses a delete made in that revision.
         start_at = max(self._revision, self._start_at)
         create = {"key": self._start, "range_end": self._end, "start_revision": start_at}
-        channel, request = self._channel, etcdrpc.WatchRequest(create_request=create)
-        with channel.translating(self._right), channel.stream("Watch/Watch", request) as call:
+        request = etcdrpc.WatchRequest(create_request=create)
+        # It outlasts a lost quorum, which the proofs and a lock's renewals notice.
+        with self._channel.stream("Watch/Watch", request, self._right, needs_leader=False) as call:
             self._call = call
-            for reply in () if self._closed else call:
+            while not self._closed and (reply := call.next()) is not None:
                 if reply.canceled or reply.compact_revision:
                     raise self._refusal(reply)
                 # The header's revision can run ahead of the events, so it is no cursor.
                 yield from self._batches(reply.events)
+
+    def is_receiving(self) -> bool:
+        return self._call is not None and self._call.is_receiving
 
     def close(self) -> None:
         self._closed = True
@@ -84,5 +81,4 @@ class EtcdStream(Stream):
                 f"etcd at {endpoint} has compacted its history up to revision"
                 f" {reply.compact_revision}, past {self._revision}. Reading it again."
             )
-        self._channel.forget_bad_token(reply.cancel_reason)
-        return from_text(reply.cancel_reason or "the watch was cancelled", endpoint, self._right)
+        return Rejected(reply.cancel_reason or "the watch was cancelled")

@@ -26,7 +26,7 @@ from .._model import (
 )
 from .._registration import Check, Registrar, Registration, RegistrationManager
 from .._routing import ServiceWatcher
-from .._threads import Audience, PerProcess
+from .._threads import Audience, PerProcess, closes_aside
 from .._watch import Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
@@ -213,6 +213,10 @@ class Client:
             self._closed = True
             _open.pop(self, None)
         self._session_audience.dismiss()
+        self._stop(runtime, deregister=deregister)
+
+    @closes_aside
+    def _stop(self, runtime: Runtime, *, deregister: bool) -> None:
         runtime.close(deregister=deregister)
         for watcher in self.watchers.values():
             watcher.close()

@@ -93,9 +93,11 @@ class Runtime:
     def close(self, *, deregister: bool) -> None:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
         started = now()
-        watches = self.watches.close()
+        # What others depend on comes first, in case the process ends before this is through.
+        records = self.registrations.close(deregister=deregister)
         self.locks.close()
-        deadline = self.registrations.close(deregister=deregister)
+        watches = self.watches.close()
+        deadline = self.registrations.withdraw(records)
         self.locks.await_leaving(started + LOCKS_TIMEOUT)
         self.heartbeat.thread.join(deadline)
         self.halt()

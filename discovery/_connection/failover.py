@@ -15,11 +15,6 @@ Admission = Callable[["Link", float], None]
 """Gets a new link and a timeout. It raises `Unavailable` if the link must not be used."""
 
 
-def _blames_link(error: Exception) -> bool:
-    """An unexpected exception does too, since it may have left the connection in any state."""
-    return isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
-
-
 class Link:
     """A connection, and the endpoint that it leads to."""
 
@@ -92,7 +87,10 @@ class Failover:
             # Keep the connection to an overloaded endpoint if there is no other. It may be at its
             # connection limit, and would then refuse a new one.
             stay = isinstance(error, Overloaded) and len(self) == 1
-            if _blames_link(error) and not stay:
+            # An unexpected exception may have left the connection in any state.
+            if (
+                isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
+            ) and not stay:
                 self.move_on(link)
             raise
         finally:
@@ -101,13 +99,16 @@ class Failover:
     def ask(
         self, request: Callable[[Connection], T], give_up: Callable[[], object] = lambda: False
     ) -> T:
-        """Try each endpoint once, or until `give_up` is true after a failure."""
+        """Try each endpoint once, or until `give_up` is true after a failure.
+
+        Any other exception ends it, since that may be the application's, from a signal handler.
+        """
         for _ in range(len(self) - 1):
             try:
                 with self.use() as link:
                     return request(link.connection)
-            except Exception as error:
-                if not _blames_link(error) or give_up():
+            except Unavailable:
+                if give_up():
                     raise
         with self.use() as link:
             return request(link.connection)
@@ -131,10 +132,6 @@ class Failover:
                 return
             self._current, self._has_returned = None, False
             self._index = (self._index + 1) % len(self)
-            # The next connection is made before this one closes. gRPC shuts down with its last
-            # channel, and aborts the process if it cannot start again for lack of descriptors.
-            with contextlib.suppress(Exception):  # the next user tries again, and reports it
-                self._current = self._connect(self.endpoints[self._index])
         self._on_move()
 
     def return_to(self, link: Link) -> None:

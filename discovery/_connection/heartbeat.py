@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import math
-import threading
 from collections.abc import Callable
 
 from .._model import (
@@ -17,7 +16,16 @@ from .._model import (
     overdue,
     state_of,
 )
-from .._threads import MAX_DELAY, CallbackPool, Scheduler, StateNotifier, StepThread, jitter, now
+from .._threads import (
+    MAX_DELAY,
+    CallbackPool,
+    Condition,
+    Scheduler,
+    StateNotifier,
+    StepThread,
+    jitter,
+    now,
+)
 from ..backend import Backend, Capability, Connection
 from .failover import Failover
 
@@ -58,7 +66,7 @@ class Heartbeat:
         self._relayed = self._session_required = False
         self.thread = StepThread("session", self._step, self._end_session)
         self.notifier = StateNotifier(
-            "the session", self.status, settings.ttl, scheduler, pool, threading.Condition()
+            "the session", self.status, settings.ttl, scheduler, pool, Condition()
         )
 
     def start(self) -> None:

@@ -8,7 +8,16 @@ from collections.abc import Callable
 import attrs
 
 from .._model import Closed, DiscoveryError, Unavailable, as_discovery_error, check_callable
-from .._threads import Audience, Backoff, Process, StateListener, StepThread, Subscription, now
+from .._threads import (
+    Audience,
+    Backoff,
+    Process,
+    StateListener,
+    StepThread,
+    Subscription,
+    closes_aside,
+    now,
+)
 from .claim import Claim
 from .keeper import LockKeeper
 from .tenure import valid_until
@@ -90,6 +99,7 @@ class Election:
 
         return self._audience.subscribe(cancel, self._tell_of_fork)
 
+    @closes_aside
     def close(self) -> None:
         """Stop leading and campaigning. Another candidate takes over at once."""
         self._audience.dismiss()

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import logging
 import math
-import threading
 import weakref
 from collections.abc import Callable
 
@@ -19,8 +18,9 @@ from .._model import (
     as_discovery_error,
     client_closed,
 )
-from .._threads import CallbackPool, Scheduler, StepThread, now
+from .._threads import CallbackPool, Condition, Scheduler, StepThread, now
 from .claim import Claim
+from .line import Line
 from .tenure import MAX_TTL, Tenure, valid_until
 
 log = logging.getLogger("discovery")
@@ -53,9 +53,10 @@ class LockKeeper:
         self.pool = pool
         self.closed = False
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._claims: dict[Claim, Callable[[], None]] = {}  # each with its `on_change`
         self._renewals: dict[Claim, float] = {}  # when each is due, unless it is under way
+        self._lines: weakref.WeakValueDictionary[str, Line] = weakref.WeakValueDictionary()
         self._leaving: dict[Claim, _Leaving] = {}
 
     def claim(
@@ -70,6 +71,10 @@ class LockKeeper:
             self._claims[claim] = on_change
             return claim
 
+    def line(self, name: str) -> Line:
+        with self._changed:
+            return self._lines.setdefault(name, Line())
+
     def claims(self) -> list[Claim]:
         with self._changed:
             return list(self._claims)
@@ -83,11 +88,7 @@ class LockKeeper:
             return list(self._threads)
 
     def refresh(self, claim: Claim) -> None:
-        try:
-            self.failover.ask(claim.refresh, give_up=lambda: claim.tenure.ended)
-        except Exception as exception:
-            error = as_discovery_error(exception)
-            raise error from error.__cause__
+        self.failover.ask(claim.refresh, give_up=lambda: claim.tenure.ended)
 
     def wait(self, claim: Claim, target: Prefix, until: float) -> None:
         with self.failover.use() as link:
@@ -113,16 +114,12 @@ class LockKeeper:
             self._renewals.pop(claim, None)
             self._leaving[claim] = leaving
         had_its_key = None
-        if wait and not lost:
-            with contextlib.suppress(Exception), self.failover.use() as link:
-                had_its_key = link.connection.leave_lock(claim.name, claim.tenure.session)
-        with self._changed:
-            leaving.is_spare = bool(had_its_key) and not (claim.is_in_doubt or self.closed)
-            leaving.due_at = now() + SPARE_FOR * leaving.is_spare
-        if leaving.due_at > now():
-            self._tick_at(leaving.due_at)
-        else:
-            self.pool.submit(self._clean_up)
+        try:
+            if wait and not lost:
+                with contextlib.suppress(DiscoveryError), self.failover.use() as link:
+                    had_its_key = link.connection.leave_lock(claim.name, claim.tenure.session)
+        finally:
+            self._end_session_soon(leaving, is_spare=bool(had_its_key) and not claim.is_in_doubt)
         return lost or ("it was deleted or revoked" if had_its_key is False else None)
 
     def close(self) -> None:
@@ -164,12 +161,21 @@ class LockKeeper:
             claim.backdate(seconds)
             on_change()
 
+    def _end_session_soon(self, leaving: _Leaving, *, is_spare: bool) -> None:
+        with self._changed:
+            leaving.is_spare = is_spare and not self.closed
+            leaving.due_at = now() + SPARE_FOR * leaving.is_spare
+        if leaving.due_at > now():
+            self._tick_at(leaving.due_at)
+        else:
+            self.pool.submit(self._clean_up)
+
     def _renew(self, claim: Claim) -> None:
         try:
             if not claim.tenure.ended:
                 self.refresh(claim)
             next_at = claim.due_at
-        except DiscoveryError:
+        except Exception:
             next_at = min(now() + RETRY, valid_until(claim.tenure, self.ttl))
         if not (reason := claim.tenure.ended):
             self._renew_at(claim, next_at)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from .._model import LockError, LockLost, Unavailable, client_closed
-from .._threads import Backoff, PerProcess, Process, deadline_after, now
+from .._threads import Backoff, Condition, PerProcess, Process, deadline_after, now
 from .claim import Claim
 from .keeper import LockKeeper
 
@@ -23,7 +23,7 @@ class _Turn:
     """Which of this process's threads has a `Lock` object, and its claim once that holds."""
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.thread: threading.Thread | None = None
         self.holding: tuple[LockKeeper, Claim] | None = None
 
@@ -60,20 +60,25 @@ class Lock:
                 raise LockError(f"this thread holds the lock {self._name!r} already")
             with contextlib.suppress(LockError):
                 self.release()
-        with turn.changed:
-            while turn.thread is not None:
-                if now() >= deadline:
-                    return False
-                turn.changed.wait(min(deadline - now(), 3600))
-            turn.thread = threading.current_thread()
+        me = threading.current_thread()
         try:
+            with turn.changed:
+                while turn.thread not in (None, me):
+                    if now() >= deadline:
+                        return False
+                    turn.changed.wait(min(deadline - now(), 3600))
+                turn.thread = me
             keeper = self._keeper()
-            if claim := self._contend(keeper, deadline):
+            if claim := self._wait_in_line(keeper, deadline):
                 turn.holding, self._taken_in = (keeper, claim), claim.process
                 keeper.keep(claim)
             return claim is not None
+        except BaseException:  # such as Ctrl-C, just after the lock was won
+            if turn.thread is me and turn.holding:
+                self._release()
+            raise
         finally:
-            if turn.holding is None:
+            if turn.thread is me and turn.holding is None:
                 self._pass_on(turn)
 
     def release(self) -> bool:
@@ -112,7 +117,19 @@ class Lock:
             turn.thread = None
             turn.changed.notify_all()
 
-    def _contend(self, keeper: LockKeeper, deadline: float) -> Claim | None:
+    def _wait_in_line(self, keeper: LockKeeper, deadline: float) -> Claim | None:
+        """A thread whose time runs out in the line still asks once, so its answer is true."""
+        line, place = keeper.line(self._name), object()
+        try:
+            line.wait(place, deadline)
+            return self._contend(keeper, deadline, on_queued=lambda: line.leave(place))
+        finally:
+            line.leave(place)
+
+    def _contend(
+        self, keeper: LockKeeper, deadline: float, on_queued: Callable[[], None]
+    ) -> Claim | None:
+        """`on_queued` is called if the registry keeps a line itself, and has given it a place."""
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
         backoff = Backoff(reset_after=0.0, longest=MAX_BACKOFF)
         complained = False
@@ -131,6 +148,8 @@ class Lock:
                         keeper.leave(claim, "the wait was given up", wait=True)
                         return None
                     elif claim.view:
+                        if claim.view.queued:
+                            on_queued()
                         if claim.view.holder and now() >= log_at:
                             holder = claim.view.holder.value.decode(errors="replace")
                             log.info("waiting for the lock %r, which %r holds", self._name, holder)

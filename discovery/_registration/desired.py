@@ -1,7 +1,6 @@
 """All that a client wants registered, and what the registry last said about it."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Collection, MutableMapping
 
@@ -16,7 +15,7 @@ from .._model import (
     Key,
     Record,
 )
-from .._threads import CallbackPool, Scheduler, now
+from .._threads import CallbackPool, Condition, Scheduler, now
 from ..backend import Listing
 from .check import Check
 from .check_runner import CheckRunner
@@ -35,7 +34,7 @@ class DesiredState:
     def __init__(
         self, on_change: Callable[[], None], scheduler: Scheduler, pool: CallbackPool
     ) -> None:
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self._records: dict[Key, DesiredRecord] = {}
         self._on_change = on_change
         self._scheduler = scheduler

@@ -124,8 +124,11 @@ class RegistrationManager:
                 self._heartbeat.abandon_session()  # closing it would delete what was handed over
             return self.desired.owned_by(ownership.owner)
 
-    def close(self, *, deregister: bool) -> float:
-        """Withdraw or hand over everything, and end the session. Return the shutdown's deadline."""
+    def close(self, *, deregister: bool) -> list[DesiredRecord]:
+        """Begin to withdraw or hand over everything, and to end the session.
+
+        Return the records for `withdraw` to wait for.
+        """
         with self.desired.changed:
             self._closed = True
             for ownership in list(self._ownerships.values()):
@@ -133,7 +136,7 @@ class RegistrationManager:
             records = self.desired.all()
             self.desired.close(records)
         self._heartbeat.thread.stop()  # at once, because that removes all records on the session
-        return self.withdraw(records)
+        return records
 
     def _start(self, ownership: Ownership | None) -> Unavailable | None:
         """Return why the reconciler's thread has to wait, if it does."""

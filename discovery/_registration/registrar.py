@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from .._model import Closed, Instance, check_name, check_service_name
-from .._threads import now
+from .._threads import closes_aside, now
 from .check import Check
 from .manager import RegistrationManager
 from .ownership import Ownership
@@ -41,6 +41,7 @@ class Registrar:
         """Say that everything has been declared, which ends the probation."""
         self._open().end_probation(self._ownership)
 
+    @closes_aside
     def close(self, *, deregister: bool = True) -> None:
         """Withdraw what was declared, or with `deregister=False` leave it to the next process.
 

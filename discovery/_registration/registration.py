@@ -14,7 +14,7 @@ from .._model import (
     RegistrationStatus,
     explain,
 )
-from .._threads import deadline_after, now
+from .._threads import closes_aside, deadline_after, now
 from .manager import RegistrationManager
 from .record import DesiredRecord
 
@@ -86,6 +86,7 @@ class Registration:
         """Stay listed, but be selected no more. `update(draining=False)` undoes it."""
         self.update(draining=True)
 
+    @closes_aside
     def close(self) -> None:
         """Withdraw it, unless a newer process has taken its place.
 

@@ -10,14 +10,13 @@ Waiting for a new relay spares the registry a host's worth of connections that w
 import contextlib
 import logging
 import math
-import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .._connection import Heartbeat, IdentityGuard
 from .._model import Members, Target, Unavailable, client_closed
-from .._threads import Backoff, Process, Scheduler, StepThread, jitter, now
+from .._threads import Backoff, Condition, Process, Scheduler, StepThread, jitter, now
 from .._watch import Store
 from ..backend import Backend
 from .address import access_digest
@@ -55,7 +54,7 @@ class RelayLink:
         self._on_return = on_return
         self._silence = 2 * settings.timeout  # the relay reports at least twice in this time
         self._backoff = Backoff(reset_after=settings.ttl, longest=settings.ttl)
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._channel: Channel | None = None
         self._control: Control | None = None
         self._direct = False

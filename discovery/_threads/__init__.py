@@ -5,6 +5,8 @@
 
 from .backoff import MAX_DELAY, Backoff, jitter
 from .clock import Clock, deadline_after, now
+from .closing import closes_aside
+from .condition import Condition
 from .forks import Audience
 from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
@@ -20,6 +22,7 @@ __all__ = [
     "Backoff",
     "CallbackPool",
     "Clock",
+    "Condition",
     "PerProcess",
     "Process",
     "Scheduler",
@@ -29,6 +32,7 @@ __all__ = [
     "Subscription",
     "at_fork",
     "call_listener",
+    "closes_aside",
     "deadline_after",
     "jitter",
     "now",

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._model import Unavailable
-from .process import at_fork
+from .process import at_fork, patched_gevent
 from .subscription import Subscription
 from .thread import start_thread
 
@@ -48,7 +48,7 @@ class Audience:
 
 
 def _resume_if(*, patched: bool) -> None:
-    if _is_patched() is not patched:
+    if bool(patched_gevent()) is not patched:
         return
     for resume in set(_resumes.copy().values()):
         with contextlib.suppress(Unavailable):  # there is no thread, and the next use says so
@@ -64,7 +64,7 @@ def _resume_soon() -> None:
     def on_a_thread() -> None:
         time.sleep(SETTLE)
         _resume_if(patched=False)
-        if _is_patched() and not gevent:
+        if patched_gevent() and not gevent:
             log.warning(
                 "listeners hear nothing in this process until it reads their watcher's status,"
                 " because gevent was first imported after the fork. Import it before."
@@ -74,14 +74,9 @@ def _resume_soon() -> None:
         return
     if gevent := sys.modules.get("gevent"):
         gevent.spawn_later(SETTLE, _resume_if, patched=True)
-    if not _is_patched():
+    if not patched_gevent():
         with contextlib.suppress(Unavailable):
             start_thread("fork", on_a_thread)
-
-
-def _is_patched() -> bool:
-    monkey = sys.modules.get("gevent.monkey")
-    return bool(monkey and monkey.is_module_patched("threading"))
 
 
 def _after_fork() -> None:

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -93,6 +93,12 @@ class PerProcess(Generic[T]):
         """Start again from nothing in this process."""
         value = self._values[current_pid()] = self._make(None)
         return value
+
+
+def patched_gevent() -> Any:
+    """The module `gevent` if it has turned this process's threads into greenlets, or else None."""
+    monkey = sys.modules.get("gevent.monkey")
+    return sys.modules["gevent"] if monkey and monkey.is_module_patched("threading") else None
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:

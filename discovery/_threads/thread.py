@@ -6,16 +6,18 @@ from collections.abc import Callable
 
 from .._model import Unavailable
 from .clock import now
+from .condition import Condition
 from .process import Process
 
 log = logging.getLogger("discovery")
 
 AFTER_FAILURE = 1.0  # seconds until a step or a task that raised is run again
+PREFIX = "discovery-"
 
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """Start a named daemon thread. Raise `Unavailable` if the process cannot have another."""
-    thread = threading.Thread(target=target, name=f"discovery-{name}", daemon=True)
+    thread = threading.Thread(target=target, name=PREFIX + name, daemon=True)
     try:
         thread.start()
     except (RuntimeError, MemoryError) as error:
@@ -24,6 +26,11 @@ def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
             " threads and memory."
         ) from None
     return thread
+
+
+def is_own_thread(name: str = "") -> bool:
+    """Whether the caller runs on one of the library's threads, as a listener does."""
+    return threading.current_thread().name.startswith(PREFIX + name)
 
 
 class StepThread:
@@ -43,7 +50,7 @@ class StepThread:
         self._finish = finish
         self._process = Process()
         self._woken = self._stopped = False
-        self._changed = threading.Condition()  # unlike an Event, safe to re-enter from a signal
+        self._changed = Condition()  # unlike an Event, safe to re-enter from a signal
         self._started = False
         self._thread: threading.Thread | None = None
 

@@ -85,9 +85,9 @@ class FreshnessChecker:
 
     def _step(self, index: int = 0) -> float | None:
         while not self.threads[index].stopped:
-            for follower in list(self._proofs):
-                if follower.interrupt_at <= now():
-                    follower.interrupt()
+            for proof in list(self._proofs.values()):
+                if proof.interrupt_at <= now():
+                    proof.follower.interrupt()
             if not (batch := self._claim(index)):
                 break
             try:
@@ -113,7 +113,7 @@ class FreshnessChecker:
 
     def _next_due(self) -> float:
         times = [proof.due_at for proof in self._waiting()]
-        return min([math.inf, *times, *(each.interrupt_at for each in self._proofs)])
+        return min([math.inf, *times, *(each.interrupt_at for each in self._proofs.values())])
 
     def _claim(self, index: int) -> list[Proof]:
         with self._lock:
@@ -138,10 +138,10 @@ class FreshnessChecker:
             for proof in waiting
             if proof.phase is phase and proof.follower.link is link and proof.due_at <= until
         ] or [first]
-        if phase is Phase.JUDGE or (phase is Phase.MARK and link.connection.has_one_revision):
-            return alike
-        if phase is Phase.MARK:
+        if phase is Phase.MARK and not link.connection.has_one_revision:
             return alike[: link.connection.proof_batch]
+        if phase is not Phase.CONFIRM:
+            return alike
         batch, bulk = [first], first.follower.store.bulk
         if first.is_large:
             return batch
@@ -155,7 +155,12 @@ class FreshnessChecker:
     # Requests
 
     def _run(self, batch: list[Proof]) -> None:
-        request = {Phase.MARK: self._mark, Phase.JUDGE: self._judge, Phase.CONFIRM: self._confirm}
+        request = {
+            Phase.MARK: self._mark,
+            Phase.JUDGE: self._judge,
+            Phase.CONFIRM: self._confirm,
+            Phase.LEAVE: self._leave,
+        }
         try:
             request[batch[0].phase](batch)
         except Exception as exception:
@@ -190,6 +195,21 @@ class FreshnessChecker:
         for proof, (_, position), revision in zip(batch, held, revisions, strict=True):
             proof.confirmed(position, revision, asked, answered)
 
+    def _leave(self, batch: list[Proof]) -> None:
+        follower, retry_at = batch[0].follower, now() + jitter(self._period)
+        self._failover.move_on(follower.link)
+        try:
+            self._failover.ask(lambda connection: connection.probe(follower.target))
+        except Unavailable as error:
+            for proof in batch:
+                proof.follower.store.fail(error)
+                proof.due_at = retry_at
+            return
+        except DiscoveryError:
+            pass  # each watch will meet its own denial
+        for proof in batch:
+            proof.follower.end(Unavailable(proof.failure))
+
     def _failed(self, batch: list[Proof], error: DiscoveryError) -> None:
         followers = [proof.follower for proof in batch if not proof.follower.ended]
         if not followers:
@@ -199,10 +219,11 @@ class FreshnessChecker:
                 proof.follower.store.fail(error)
                 proof.postpone(now() + self._period)
         elif isinstance(error, Unavailable):
-            # All watches leave the endpoint now, or each would wait for a timeout of its own.
-            for follower in list(self._proofs):
-                if follower.link.endpoint == followers[0].link.endpoint:
-                    follower.end(Unavailable(str(error)))
+            # All watches leave the endpoint together, or each would wait for a timeout of its own.
+            for proof in list(self._proofs.values()):
+                if proof.follower.link.endpoint == followers[0].link.endpoint:
+                    proof.follower.store.fail(error)
+                    proof.leave(str(error), now())
         elif len(batch) > 1:  # a denial may concern only one of them, so each half is tried
             self._run(batch[: len(batch) // 2])
             self._run(batch[len(batch) // 2 :])

@@ -7,6 +7,9 @@ has changed and the cursor still does not move, the stream is dead.
 
     MARK -> JUDGE -> CONFIRM -> MARK, or JUDGE again
 
+If the endpoint fails, the proof goes to LEAVE. The watch keeps its stream until some endpoint
+answers, because a member that only lacks a quorum sends the next change as soon as it has one.
+
 Where the connection `proves_by_contents`, no cursor reaches a mark. The snapshot is current only if
 it has been confirmed since the mark last moved. A target that keeps changing would always be ahead
 of a confirmation, so its watch is asked for an audit, which there is a proof in itself.
@@ -15,6 +18,7 @@ A proof only decides. The requests are made by the checker, for many proofs at o
 """
 
 import enum
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -31,6 +35,7 @@ class Phase(enum.Enum):
     MARK = enum.auto()
     JUDGE = enum.auto()
     CONFIRM = enum.auto()
+    LEAVE = enum.auto()
 
 
 class Verdict(enum.Enum):
@@ -64,6 +69,8 @@ class Proof:
     def __init__(self, follower: Follower, period: float, due_at: float) -> None:
         self.follower = follower
         self.phase, self.due_at = Phase.MARK, due_at
+        self.failure = ""
+        """Why it is to leave its endpoint."""
         self._period = self._pace = period
         self._mark = Mark(0.0, 0)
         self._wanted_at = 0.0
@@ -75,6 +82,14 @@ class Proof:
     @property
     def is_large(self) -> bool:
         return self.follower.store.bulk >= LARGE
+
+    @property
+    def interrupt_at(self) -> float:
+        """An audit waits for an endpoint that answers, since it would cost the stream."""
+        return math.inf if self.phase is Phase.LEAVE else self.follower.interrupt_at
+
+    def leave(self, failure: str, due_at: float) -> None:
+        self.phase, self.due_at, self.failure = Phase.LEAVE, due_at, failure
 
     def hurry(self, now: float) -> None:
         """Start now or, if it is under way, again as soon as it is done."""

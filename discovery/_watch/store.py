@@ -27,7 +27,7 @@ from .._model import (
     replace,
     state_of,
 )
-from .._threads import CallbackPool, Clock, Process, Scheduler, StateNotifier, now
+from .._threads import CallbackPool, Clock, Condition, Process, Scheduler, StateNotifier, now
 from ..backend import Position
 from .index import KeyIndex
 from .listeners import ChangeListeners
@@ -87,7 +87,7 @@ class Store(Generic[V]):
         self._shared = False
         self._resumes = self._resyncs = self._repairs = 0
         self._proven_before_skip = math.inf  # `proven_at` before `confirm` moved the cursor up
-        self._changed = threading.Condition()  # re-entrant, for a close() in a signal handler
+        self._changed = Condition()
         self._committing = threading.Lock()  # orders a commit and a restore from the cache
         self._observers: list[Observer] = []
         self.listeners: ChangeListeners[V] = ChangeListeners(pool)
@@ -262,9 +262,8 @@ class Store(Generic[V]):
             observer.failed(error, self.snapshot)
 
     def close(self) -> None:
-        with self._changed:
-            self.closed = True
-            self._changed.notify_all()
+        self.closed = True  # first, in case a signal handler has interrupted the lock's holder
+        self.wake_waiters()
         self.listeners.clear()
         self.notifier.check()
 

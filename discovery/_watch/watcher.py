@@ -23,7 +23,7 @@ from .._model import (
     explain,
     parse_seconds,
 )
-from .._threads import Audience, PerProcess, Subscription, deadline_after, now
+from .._threads import Audience, PerProcess, Subscription, closes_aside, deadline_after, now
 from .manager import WatchManager
 from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
@@ -121,6 +121,7 @@ class Watcher(Generic[V]):
                 yield change
             seen = snapshot
 
+    @closes_aside
     def close(self) -> None:
         """Stop watching, for everyone who holds this watcher. Safe from its own listeners."""
         watch = self._watch.get()

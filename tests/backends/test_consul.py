@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from discovery import ConfigError, Instance, RegistrationState, State
-from discovery_backends.consul import queries, wire
+from discovery_backends.consul import queries
+from discovery_backends.transport import body
 from testbed.consul import Consul
 from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, Recorder, eventually, reaches, throughout
@@ -181,7 +182,7 @@ def test_a_long_reply_has_pages_of_its_own_that_are_not_kept(consul, connect, na
         made.append(weakref.ref(pages := mmap.mmap(*args, **options)))
         return pages
 
-    monkeypatch.setattr(wire, "mmap", SimpleNamespace(mmap=mapped, ACCESS_COPY=mmap.ACCESS_COPY))
+    monkeypatch.setattr(body, "mmap", SimpleNamespace(mmap=mapped, ACCESS_COPY=mmap.ACCESS_COPY))
     for id in "abcd":  # enough to outgrow the first pages
         notes = {"Notes": id * 400_000}
         consul.add_instance(name, id, node=name, checks=[check("passing", id, id) | notes])

@@ -59,8 +59,10 @@ def test_a_recursive_delete_above_a_prefix_is_seen_within_ttl(consul, connect, n
 
 
 def test_a_reply_with_a_new_index_and_old_contents_is_noticed_within_ttl(
-    consul, keep, connect, name
+    consul, keep, connect, name, monkeypatch
 ):
+    # The end of a young watch's short wait would bring the right contents before any proof.
+    monkeypatch.setattr("discovery_backends.consul.stream.MIN_WAIT", 25)
     consul.add_instance(name, "a", node=name)
     proxy = keep(ConsulMeddler(consul.server))
     watcher = settled(connect(proxy).watch_service(name))

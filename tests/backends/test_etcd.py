@@ -1,10 +1,13 @@
 """What only etcd does."""
 
+import threading
+
 import grpc
 import pytest
 from etcd3 import etcdrpc
 
 from discovery import AccessDenied, Instance, Refused, RegistrationState, State
+from testbed.cable import Cable
 from testbed.etcd import Etcd
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
@@ -83,3 +86,42 @@ def test_a_backup_does_not_bring_a_closed_registration_back_for_good(keep, conne
     eventually(lambda: etcd.version("web") == [])
     etcd.restore()
     eventually(lambda: etcd.version("web") == [], within=8)
+
+
+def test_a_blocked_listener_stalls_no_other_watch_and_bounds_what_waits(keep, connect, gate):
+    etcd = keep(Etcd())
+    cable = keep(Cable("etcd", etcd.server))
+    client, blocked = connect(cable, ttl=60), threading.Event()
+    slow, other = client.watch_prefix("slow/"), client.watch_prefix("other/")
+    slow.subscribe(lambda change: change.snapshot and (blocked.set(), gate.wait(30)))
+    other.wait_ready(), slow.wait_ready()
+    etcd.put("slow/a", b"")
+    eventually(blocked.is_set)
+    for n in range(10):
+        etcd.put("slow/a", bytes([n]) * 500_000)
+    etcd.put("other/a", b"1")
+    reaches(other, {"other/a": b"1"})
+    assert cable.downloaded < 2 * 2**20 and cable.accepted == 1
+    gate.set()
+    reaches(slow, {"slow/a": b"\x09" * 500_000})
+
+
+def test_a_stream_outlasts_a_lost_quorum_and_its_audits(keep, connect):
+    etcd = keep(Etcd(3))
+    survivor, others = etcd.leader(), etcd.followers()
+    watcher = connect(etcd.url_of(survivor, *others), audit_interval=1.5 * TTL).watch_prefix("k/")
+    watcher.wait_ready()
+    stream = eventually(lambda: current_stream(watcher))
+    for server in others:
+        server.kill()
+    becomes(watcher, State.STALE)
+    throughout(TTL, lambda: current_stream(watcher) is stream)
+    etcd.start()
+    etcd.put("k/a", b"1")
+    reaches(watcher, {"k/a": b"1"})
+    becomes(watcher, State.LIVE)
+
+
+def current_stream(watcher):
+    follower = watcher._watch.get().loop._follower
+    return follower and follower.stream

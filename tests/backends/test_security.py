@@ -1,17 +1,20 @@
 """TLS, logins, ACLs and the tools' own environment variables, on real secured servers."""
 
+import datetime
 import json
 import logging
 import re
-import time
+import ssl
 from pathlib import Path
 
 import pytest
 import trustme
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from etcd3 import etcdrpc
 
 from discovery import AccessDenied, Client, Instance, NotReady, State, Unavailable
-from discovery_backends.tls import Tls
+from discovery._cli.local.http import request
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -41,29 +44,112 @@ def pki(tmp_path):
     return issue
 
 
+def secure_etcd(keep, flags):
+    """It has a second port, at `tls_url`."""
+    cluster, port = Etcd(flags=flags), reserve_port(keep)
+    plain = cluster.configure
+
+    def configure(server):
+        plain(server)
+        urls = f"http://{server.address},https://127.0.0.1:{port}"
+        server.command.append(f"--listen-client-urls={urls}")
+
+    cluster.configure, cluster.tls_url = configure, f"etcd+https://127.0.0.1:{port}"
+    return cluster
+
+
 @pytest.fixture(params=["etcd", "consul"])
 def mutual(request, keep, pki):
     """A server with a second port, at `tls_url`, that wants a client certificate."""
-    files, port = pki("registry.test"), reserve_port(keep)
-    if request.param == "consul":
-        cluster = Consul(verify_incoming_https=True, **files)
-        plain = cluster.config
-        cluster.config = lambda s: plain(s) | {"ports": plain(s)["ports"] | {"https": port}}
-    else:
+    files = pki("registry.test")
+    if request.param == "etcd":
         flags = [f"--cert-file={files['cert_file']}", f"--key-file={files['key_file']}"]
-        cluster = Etcd(
-            flags=[*flags, f"--trusted-ca-file={files['ca_file']}", "--client-cert-auth"]
-        )
-        plain = cluster.configure
-
-        def configure(server):
-            plain(server)
-            urls = f"http://{server.address},https://127.0.0.1:{port}"
-            server.command.append(f"--listen-client-urls={urls}")
-
-        cluster.configure = configure
-    cluster.tls_url = f"{cluster.kind}+https://127.0.0.1:{port}"
+        flags += [f"--trusted-ca-file={files['ca_file']}", "--client-cert-auth"]
+        return keep(secure_etcd(keep, flags))
+    cluster, port = Consul(verify_incoming_https=True, **files), reserve_port(keep)
+    plain = cluster.config
+    cluster.config = lambda s: plain(s) | {"ports": plain(s)["ports"] | {"https": port}}
+    cluster.tls_url = f"consul+https://127.0.0.1:{port}"
     return keep(cluster)
+
+
+@pytest.mark.parametrize("authority", ["plain", "intermediate"])
+def test_the_authorities_that_go_takes_are_taken(keep, connect, tmp_path, authority, monkeypatch):
+    """A plain one, as the servers' guides make, has no extensions. Python 3.13 would refuse it."""
+    default = ssl.create_default_context
+
+    def as_in_python_3_13(**options):
+        context = default(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    monkeypatch.setattr(ssl, "create_default_context", as_in_python_3_13)
+    issuer = plain_authority() if authority == "plain" else trustme.CA().create_child_ca()
+    issuer.cert_pem.write_to_path(tmp_path / "ca.pem")
+    leaf = issuer.issue_cert("127.0.0.1")
+    leaf.private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "server.pem")
+    etcd = secure_etcd(keep, [f"--cert-file={both}", f"--key-file={both}"])
+    connect(keep(etcd).tls_url, ca_file=tmp_path / "ca.pem").put("k/a", b"1")
+    assert etcd.get("k/a").value == b"1"
+
+
+def plain_authority():
+    """It has no key usage."""
+    full = trustme.CA()
+    old = x509.load_pem_x509_certificate(full.cert_pem.bytes())
+    key = serialization.load_pem_private_key(full.private_key_pem.bytes(), None)
+    kept = [each for each in old.extensions if not isinstance(each.value, x509.KeyUsage)]
+    ends = datetime.datetime(2000, 1, 1), datetime.datetime(2100, 1, 1)
+    builder = x509.CertificateBuilder(old.issuer, old.subject, key.public_key(), 1, *ends, kept)
+    pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+    return trustme.CA.from_pem(pem, full.private_key_pem.bytes())
+
+
+@pytest.mark.parametrize("mutual", ["etcd"], indirect=True)
+def test_more_watches_than_a_tls_connection_has_streams_never_reconnect(mutual, pki, connect):
+    client = connect(mutual.tls_url, server_name="registry.test", ttl=10, **pki("app"))
+    watchers = [client.watch_prefix(f"k{n}/") for n in range(300)]
+    eventually(lambda: {watcher.status.state for watcher in watchers} == {State.LIVE})
+    mutual.fill({f"k{n}/a": b"1" for n in range(300)})
+    eventually(lambda: all(watcher.snapshot() for watcher in watchers))
+    assert {(w.status.resumes, w.status.resyncs, w.status.last_error) for w in watchers} == {
+        (0, 0, None)
+    }
+
+
+@pytest.mark.parametrize("mutual", ["etcd"], indirect=True)
+def test_a_graceful_stop_is_not_blamed_on_tls(mutual, pki, connect, caplog):
+    """Its streams then end without a status."""
+    client = connect(mutual.tls_url, server_name="registry.test", ttl=60, **pki("app"))
+    recorder = Recorder(watcher := client.watch_prefix("k/"))
+    mutual.put("k/a", b"1")
+    eventually(lambda: recorder.steps)
+    mutual.server.process.terminate()
+    eventually(lambda: isinstance(watcher.status.last_error, Unavailable) and caplog.text)
+    assert "It may be stopping" in caplog.text or "It may have stopped" in caplog.text
+
+
+def test_many_watches_share_one_login_and_its_token_is_in_no_log(keep, connect, caplog):
+    def logins():
+        metrics = request(etcd.server.port, "/metrics")[1].decode()
+        return int(re.search(r'started_total{grpc_method="Authenticate".* (\d+)', metrics)[1])
+
+    caplog.set_level(logging.DEBUG)
+    etcd = keep(Etcd())
+    etcd.secure(app=[("READ", "k")])
+    cable, before = keep(Cable("etcd", etcd.server)), logins()
+    client = connect(cable.url.replace("://", "://app:pw@"), ttl=10)
+    watchers = [client.watch_prefix(f"k{n}/") for n in range(100)]
+    eventually(lambda: {watcher.status.state for watcher in watchers} == {State.LIVE})
+    assert logins() == before + 1
+    (token,) = [each._value.decode() for each in client.backend._dialer.get()._tokens.values()]
+    assert "hpack" in caplog.text and token not in caplog.text
+
+    change = etcdrpc.AuthUserChangePasswordRequest(name="app", password="pw")
+    etcd.call("Auth", "UserChangePassword", change)  # which logs in too, and ends the user's tokens
+    cable.drop_connections()
+    eventually(lambda: all(watcher.status.resumes for watcher in watchers))
+    assert logins() == before + 3
 
 
 def test_tls_is_verified_and_a_rotated_certificate_is_picked_up(mutual, pki, connect):
@@ -83,18 +169,16 @@ def test_tls_is_verified_and_a_rotated_certificate_is_picked_up(mutual, pki, con
 
 
 @pytest.mark.parametrize("file", ["ca_file", "cert_file", "key_file"])
-def test_a_file_that_is_emptied_for_a_rotation_does_not_reach_grpc(pki, monkeypatch, file):
-    """gRPC aborts the process over half a pair, and takes no authority for "trust your own"."""
-    files, check = pki("app"), Tls.context
-    monkeypatch.setattr(Tls, "context", lambda tls: (check(tls), Path(files[file]).write_text("")))
-    with pytest.raises(Unavailable, match=f"{re.escape(files[file])}.* is empty"):
-        Tls(**files).pems()
+def test_a_file_that_is_emptied_for_a_rotation_is_named(pki, connect, file):
+    files = pki("app")
+    Path(files[file]).write_text("")
+    with pytest.raises(Unavailable, match=re.escape(files[file])):
+        connect("etcd://127.0.0.1:1", **files).put("k", "v")
 
 
 def test_without_a_ca_file_the_systems_authorities_are_trusted(mutual, pki, connect, monkeypatch):
     files = pki("app")
     monkeypatch.setenv("SSL_CERT_FILE", files.pop("ca_file"))
-    monkeypatch.delenv("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH", raising=False)
     assert (
         not connect(mutual.tls_url, server_name="registry.test", **files)
         .watch_prefix("k/")
@@ -237,20 +321,6 @@ def test_proxy_variables_divert_nothing(real, keep, connect, name, monkeypatch):
         monkeypatch.setenv(variable, f"http://{proxy.address}")
     connect(real).register(Instance(name, "a", 80)).wait_ready()
     assert proxy.accepted == 0
-
-
-def test_the_connection_limit_is_named_and_costs_no_heartbeat(keep, connect):
-    consul = keep(Consul(limits={"http_max_conns_per_client": 8}))
-    cable = keep(Cable("consul", consul.server))
-    client = connect(cable)
-    registration = client.register(Instance("web", "a", 80))
-    registration.wait_ready()
-    watchers = [client.watch_prefix(f"k{n}/") for n in range(12)]
-    eventually(lambda: any("http_max_conns" in str(w.status.last_error) for w in watchers))
-    assert any("share=" in str(watcher.status.last_error) for watcher in watchers)
-    accepted, started = cable.accepted, time.monotonic()
-    throughout(TTL * 1.5, lambda: registration.status.state.value == "visible")
-    assert (cable.accepted - accepted) / (time.monotonic() - started) < 10 * len(watchers)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import textwrap
 import time
 from pathlib import Path
 
@@ -12,19 +11,12 @@ from discovery import Check, Instance, NotReady, State, Unavailable
 from discovery import RegistrationState as Is
 from discovery._cli.local.http import request
 from testbed.cable import Cable
-from tests.support.commands import prints, running
+from tests.support.commands import prints, python, running
 from tests.support.shortages import no_descriptors, no_threads
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 SUPPORT = Path(__file__).parent.parent / "support"
-
-
-def python(code, *arguments):
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(code), *arguments]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100, cwd=SUPPORT)
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def limited(url, name, how):
@@ -58,21 +50,14 @@ def test_a_refusal_is_quick_and_cheap(single, keep, limit):
     prints(keep(limited(single.url, "k/", f"refusal {limit}")), "survived")
 
 
-def test_subprocesses_with_a_preexec_fn_survive_beside_an_etcd_watcher(etcd, name):
-    """gRPC's new poller must be asleep before the child closes its descriptors."""
+@pytest.mark.parametrize("how", ["user=os.getuid()", "preexec_fn=os.getpid"])
+def test_children_that_take_a_real_fork_survive_beside_an_etcd_watcher(etcd, name, how):
     python(
-        """
-        import discovery, os, pathlib, subprocess, sys
+        f"""
+        import discovery, os, subprocess, sys
         discovery.Client(sys.argv[1]).watch_prefix(sys.argv[2]).wait_ready()
-
-        def is_polling():
-            tasks = pathlib.Path("/proc/self/task").iterdir()
-            waits = [((t / "wchan").read_text(), (t / "stat").read_text()) for t in tasks]
-            # A thread that was preempted as it fell asleep has no wchan yet.
-            assert any("poll" in at or (at == "0" and ") S " in stat) for at, stat in waits)
-
-        for _ in range(100):
-            subprocess.run(["true"], preexec_fn=is_polling, check=True)
+        for _ in range(500 if "user" in {how!r} else 50):
+            subprocess.run(["true"], {how}, check=True)
         """,
         etcd.url,
         name,
@@ -315,3 +300,30 @@ def test_a_client_that_only_wrote_and_was_dropped_leaves_no_socket(etcd, name):
         etcd.url,
         name,
     )
+
+
+EVERYTHING = """
+import discovery, sys
+from waiting import reaches
+url, name = sys.argv[1:]
+with discovery.Client(url) as client:
+    watcher = client.watch_service(name)
+    watcher.wait_ready(10), client.watch_members().wait_ready(10)
+    client.register(discovery.Instance(name, "a", 1, id="a"))
+    reaches(watcher, {"a"}, within=10)
+    with client.lock(name):
+        assert watcher.status.resumes == watcher.status.resyncs == 0
+print(sorted({module.partition(".")[0] for module in sys.modules} & {"grpc", "etcd3"}))
+"""
+
+
+def test_watching_registering_and_locking_on_etcd_never_import_grpc(etcd, name):
+    assert python(EVERYTHING, etcd.url, name).stdout == "[]\n"
+
+
+def test_everything_works_under_opentelemetry_instrument(real, name):
+    program = Path(sys.executable).with_name("opentelemetry-instrument")
+    exporters = ["--traces_exporter=console", "--metrics_exporter=none", "--logs_exporter=none"]
+    command = [program, *exporters, sys.executable, "-c", EVERYTHING, real.url, name]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100, cwd=SUPPORT)
+    assert result.stdout == "['grpc']\n", result.stderr  # it has patched grpcio, and made no span

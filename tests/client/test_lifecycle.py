@@ -194,7 +194,7 @@ eval(call)
     [
         ("watcher.status", "state_of"),
         ("registration.update(weight=2)", "wake notify"),
-        ("sockets.take(), sockets.take(), sockets.take()", "__init__"),
+        ("sockets.hold(), sockets.hold(), sockets.hold()", "__init__"),
     ],
 )
 def test_close_works_from_a_signal_handler_that_interrupts_a_lock(consul, name, call, function):

@@ -21,7 +21,7 @@ def test_an_unknown_scheme_names_the_known_ones():
         Client("zookeeper://a")
 
 
-@pytest.mark.parametrize(("scheme", "module"), [("etcd", "grpc"), ("consul", "consul")])
+@pytest.mark.parametrize(("scheme", "module"), [("etcd", "h2"), ("consul", "consul")])
 def test_a_missing_extra_names_the_remedy(scheme, module):
     code = (
         f"import sys, discovery; sys.modules[{module!r}] = None; discovery.Client('{scheme}://a')"

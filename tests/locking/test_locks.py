@@ -516,8 +516,13 @@ def test_a_long_ttl_does_not_keep_a_dead_holders_consul_session(consul, connect,
     assert session["TTL"] == "60s"
 
 
-def test_an_unexpected_error_leads_to_the_next_endpoint_at_once(etcd, keep, connect, name):
+def test_an_unexpected_error_reaches_the_caller_whose_next_try_goes_elsewhere(
+    etcd, keep, connect, name
+):
+    """It may be the application's own, such as a task's time limit."""
     client = connect(f"{keep(Cable('etcd', etcd.server)).url},{etcd.server.address}")
     with client._runtime.get().locks.failover.use() as first:
         first.connection.open_lock_session = lambda ttl: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        client.lock(name).acquire(0)
     assert client.lock(name).acquire(0)

@@ -312,5 +312,5 @@ def test_a_reply_that_is_not_consuls_is_an_outage_with_its_cause(keep, connect, 
 
 def test_a_web_server_on_etcds_port_is_an_outage_with_its_cause(keep, connect):
     server = keep(Impostor(http_reply(400, b"<html>Bad request</html>"), endless=False))
-    with pytest.raises(NotReady, match=f"etcd at {server.address}: .*(HTTP|http|[Ss]ocket closed)"):
+    with pytest.raises(NotReady, match=f"etcd at {server.address} sent a reply that is not HTTP/2"):
         connect(f"etcd://{server.address}").watch_prefix("k/").wait_ready(1.5)

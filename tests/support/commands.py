@@ -4,7 +4,9 @@ import contextlib
 import json
 import subprocess
 import sys
+import textwrap
 import threading
+from pathlib import Path
 
 from .waiting import eventually
 
@@ -41,3 +43,12 @@ def prints(process, text):
         return eventually(lambda: next((x for x in list(process.lines) if text in x), None))
     except AssertionError:
         raise AssertionError(f"no {text!r} in:\n{''.join(process.lines)}") from None
+
+
+def python(code, *arguments):
+    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(code), *arguments]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=100, cwd=Path(__file__).parent
+    )
+    assert result.returncode == 0, result.stderr
+    return result

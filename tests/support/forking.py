@@ -8,7 +8,6 @@ if HOW == "gevent":
 
     monkey.patch_all()
 
-import atexit  # noqa: E402
 import contextlib  # noqa: E402
 import os  # noqa: E402
 import signal  # noqa: E402
@@ -21,7 +20,6 @@ if HOW == "no hooks":  # as under uWSGI
     os.register_at_fork = lambda **hooks: None
 
 import discovery  # noqa: E402
-from discovery_backends.etcd.forking import fork_barrier  # noqa: E402
 
 client = discovery.Client(URL, ttl=TTL)
 flags, service, heard = client.watch_prefix(f"{NAME}/"), client.watch_service(NAME), []
@@ -54,25 +52,14 @@ def locks_held():
     def hold():
         with contextlib.ExitStack() as stack:
             for lock in locks:
-                stack.enter_context(lock)
+                lock.acquire()
+                stack.callback(lock.release)
             held.set()
             done.wait()
 
     threading.Thread(target=hold, daemon=True).start()
     held.wait()
     yield done
-
-
-def fork():
-    if HOW != "no hooks":
-        return os.fork()
-    # gRPC cannot survive this while it is in use, so it is given the pause that it needs.
-    # The child learns of the fork only by its pid.
-    fork_barrier.before_fork()
-    pid = os.fork()
-    if pid:
-        fork_barrier.after_fork_in_parent()
-    return pid
 
 
 def child(round):
@@ -90,16 +77,12 @@ def child(round):
     registrar.close()
     if round % 2:
         client.close()
-    if HOW == "gevent" and URL.startswith("etcd"):
-        # A limit that docs/deployment.md states: grpcio's gevent support hangs in C's exit().
-        atexit._run_exitfuncs()
-        os._exit(0)
     sys.exit(0)  # runs the atexit handlers, as a gunicorn worker does
 
 
 for round in range(10):
     with locks_held() as release:
-        pid = fork()
+        pid = os.fork()
     if pid == 0:
         child(round)
     release.set()
@@ -111,7 +94,7 @@ throughout(0.5, lambda: "parent" in service.snapshot())
 assert client.session.status.id == session
 assert all(w.status.resumes == w.status.resyncs == 0 for w in [flags, service, *many])
 
-if fork() == 0:  # it outlives its parent, whose registration must still expire
+if os.fork() == 0:  # it outlives its parent, whose registration must still expire
     signal.alarm(20)
     reaches(service, set(), within=TTL + 2)
     print("expired", flush=True)

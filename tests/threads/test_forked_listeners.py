@@ -150,18 +150,18 @@ def app(environ, start_response):
 
 @pytest.mark.parametrize("server", ["gthread", "gevent", "uwsgi"])
 def test_what_an_app_sets_up_before_the_servers_fork_works_or_says_why(
-    consul, keep, name, tmp_path, server
+    real, keep, name, tmp_path, server
 ):
     (tmp_path / "preloaded.py").write_text(APP)
-    consul.put(name, b"old")
+    real.put(name, b"old")
     port = reserve_port(keep)
     if server == "uwsgi":
         options = [f"--http-socket=127.0.0.1:{port}", "--master", "--module=preloaded:app"]
         command = [Path(sys.executable).with_name("pyuwsgi"), *options]
     else:
         command = gunicorn("preloaded:app", "--preload", f"-k{server}", f"-b127.0.0.1:{port}")
-    command = ["env", f"PYTHONPATH={tmp_path}", f"NAME={name}", f"URL={consul.url}", *command]
-    WebServer(keep, command, consul.url)
+    command = ["env", f"PYTHONPATH={tmp_path}", f"NAME={name}", f"URL={real.url}", *command]
+    WebServer(keep, command, real.url)
 
     def answer():
         status, body = request(port, "/", timeout=20)
@@ -169,5 +169,5 @@ def test_what_an_app_sets_up_before_the_servers_fork_works_or_says_why(
 
     value, leads = eventually(answer)
     assert value == "old" and "before this process was forked" in leads
-    consul.put(name, b"new")
+    real.put(name, b"new")
     eventually(lambda: answer()[0] == "new", within=TTL)

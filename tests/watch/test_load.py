@@ -112,17 +112,6 @@ def test_an_etcd_read_that_makes_progress_is_finished(keep, connect, count, size
     assert "did not answer in time" in str(eventually(lambda: watcher.status.last_error, TTL))
 
 
-def test_timeouts_of_the_past_lengthen_no_deadline_for_good(keep, connect):
-    etcd = keep(Etcd())
-    etcd.fill({f"k/{n}": b"" for n in range(5)})
-    backend = connect(etcd).backend
-    backend._dialer.get()._setbacks["k/", True] = 9
-    connection = keep(contextlib.closing(backend.connect(backend.endpoints[0])))
-    for _ in range(3):
-        assert len(connection.read(Prefix("k/")).entries) == 5
-    assert backend._dialer.get()._setbacks["k/", True] == 0
-
-
 def test_a_consul_reply_that_makes_progress_is_finished(consul, keep, connect, name):
     proxy = keep(ConsulMeddler(consul.server))
     consul.put(name, bytes(200_000))

@@ -3,7 +3,6 @@
 import os
 import ssl
 from collections.abc import Mapping
-from pathlib import Path
 
 import attrs
 
@@ -59,25 +58,10 @@ class Tls:
                 f"cannot load the cert_file {self.cert_file!r} with the unencrypted key_file"
                 f" {self.key_file!r}: {error}"
             ) from None
+        # As Go does, whatever the Python: the plain authorities of etcd's and Consul's guides are
+        # accepted, which 3.13 would refuse, and so is an intermediate one without its root.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
-
-    def pems(self) -> list[bytes | None]:
-        """The authority, the key and the certificate, in the order that gRPC takes them."""
-        self.context()  # gRPC would only log what is wrong with them
-        # Left to itself, gRPC trusts the authorities that it ships with, and not the system's.
-        own = os.environ.get("GRPC_DEFAULT_SSL_ROOTS_FILE_PATH")
-        authority = self.ca_file or own or ssl.get_default_verify_paths().cafile
-        paths = (authority, self.key_file, self.cert_file)
-        return [_read(path) if path else None for path in paths]
-
-
-def _read(path: str) -> bytes:
-    try:
-        contents = Path(path).read_bytes()
-    except OSError as error:
-        raise Unavailable(f"cannot read a TLS file: {error}") from None
-    if not contents:  # gRPC aborts the process if it gets a certificate without a key
-        raise Unavailable(f"the TLS file {path!r} is empty. It may be in the middle of a rotation.")
-    return contents

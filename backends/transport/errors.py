@@ -1,0 +1,69 @@
+"""How an exchange can fail. Each message reads on from the server's name."""
+
+import errno
+import ssl
+
+
+class Failure(Exception):
+    """There is no usable reply."""
+
+
+class TimedOut(Failure):
+    def __init__(self) -> None:
+        super().__init__(
+            "did not answer in time. It may be frozen, cut off or overloaded, or the cluster may"
+            " have lost its quorum."
+        )
+
+
+class Dropped(Failure):
+    """The server closed or reset the connection."""
+
+    def __init__(self) -> None:
+        super().__init__("dropped the connection. It may have stopped or restarted.")
+
+
+class Aborted(Failure):
+    def __init__(self) -> None:
+        super().__init__("was not waited for, because the connection was closed.")
+
+
+class Garbled(Failure):
+    """It does not quote the reply, which may echo the request's token."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(
+            f"sent a reply that {problem}. Check the port, whether it wants TLS, and any proxy in"
+            " between."
+        )
+
+
+class TooLong(Failure):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__(
+            f"sent a reply that is endless, or over max_bytes={max_bytes}. Check any proxy in"
+            " between, watch less, or raise that."
+        )
+
+
+class NotHandled(Failure):
+    """The server has certainly not acted on the request, so another connection may carry it."""
+
+    def __init__(self) -> None:
+        super().__init__("takes no more requests. It may be stopping.")
+
+
+def from_os(error: OSError) -> Failure | OSError:
+    """One without a number is not the system's but a signal handler's, and stays as it is."""
+    if error.errno is None:
+        return error
+    if isinstance(error, ssl.SSLError):
+        return Failure(
+            f"failed in TLS ({error}). Check ca_file, server_name, the client certificate, and"
+            " that this port speaks TLS."
+        )
+    if isinstance(error, ConnectionResetError | BrokenPipeError):
+        return Dropped()
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return Failure(f"cannot be dialed ({error}). Check this process's limit on descriptors.")
+    return Failure(f"cannot be reached ({error}). Check that it is up.")

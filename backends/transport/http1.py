@@ -1,0 +1,164 @@
+"""HTTP/1.1 by way of `h11`: one keep-alive connection, on which requests are pipelined."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import h11
+
+from .body import Body
+from .deadline import Deadline
+from .errors import Dropped, Failure, Garbled, TimedOut, TooLong
+from .route import Route
+from .socket import Socket
+
+IN_FLIGHT = 128  # requests
+SLOW_FROM = 2**16  # bytes. A shorter reply is not worth compressing.
+
+
+class Message(NamedTuple):
+    method: str
+    url: str
+    headers: Mapping[str, str]
+    body: bytes | None
+    may_be_long: bool = False
+
+
+class Reply(NamedTuple):
+    code: int
+    headers: Mapping[str, str]
+    """By their names in lower case."""
+    buffer: memoryview
+
+    @property
+    def body(self) -> bytes:
+        """A copy. Decode what may be long from `buffer`."""
+        return bytes(self.buffer)
+
+
+class TooSlow(Exception):
+    """The reply is long and the link is slow, so it should be asked for again, compressed."""
+
+
+class Http1Connection:
+    """For one thread at a time, except that any may `interrupt` it."""
+
+    def __init__(self, route: Route, max_bytes: int) -> None:
+        self.is_open = True
+        self.is_new = True
+        """Whether it has yet to give a reply after which it stayed open."""
+        self.is_receiving = False
+        """Whether the reply to the latest request has begun to arrive."""
+        self._socket = Socket(route)
+        self._max_bytes = max_bytes
+        self._host = route.authority.decode()
+        self._unread = b""
+
+    def exchange(
+        self,
+        messages: Sequence[Message],
+        timeout: float,
+        wait: float = 0.0,
+        *,
+        compress: bool = False,
+    ) -> list[Reply]:
+        """Send the requests at once, and then read their replies, which takes one round trip.
+
+        If the server closes the connection after some replies, as a proxy may, those are returned.
+        It may hold each reply back for `wait` seconds.
+        """
+        replies: list[Reply] = []
+        try:
+            self.is_receiving = False
+            while not self._socket.connect():
+                self._socket.wait(timeout)
+            # h11 does not pipeline, so each request has a parser of its own.
+            parsers = [(h11.Connection(h11.CLIENT), each) for each in messages[:IN_FLIGHT]]
+            self._socket.send(b"".join(self._encode(*each, compress) for each in parsers))
+            for parser, message in parsers:
+                patience = timeout / 2 if message.may_be_long and not compress else math.inf
+                replies.append(self._read(parser, Deadline(timeout, wait), patience))
+                if parser.their_state is not h11.DONE:
+                    self.close()
+                    break
+                self.is_new = False
+        except BaseException as error:
+            if isinstance(error, TimedOut):
+                self._socket.blame_address()
+            self.close()
+            if not (replies and isinstance(error, Dropped)):
+                raise
+        return replies
+
+    def close_if_hung_up(self) -> None:
+        """All that can arrive on an idle connection is its end."""
+        try:
+            if self._unread or (self._socket.is_connected and self._socket.receive()):
+                self.close()
+        except Failure:
+            self.close()
+
+    def interrupt(self) -> None:
+        """Fail the request that is under way, and every later one."""
+        self.is_open = False
+        self._socket.interrupt()
+
+    def close(self) -> None:
+        self.is_open = False
+        self._socket.close()
+
+    def _encode(self, parser: h11.Connection, message: Message, compress: bool) -> bytes:
+        headers = [("Host", self._host), *message.headers.items()]
+        if message.body is not None or message.method != "GET":
+            headers.append(("Content-Length", str(len(message.body or b""))))
+        if compress and message.may_be_long:
+            headers.append(("Accept-Encoding", "gzip"))
+        head = parser.send(h11.Request(method=message.method, target=message.url, headers=headers))
+        body = parser.send(h11.Data(message.body)) if message.body else b""
+        return head + body + parser.send(h11.EndOfMessage())
+
+    def _read(self, parser: h11.Connection, deadline: Deadline, patience: float) -> Reply:
+        """Raise `TooSlow` if a plain body is still arriving after `patience` seconds."""
+        self.is_receiving = bool(self._unread)
+        if self._unread:
+            parser.receive_data(self._unread)
+        while not isinstance(head := self._next_event(parser, deadline), h11.Response):
+            pass  # an interim reply, such as 100 Continue
+        headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+        if int(headers.get("content-length", 0)) > self._max_bytes:
+            raise TooLong(self._max_bytes)
+        is_gzip = headers.get("content-encoding") == "gzip"
+        body, slow_at = Body(self._max_bytes, is_gzip=is_gzip), time.monotonic() + patience
+        while isinstance(part := self._next_event(parser, deadline), h11.Data):
+            deadline.note_progress(len(part.data))
+            body.append(part.data)
+            if body.size > SLOW_FROM and time.monotonic() > slow_at and not is_gzip:
+                raise TooSlow
+        self._unread = parser.trailing_data[0]
+        return Reply(head.status_code, headers, body.finish())
+
+    def _next_event(self, parser: h11.Connection, deadline: Deadline) -> object:
+        in_body = parser.their_state is h11.SEND_BODY
+        try:
+            while (event := parser.next_event()) is h11.NEED_DATA:
+                parser.receive_data(self._receive(deadline))
+        except h11.RemoteProtocolError:
+            has_ended = parser.trailing_data[1]
+            raise Garbled("is truncated" if in_body and has_ended else "is not HTTP") from None
+        return event
+
+    def _receive(self, deadline: Deadline) -> bytes:
+        """It is empty at the end of a connection, which may also be the end of a body."""
+        while True:
+            deadline.check()
+            self._socket.wait(deadline.left)
+            try:
+                if data := self._socket.receive():
+                    self.is_receiving = True
+                    return data
+                self._socket.send()
+            except Dropped:
+                if not self.is_receiving:
+                    raise
+                return b""

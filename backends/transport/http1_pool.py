@@ -1,0 +1,160 @@
+"""The HTTP/1.1 connections to one endpoint, which may allow a host only so many.
+
+A Consul agent allows 200 for each client address, for all programs together. When it turns a new
+connection away while older ones are open, the pool is *crowded*: for a while it shares a few, and
+closes the others, which leaves room for the host's other processes.
+"""
+
+import contextlib
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+
+from discovery.toolkit import Process
+
+from .errors import Aborted, Dropped
+from .http1 import Http1Connection, Message, Reply, TooSlow
+from .route import Route
+
+MAX_IDLE = 10
+MAX_BUSY = 32  # further requests wait for one of these, but not for long
+MAX_WHEN_CROWDED = 4
+CROWDED_FOR = 30.0  # by then the queries of processes that have ended are over
+
+
+class Crowded(Exception):
+    """There is no connection to spare for a request that the server would hold back."""
+
+
+class Http1Pool:
+    def __init__(
+        self, route: Route, max_bytes: int, linger: float, on_crowded: Callable[[], object]
+    ) -> None:
+        """A connection that has been idle for `linger` seconds is closed."""
+        self._route = route
+        self._max_bytes = max_bytes
+        self._linger = linger
+        self._on_crowded = on_crowded
+        self._process = Process()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        self._idle: dict[Http1Connection, float] = {}  # since when, the oldest first
+        # Weak, because an exception from a signal handler can keep one from being given back.
+        self._busy: weakref.WeakSet[Http1Connection] = weakref.WeakSet()
+        self._held: weakref.WeakSet[Http1Connection] = weakref.WeakSet()
+        self._crowded_until = self._reported_until = -math.inf
+        self._is_slow = False  # compressing costs the server CPU, so only a slow link asks for it
+        self._closed = False
+
+    @property
+    def is_crowded(self) -> bool:
+        return time.monotonic() < self._crowded_until
+
+    def exchange(self, messages: Sequence[Message], timeout: float) -> list[Reply]:
+        """Each request must be safe to repeat, because it may be sent on a second connection."""
+        replies: list[Reply] = []
+        may_retry = True
+        while left := messages[len(replies) :]:
+            if replies and replies[-1].code == 429:  # the rest would only add to the load
+                return replies + [replies[-1]] * len(left)
+            connection = self._take(timeout / 2)
+            try:
+                replies += self._exchange_on(connection, left, timeout, 0.0, may_retry=may_retry)
+            except Crowded:
+                may_retry = False
+            finally:
+                self.give_back(connection)
+        if self.is_crowded and self._reported_until < time.monotonic():
+            self._reported_until = self._crowded_until + CROWDED_FOR
+            self._on_crowded()  # only now is it clear that the server has not simply stopped
+        return replies
+
+    def hold(self) -> Http1Connection:
+        """A connection for `long_poll`, until it is given back."""
+        with self._lock:
+            self._held.add(connection := self._idle_or_new())
+            return connection
+
+    def long_poll(
+        self, connection: Http1Connection, message: Message, timeout: float, wait: float
+    ) -> Reply | None:
+        """With None, ask again: on another connection, or without a wait if the pool is crowded."""
+        with contextlib.suppress(Crowded):
+            for reply in self._exchange_on(connection, [message], timeout, wait, may_retry=True):
+                return reply
+        return None
+
+    def give_back(self, connection: Http1Connection) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self._busy.discard(connection)
+            self._held.discard(connection)
+            self._idle[connection] = now
+            room = MAX_WHEN_CROWDED - len(self._busy) if self.is_crowded else MAX_IDLE
+            for each, since in list(self._idle.items()):
+                if not each.is_open or now - since > self._linger or len(self._idle) > room:
+                    del self._idle[each]
+                    each.close()
+            self._changed.notify()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for connection in [*self._busy, *self._held]:
+                connection.interrupt()
+            while self._idle:
+                self._idle.popitem()[0].close()
+            self._changed.notify_all()
+
+    def _take(self, patience: float) -> Http1Connection:
+        with self._lock:
+            self._changed.wait_for(self._has_room, patience)
+            self._busy.add(connection := self._idle_or_new())
+            return connection
+
+    def _has_room(self) -> bool:
+        if self._closed or self._idle:
+            return True
+        return not (self._busy or self._held) if self.is_crowded else len(self._busy) < MAX_BUSY
+
+    def _idle_or_new(self) -> Http1Connection:
+        if self._closed or self._process.inherited:
+            raise Aborted
+        while self._idle:
+            connection = self._idle.popitem()[0]
+            connection.close_if_hung_up()
+            if connection.is_open:
+                return connection
+        return Http1Connection(self._route, self._max_bytes)
+
+    def _exchange_on(
+        self,
+        connection: Http1Connection,
+        messages: Sequence[Message],
+        timeout: float,
+        wait: float,
+        *,
+        may_retry: bool,
+    ) -> list[Reply]:
+        """The first replies, which may be none."""
+        try:
+            replies = connection.exchange(messages, timeout, wait, compress=self._is_slow)
+        except TooSlow:
+            self._is_slow = True
+            return []
+        except Dropped:
+            if may_retry:
+                self._raise_if_turned_away(connection)
+            raise
+        if may_retry and replies[0].code == 429:  # as Consul 1.9 and later turn it away
+            self._raise_if_turned_away(connection)
+        return replies
+
+    def _raise_if_turned_away(self, connection: Http1Connection) -> None:
+        with self._lock:
+            others = (*self._idle, *self._busy, *self._held)
+            if connection.is_new and any(each.is_open for each in others):
+                self._crowded_until = time.monotonic() + CROWDED_FOR
+                raise Crowded

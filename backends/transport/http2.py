@@ -1,0 +1,298 @@
+"""HTTP/2: many exchanges on one connection, with no thread of its own.
+
+Whichever caller waits does the reading, for itself and for all others. When it has what it came
+for, it rings for another. So a lone watch gets an event with no hand-over between threads.
+"""
+
+import contextlib
+import math
+import socket
+import threading
+import time
+
+import h2.events
+import h2.exceptions
+from h2.errors import ErrorCodes
+
+from discovery.toolkit import Process
+
+from .errors import Aborted, Failure, Garbled, NotHandled, from_os
+from .frames import MAX_FRAME, STREAM_WINDOW, Data, Event, Framing, GoAway, Headers
+from .route import Route
+from .socket import Socket
+
+MAX_EXCHANGES = 100  # on one connection. For each new one, `h2` looks at all that are open.
+MAX_STREAM_ID = 2**30
+MAX_UNSENT = 2**20  # beyond this, bodies wait. At four times as much, the server is flooding us.
+DRAIN_READS = 4
+LONGEST_WAIT = 3600.0
+
+
+class Exchange:
+    """A request and its reply. One thread reads it, and any may cancel it."""
+
+    def __init__(
+        self, connection: "Http2Connection", headers: Headers, body: bytes, *, stays_open: bool
+    ) -> None:
+        self.fields: dict[bytes, bytes] = {}
+        """The reply's headers and trailers."""
+        self.has_ended = False
+        self.failure: Failure | None = None
+        self.headers = headers
+        self.unsent = memoryview(body)
+        self.stays_open = stays_open
+        self.stream_id = 0
+        self.inbox = bytearray()
+        self.owed = 0
+        """How much of the stream's window the server has used, and not got back."""
+        self.bell = threading.Lock()
+        self.bell.acquire()
+        self._connection = connection
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self.inbox or self.has_ended or self.failure)
+
+    def wait(self, seconds: float) -> bool:
+        """Wait for news, and say whether there is some."""
+        if not self.has_news:
+            self._connection.wait(self, seconds)
+        return self.has_news
+
+    def read(self, seconds: float) -> bytes:
+        """The next part of the reply. It is empty at the end, or if nothing comes in time."""
+        self.wait(seconds)
+        return self._connection.take(self)
+
+    def cancel(self) -> None:
+        """Make its reader raise at once. It does nothing to an exchange that is over."""
+        if not (self.has_ended or self.failure):
+            self._connection.cancel(self)
+
+    def ring(self) -> None:
+        """Call it under the connection's lock."""
+        if self.bell.locked():
+            self.bell.release()
+
+
+class Http2Connection:
+    """It dials when the first exchange starts. `capacity` is a guess until the server has said."""
+
+    def __init__(self, route: Route, capacity: int) -> None:
+        self.capacity = capacity
+        self.is_retired = False
+        """Whether it takes no more exchanges. It then closes when the last has ended."""
+        self._framing = Framing()
+        self._socket = Socket(route, greeting=self._framing.output())
+        try:
+            self._waker, self._wakee = socket.socketpair()
+        except OSError as error:
+            raise from_os(error) from None
+        self._waker.setblocking(False)
+        self._process = Process()
+        self._lock = threading.RLock()
+        self._has_settings = False
+        self._queued: list[Exchange] = []  # until the server's settings have come
+        self._streams: dict[int, Exchange] = {}
+        self._reader: Exchange | None = None
+        self._waiting: dict[Exchange, None] = {}
+
+    @property
+    def load(self) -> int:
+        return len(self._streams) + len(self._queued)
+
+    def start(self, exchange: Exchange) -> bool:
+        """Return False if there is no room for it. Any other failure is the exchange's."""
+        with self._lock:
+            if self._reader is None and self._has_settings:
+                self._drain()
+            if self.is_retired or self.load >= self.capacity:
+                return False
+            self._queued.append(exchange)
+            self._work(read=self._reader is None and not self._has_settings)
+            return True
+
+    def wait(self, exchange: Exchange, seconds: float) -> None:
+        try:
+            self._await_news(exchange, time.monotonic() + seconds)
+        finally:
+            self._step_back(exchange)
+
+    def take(self, exchange: Exchange) -> bytes:
+        """What has come for it. Only this gives the server room to send more of that reply."""
+        with self._lock:
+            data = bytes(exchange.inbox)
+            exchange.inbox.clear()
+            if exchange.owed > STREAM_WINDOW // 2 and exchange.stream_id in self._streams:
+                self._framing.refill(exchange.stream_id, exchange.owed)
+                exchange.owed = 0
+                self._work(read=False)
+        if not data and exchange.failure:
+            raise exchange.failure
+        return data
+
+    def cancel(self, exchange: Exchange) -> None:
+        if not self._process.inherited:
+            with self._lock:
+                self._end(exchange, Aborted())
+                self._work(read=False)
+                if self._reader is exchange:
+                    self._wake_reader()
+
+    def close(self) -> None:
+        with self._lock:
+            self._fail(Aborted())
+
+    # Taking turns at reading
+
+    def _await_news(self, exchange: Exchange, until: float) -> None:
+        left = math.inf
+        while left > 0:
+            if self._process.inherited:
+                raise Aborted
+            with self._lock:
+                if exchange.has_news:
+                    return
+                self._waiting[exchange] = None
+                self._reader = self._reader or exchange
+            left = max(0.0, min(until - time.monotonic(), LONGEST_WAIT))
+            if self._reader is not exchange:
+                exchange.bell.acquire(timeout=left)
+                continue
+            with contextlib.suppress(Aborted):  # the next call says so again
+                if self._socket.wait(left, self._wakee) and not self._process.inherited:
+                    self._wakee.recv(4096)
+            with self._lock:
+                self._work()
+
+    def _step_back(self, exchange: Exchange) -> None:
+        with self._lock:
+            self._waiting.pop(exchange, None)
+            if self._reader is exchange:
+                self._reader = None
+            if self._reader is None:
+                if self._waiting:
+                    next(iter(self._waiting)).ring()
+                self._close_if_done()
+
+    def _wake_reader(self) -> None:
+        with contextlib.suppress(BlockingIOError):  # it has been woken already
+            self._waker.send(b"!")
+
+    # The rest runs under the lock, and never blocks.
+
+    def _drain(self) -> None:
+        """Nobody reads an idle connection, so pings, a GOAWAY and its end may be waiting in it."""
+        for _ in range(DRAIN_READS):
+            if self.is_retired or not self._work():
+                break
+
+    def _work(self, *, read: bool = True) -> bool:
+        """Do what can be done now, and say whether anything was received.
+
+        Only the reader may `read`, unless there is none.
+        """
+        data = b""
+        try:
+            if read and self._socket.connect() and (data := self._socket.receive()):
+                for event in self._framing.receive(data):
+                    self._handle(event)
+            if self._socket.is_connected:
+                self._write()
+                if self._socket.unsent and self._reader and not read:
+                    self._wake_reader()  # it has to wait for room too
+            self._close_if_done()
+        except Failure as failure:
+            self._fail(failure)
+        except h2.exceptions.H2Error:
+            self._fail(Garbled("is not valid HTTP/2"))
+        except BaseException:
+            self._fail(Aborted())  # a frame may be half written or half read
+            raise
+        return bool(data)
+
+    def _write(self) -> None:
+        while self._queued and self._has_settings:
+            exchange = self._queued[0]
+            if self.is_retired or len(self._streams) >= self.capacity:
+                self._end(exchange, NotHandled())
+                continue
+            exchange.stream_id = self._framing.h2.get_next_available_stream_id()
+            self._streams[exchange.stream_id] = self._queued.pop(0)
+            self._framing.h2.send_headers(exchange.stream_id, exchange.headers)
+            self.is_retired = exchange.stream_id > MAX_STREAM_ID
+        while True:
+            has_more = [self._write_body(each) for each in self._streams.values() if each.unsent]
+            if (output := self._framing.output()) or self._socket.unsent:
+                self._socket.send(output)
+            if not any(has_more) or len(self._socket.unsent) > MAX_UNSENT:
+                break
+        if len(self._socket.unsent) > 4 * MAX_UNSENT:
+            raise Garbled("asks for more answers than it reads")
+
+    def _write_body(self, exchange: Exchange) -> bool:
+        """Write one frame of it, if the server has room. Say whether the next may follow."""
+        protocol, body = self._framing.h2, exchange.unsent
+        room = min(protocol.local_flow_control_window(exchange.stream_id), MAX_FRAME)
+        if room <= 0 or len(self._socket.unsent) > MAX_UNSENT:
+            return False
+        exchange.unsent = body[room:]
+        is_last = not (exchange.unsent or exchange.stays_open)
+        protocol.send_data(exchange.stream_id, bytes(body[:room]), end_stream=is_last)
+        return bool(exchange.unsent)
+
+    def _handle(self, event: Event) -> None:
+        exchange = self._streams.get(getattr(event, "stream_id", 0))
+        match event:
+            case Data() if exchange:
+                exchange.inbox += event.data
+                exchange.owed += event.size
+                exchange.ring()
+                if exchange.owed > STREAM_WINDOW:
+                    self._end(exchange, Garbled("overruns its window"))
+                elif event.is_last:
+                    self._end(exchange, None)
+            case h2.events.ResponseReceived() | h2.events.TrailersReceived() if exchange:
+                exchange.fields.update(event.headers or ())
+            case h2.events.StreamEnded() if exchange:
+                self._end(exchange, None)
+            case h2.events.StreamReset() if exchange:
+                if event.error_code == ErrorCodes.REFUSED_STREAM:
+                    self.is_retired = True
+                    self._end(exchange, NotHandled())
+                else:
+                    self._end(exchange, Failure("reset the request. It may be stopping."))
+            case h2.events.RemoteSettingsChanged():
+                offered = self._framing.h2.remote_settings.max_concurrent_streams
+                self._has_settings, self.capacity = True, min(offered, MAX_EXCHANGES)
+            case GoAway(last_stream_id):
+                self.is_retired = True
+                for each in [*self._queued, *self._streams.values()]:
+                    if not 0 < each.stream_id <= last_stream_id:
+                        self._end(each, NotHandled())
+
+    def _end(self, exchange: Exchange, failure: Failure | None) -> None:
+        if exchange in self._queued:
+            self._queued.remove(exchange)
+        elif self._streams.pop(exchange.stream_id, None) is None:
+            return
+        exchange.has_ended, exchange.failure = failure is None, failure
+        exchange.ring()
+        stream = self._framing.h2.streams.get(exchange.stream_id)
+        if stream and not stream.closed:
+            with contextlib.suppress(h2.exceptions.H2Error):  # the connection has failed
+                self._framing.h2.reset_stream(exchange.stream_id, ErrorCodes.CANCEL)
+
+    def _fail(self, failure: Failure) -> None:
+        self.is_retired = True
+        self._socket.interrupt()
+        for exchange in [*self._queued, *self._streams.values()]:
+            self._end(exchange, failure)
+        self._close_if_done()
+
+    def _close_if_done(self) -> None:
+        """Never under a reader, whose descriptors could otherwise become another file's."""
+        if self.is_retired and not self.load and self._reader is None:
+            self._socket.close()
+            self._waker.close()
+            self._wakee.close()

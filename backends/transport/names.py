@@ -1,0 +1,80 @@
+"""Finding an endpoint's addresses without blocking, since `getaddrinfo` has no deadline."""
+
+import contextlib
+import ipaddress
+import socket
+import threading
+from typing import Any
+
+from discovery.backend import Endpoint
+from discovery.toolkit import PerProcess
+
+from .errors import Failure
+
+Address = tuple[socket.AddressFamily, Any]
+
+
+class Lookup:
+    """`outcome` is None for as long as `thread` is at work on it."""
+
+    def __init__(self, outcome: list[Address] | None = None) -> None:
+        self.outcome: list[Address] | Failure | None = outcome
+        self.thread: threading.Thread | None = None
+
+
+class Resolver:
+    """Each dial asks anew, but dials that overlap share a lookup. So a name has one thread."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._literal = _literal(endpoint)
+        self._locks: PerProcess[threading.RLock] = PerProcess(lambda parent: threading.RLock())
+        self._latest = Lookup()
+        self._known: list[Address] = []
+        self._failed: list[Address] = []  # the latest is last
+
+    def look_up(self) -> Lookup:
+        if self._literal:
+            return Lookup([self._literal])
+        with self._locks.get():
+            latest = self._latest
+            if latest.outcome is None and latest.thread and latest.thread.is_alive():
+                return latest
+            lookup = Lookup()
+            lookup.thread = threading.Thread(
+                target=self._run, args=[lookup], name="discovery-lookup", daemon=True
+            )
+            try:
+                lookup.thread.start()
+            except (RuntimeError, MemoryError) as error:  # as at the exit of Python 3.12
+                lookup.outcome = self._known or Failure(
+                    f"cannot be looked up ({error}). Check this process's limit on threads."
+                )
+            self._latest = lookup
+            return lookup
+
+    def note_failure(self, address: Address) -> None:
+        """The next dial tries it last, so one dead address does not hide the name's others."""
+        self._failed = [*(each for each in self._failed if each != address), address]
+
+    def _run(self, lookup: Lookup) -> None:
+        endpoint = self._endpoint
+        try:
+            rows = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            lookup.outcome = Failure(f"cannot be looked up ({error}). Check its name, and DNS.")
+            return
+        found = [(family, address) for family, *_, address in rows]
+        failed = self._failed = [each for each in self._failed if each in found]
+        lookup.outcome = self._known = [each for each in found if each not in failed] + failed
+
+
+def _literal(endpoint: Endpoint) -> Address | None:
+    if endpoint.transport == "unix":
+        return socket.AF_UNIX, endpoint.host
+    if "%" not in endpoint.host:  # only a lookup turns an IPv6 zone into a number
+        with contextlib.suppress(ValueError):
+            version = ipaddress.ip_address(endpoint.host).version
+            family = socket.AF_INET if version == 4 else socket.AF_INET6
+            return family, (endpoint.host, endpoint.port)
+    return None

@@ -1,0 +1,21 @@
+"""A condition that an exception from a signal handler cannot leave locked."""
+
+import operator
+import threading
+from typing import TYPE_CHECKING
+
+
+class Condition(threading.Condition):
+    """`with` goes straight to its re-entrant lock.
+
+    The standard one passes through Python code on the way. Ctrl-C can strike there, just after the
+    lock was taken or just before its release, and every other thread would then wait for ever.
+    """
+
+    if not TYPE_CHECKING:
+        __enter__ = property(operator.attrgetter("_mutex.__enter__"))
+        __exit__ = property(operator.attrgetter("_mutex.__exit__"))
+
+    def __init__(self) -> None:
+        self._mutex = threading.RLock()
+        super().__init__(self._mutex)
