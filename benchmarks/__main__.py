@@ -13,6 +13,7 @@ from . import (
     bulk,
     calls,
     faults,
+    idle,
     load,
     locks,
     memory,
@@ -31,9 +32,10 @@ from .report import report
 
 SECTIONS = {
     "speed": speed.run,
+    "tls": speed.over_tls,
     "recovery": recovery.run,
     "watchers": load.fan_out,
-    "idle": load.idle,
+    "idle": idle.run,
     "proofs": load.proofs,
     "stalls": stalls.run,
     "memory": memory.run,

@@ -45,7 +45,7 @@ class Discovery(Contender):
     def __init__(self, place: Place) -> None:
         super().__init__(place)
         root = None if place.url.startswith("consul") else place.root
-        self.client = discovery.Client(place.url, root=root)
+        self.client = discovery.Client(place.url, root=root, ca_file=place.ca_file)
         self.watcher = self.client.watch_service(place.service)
         logging.getLogger("discovery").addFilter(self._logged)
 

@@ -15,7 +15,6 @@ from .registries import Registry
 from .results import Series, percentile
 
 SIZE = 100
-IDLE_WATCHES = 50
 UNRELATED_PER_SECOND = 20
 _FEWER = {"etcd": {10_000: 10}, "consul": {1_000: 4, 10_000: 40}}
 
@@ -48,31 +47,6 @@ def fan_out(bench: Bench) -> None:
                 if before and after:
                     series = series._replace(measure="server CPU per change, ms")
                     bench.results.add(series, (after - before) / writes, 1e3)
-
-
-def idle(bench: Bench) -> None:
-    """One client with many watches. The full window is long enough to hold their audits."""
-    for registry in bench.registries("etcd", "consul"):
-        bench.say(f"{registry.kind}: {IDLE_WATCHES} idle watches")
-        places = [registry.new_service(10) for _ in range(IDLE_WATCHES)]
-        with contextlib.ExitStack() as stack:
-            rounds = range(min(3, bench.scale.rounds))  # at once, in a process each
-            hired = [stack.enter_context(hire(Discovery, places[0])) for _ in rounds]
-            for each in hired:
-                each.call(_watch_all, [place.service for place in places])
-            time.sleep(1)
-            before = [each.call(worker.cpu) for each in hired]
-            time.sleep(bench.scale.idle_seconds)
-            for each, start in zip(hired, before, strict=True):
-                series = Series("idle CPU, % of a core", registry.kind, each.name, IDLE_WATCHES)
-                used = each.call(worker.cpu) - start
-                bench.results.add(series, used / bench.scale.idle_seconds, 100)
-
-
-def _watch_all(team: worker.Team, services: list[str]) -> None:
-    assert isinstance(team[0], Discovery)
-    for service in services:
-        team[0].client.watch_service(service).wait_ready()
 
 
 def proofs(bench: Bench) -> None:

@@ -114,7 +114,8 @@ class PythonEtcd3(EtcdPeer):
             ("grpc.http2.max_pings_without_data", 0),
         ]
         self._errors: queue.SimpleQueue[Exception] = queue.SimpleQueue()
-        with etcd3.client(host, port, timeout=TIMEOUT, grpc_options=options) as client:
+        ca_file = self.place.ca_file
+        with etcd3.client(host, port, ca_file, timeout=TIMEOUT, grpc_options=options) as client:
             reply = client.get_prefix_response(self.prefix)
             self.instances = {kv.key.decode(): json.loads(kv.value) for kv in reply.kvs}
             self.heard()

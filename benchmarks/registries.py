@@ -46,6 +46,7 @@ class Place:
     url: str
     root: str
     service: str
+    ca_file: str | None = None
 
 
 @attrs.frozen

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-PACKAGES = ("grpcio", "python3-etcd3", "etcd3gw", "py-consul", "uhashring", "msgspec")
+PACKAGES = ("grpcio", "h2", "h11", "python3-etcd3", "etcd3gw", "py-consul", "uhashring", "msgspec")
 
 
 class Series(NamedTuple):

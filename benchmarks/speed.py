@@ -1,16 +1,21 @@
 """First sync, delay and bursts, at each size."""
 
 import contextlib
+import tempfile
 import time
 
 import attrs
+import trustme
+
+from testbed.etcd import Etcd
 
 from . import worker
 from .bench import Bench, contenders, hire
-from .registries import Registry
+from .registries import Registry, open_registry
 from .results import Series, percentile
 
 PAUSE = 0.002  # after a write, before its watcher is asked
+TLS, TLS_SIZE = "with TLS: ", 1_000
 
 
 @attrs.define
@@ -22,6 +27,8 @@ class Lane:
     size: int
     worker: worker.Worker
     delays: list[float] = attrs.Factory(list)
+    prefix: str = ""
+    """It tells its measures from those of other set-ups."""
 
     @property
     def writes(self) -> int:
@@ -29,7 +36,7 @@ class Lane:
         return self.bench.scale.writes // fewer
 
     def note(self, measure: str, value: float | None, scale: float = 1.0) -> None:
-        series = Series(measure, self.registry.kind, self.worker.name, self.size)
+        series = Series(self.prefix + measure, self.registry.kind, self.worker.name, self.size)
         self.bench.results.add(series, value, scale)
 
     def change(self, count: int = 1) -> float | None:
@@ -60,6 +67,28 @@ def run(bench: Bench) -> None:
                 _delays(bench, lanes)
                 for lane in bench.shuffled(lanes):
                     _burst(lane)
+
+
+def over_tls(bench: Bench) -> None:
+    """The watchers' link to etcd has TLS. The writer's has none."""
+    if "etcd" not in bench.kinds or "etcd" in bench.urls:
+        return
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        authority, ca_file, server = trustme.CA(), f"{folder}/ca.pem", f"{folder}/server.pem"
+        authority.cert_pem.write_to_path(ca_file)
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(server)
+        flags = [f"--cert-file={server}", f"--key-file={server}"]
+        etcd = stack.enter_context(Etcd(flags=flags, tls=True))
+        registry = stack.enter_context(open_registry("etcd", etcd.url))
+        lanes = []
+        for contender in contenders(registry)[:2]:
+            place = attrs.evolve(registry.new_service(TLS_SIZE), url=etcd.tls_url, ca_file=ca_file)
+            hired = stack.enter_context(hire(contender, place))
+            hired.call(worker.sync)
+            lanes.append(lane := Lane(bench, registry, TLS_SIZE, hired, prefix=TLS))
+            lane.change()
+        for _ in bench.rounds("etcd: delay with TLS"):
+            _delays(bench, [attrs.evolve(lane, delays=[]) for lane in lanes])
 
 
 def _delays(bench: Bench, lanes: list[Lane]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, locks, routing, sharing
+from . import calls, idle, locks, routing, sharing, speed
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -48,16 +48,17 @@ _BARE = {"etcd": "python-etcd3", "consul": "py-consul"}
 _GROWTH = "resident MiB after so many events"
 
 TARGETS = [
-    _beside("python-etcd3", "etcd delay, 1,000 instances", 1.15, _ours(_DELAY, "etcd", 1_000)),
+    _beside("python-etcd3", "etcd delay, 1,000 instances", 1.1, _ours(_DELAY, "etcd", 1_000)),
+    _beside("python-etcd3", "etcd delay with TLS", 1.1, _ours(speed.TLS + _DELAY, "etcd", 1_000)),
     Target(
         "etcd delay at 100,000 instances, over that at 100",
         1.3,
         _ours(_DELAY, "etcd", 100_000),
         _ours(_DELAY, "etcd", 100),
     ),
-    _beside("python-etcd3", "etcd CPU per event in a burst", 1.0, _ours(_BURST, "etcd", 1_000)),
-    _beside("py-consul", "Consul delay, 1,000 instances", 0.8, _ours(_DELAY, "consul", 1_000)),
-    _beside("py-consul", "Consul client CPU per change", 0.33, _ours(_CHANGE, "consul", 1_000)),
+    _beside("python-etcd3", "etcd CPU per event in a burst", 0.8, _ours(_BURST, "etcd", 1_000)),
+    _beside("py-consul", "Consul delay, 1,000 instances", 0.5, _ours(_DELAY, "consul", 1_000)),
+    _beside("py-consul", "Consul client CPU per change", 0.25, _ours(_CHANGE, "consul", 1_000)),
     *(
         _beside(peer, f"{kind} first sync, 10,000 instances", 1.0, _ours(_SYNC, kind, 10_000))
         for kind, peer in _BARE.items()
@@ -85,8 +86,17 @@ TARGETS = [
     ),
     _beside("uhashring", "ring update", 0.1, _ours("ring update, ms", "any", 1_000)),
     *(
-        Target(f"{kind}: 50 idle watches, % of a core", 1, _ours("idle CPU, % of a core", kind, 50))
-        for kind in _BARE
+        _beside(idle.RELEASE, f"{kind}: {what}", limit, _ours(measure, kind, idle.WATCHES))
+        for kind, what, limit, measure in [
+            ("etcd", "CPU of 50 idle watches", 0.5, idle.CPU),
+            ("consul", "CPU of 50 idle watches", 0.8, idle.CPU),
+            ("etcd", "a worker's resident memory", 0.8, idle.MEMORY),
+        ]
+    ),
+    Target(
+        "etcd: the first change after a quorum returns, s",
+        1,
+        Series("current again after, s", "etcd", "discovery", "no quorum"),
     ),
     *(
         Target(
@@ -122,7 +132,7 @@ TARGETS = [
     *(
         _beside(peer, f"{kind}: {what}", limit, _ours(measure, kind, contenders))
         for what, limit, measure, contenders in [
-            ("acquire and release", 1.1, locks.ALONE, 1),
+            ("acquire and release", 1.0, locks.ALONE, 1),
             ("handover among 8", 1.0, locks.HANDOVER, locks.CONTENDERS),
         ]
         for kind, peer in locks.PEERS.items()

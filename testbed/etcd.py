@@ -13,14 +13,19 @@ from .cluster import RealCluster
 
 
 class Etcd(RealCluster, EtcdCluster):
-    def __init__(self, size: int = 1, flags: Sequence[str] = ()) -> None:
+    def __init__(self, size: int = 1, flags: Sequence[str] = (), tls: bool = False) -> None:
+        """With `tls`, a single server also listens at `tls_url`. `flags` name its certificate."""
         super().__init__(size)
+        self.tls_url = f"etcd+https://127.0.0.1:{self.port()}" if tls else ""
         self.flags = ["--bcrypt-cost=4", *flags]
         self.secured = False
 
     def configure(self, server: Server) -> None:
         super().configure(server)
         server.command += self.flags
+        if self.tls_url:
+            urls = f"http://{server.address},{self.tls_url.removeprefix('etcd+')}"
+            server.command.append(f"--listen-client-urls={urls}")
 
     def kill(self) -> None:
         # Before 3.4.21 and 3.5.5, a single member answers a write before it is in its log. A

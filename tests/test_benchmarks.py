@@ -118,5 +118,5 @@ def test_a_target_is_judged_by_the_median_of_each_rounds_ratio():
             results.add(Series(measure, backend, "discovery", 1000), ours)
             results.add(Series(measure, backend, peer, 1000), theirs)
     text = report(results)
-    assert "over python-etcd3 | 1.15 | 1.2 (1 to 2) | **missed** |" in text
-    assert "over py-consul | 0.8 | 0.5, **never** in 1 of 2 | **missed** |" in text
+    assert "over python-etcd3 | 1.1 | 1.2 (1 to 2) | **missed** |" in text
+    assert "over py-consul | 0.5 | 0.5, **never** in 1 of 2 | **missed** |" in text

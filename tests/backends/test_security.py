@@ -44,20 +44,6 @@ def pki(tmp_path):
     return issue
 
 
-def secure_etcd(keep, flags):
-    """It has a second port, at `tls_url`."""
-    cluster, port = Etcd(flags=flags), reserve_port(keep)
-    plain = cluster.configure
-
-    def configure(server):
-        plain(server)
-        urls = f"http://{server.address},https://127.0.0.1:{port}"
-        server.command.append(f"--listen-client-urls={urls}")
-
-    cluster.configure, cluster.tls_url = configure, f"etcd+https://127.0.0.1:{port}"
-    return cluster
-
-
 @pytest.fixture(params=["etcd", "consul"])
 def mutual(request, keep, pki):
     """A server with a second port, at `tls_url`, that wants a client certificate."""
@@ -65,7 +51,7 @@ def mutual(request, keep, pki):
     if request.param == "etcd":
         flags = [f"--cert-file={files['cert_file']}", f"--key-file={files['key_file']}"]
         flags += [f"--trusted-ca-file={files['ca_file']}", "--client-cert-auth"]
-        return keep(secure_etcd(keep, flags))
+        return keep(Etcd(flags=flags, tls=True))
     cluster, port = Consul(verify_incoming_https=True, **files), reserve_port(keep)
     plain = cluster.config
     cluster.config = lambda s: plain(s) | {"ports": plain(s)["ports"] | {"https": port}}
@@ -88,8 +74,9 @@ def test_the_authorities_that_go_takes_are_taken(keep, connect, tmp_path, author
     issuer.cert_pem.write_to_path(tmp_path / "ca.pem")
     leaf = issuer.issue_cert("127.0.0.1")
     leaf.private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "server.pem")
-    etcd = secure_etcd(keep, [f"--cert-file={both}", f"--key-file={both}"])
-    connect(keep(etcd).tls_url, ca_file=tmp_path / "ca.pem").put("k/a", b"1")
+    flags = [f"--cert-file={both}", f"--key-file={both}"]
+    etcd = keep(Etcd(flags=flags, tls=True))
+    connect(etcd.tls_url, ca_file=tmp_path / "ca.pem").put("k/a", b"1")
     assert etcd.get("k/a").value == b"1"
 
 
