@@ -59,7 +59,7 @@ def run(bench: Bench) -> None:
                     worker = stack.enter_context(contextlib.closing(IdleWorker(code, places)))
                     worker.cpu()
                     workers.append((name, worker))
-            time.sleep(1)
+            time.sleep(seconds / 2)  # a young watch on Consul has short waits
             before = [worker.cpu() for _, worker in workers]
             time.sleep(seconds)
             for (name, worker), start in zip(workers, before, strict=True):

@@ -167,7 +167,14 @@ class Api:
     def _messages(self, requests: Sequence[Request]) -> list[Message]:
         headers = self._credentials.headers()
         return [
-            Message(each.method, self._url(each), headers, each.body, each.may_be_long)
+            Message(
+                each.method,
+                self._url(each),
+                headers,
+                each.body,
+                each.may_be_long,
+                is_repeatable=each.path != "/v1/txn",
+            )
             for each in requests
         ]
 

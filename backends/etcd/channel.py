@@ -12,7 +12,7 @@ from discovery import DiscoveryError
 from discovery.backend import AccessDenied, Endpoint, Settings, Unavailable
 
 from ..transport.deadline import Deadline
-from ..transport.errors import Failure
+from ..transport.errors import Failure, TimedOut
 from ..transport.frames import Headers
 from ..transport.http2_pool import Http2Pools
 from ..transport.route import Routes
@@ -179,6 +179,8 @@ class Channel:
         try:
             yield
         except Failure as failure:
+            if isinstance(failure, TimedOut) and self._token and token:
+                self._token.forget(token)  # a restored etcd never answers one from its future
             raise from_failure(failure, self.endpoint) from None
         except Rejected as rejection:
             raise self._meaning(str(rejection), right, token) from None

@@ -23,6 +23,7 @@ class Message(NamedTuple):
     headers: Mapping[str, str]
     body: bytes | None
     may_be_long: bool = False
+    is_repeatable: bool = True
 
 
 class Reply(NamedTuple):

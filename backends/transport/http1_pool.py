@@ -53,7 +53,6 @@ class Http1Pool:
         return time.monotonic() < self._crowded_until
 
     def exchange(self, messages: Sequence[Message], timeout: float) -> list[Reply]:
-        """Each request must be safe to repeat, because it may be sent on a second connection."""
         replies: list[Reply] = []
         may_retry = True
         while left := messages[len(replies) :]:
@@ -145,16 +144,21 @@ class Http1Pool:
             self._is_slow = True
             return []
         except Dropped:
-            if may_retry:
-                self._raise_if_turned_away(connection)
+            # It may also have been dropped after the server had acted on the requests.
+            is_repeatable = all(each.is_repeatable for each in messages)
+            if may_retry and self._was_turned_away(connection) and is_repeatable:
+                raise Crowded from None
             raise
-        if may_retry and replies[0].code == 429:  # as Consul 1.9 and later turn it away
-            self._raise_if_turned_away(connection)
+        # Consul 1.9 and later turn a connection away with this status.
+        if may_retry and replies[0].code == 429 and self._was_turned_away(connection):
+            raise Crowded
         return replies
 
-    def _raise_if_turned_away(self, connection: Http1Connection) -> None:
+    def _was_turned_away(self, connection: Http1Connection) -> bool:
+        """If so, the pool is crowded from now on."""
         with self._lock:
             others = (*self._idle, *self._busy, *self._held)
             if connection.is_new and any(each.is_open for each in others):
                 self._crowded_until = time.monotonic() + CROWDED_FOR
-                raise Crowded
+                return True
+            return False

@@ -26,6 +26,7 @@ MAX_STREAM_ID = 2**30
 MAX_UNSENT = 2**20  # beyond this, bodies wait. At four times as much, the server is flooding us.
 DRAIN_READS = 4
 LONGEST_WAIT = 3600.0
+MAX_LINGER = 60.0
 
 
 class Exchange:
@@ -92,6 +93,8 @@ class Http2Connection:
         self._process = Process()
         self._lock = threading.RLock()
         self._has_settings = False
+        self._linger = min(3 * route.timeout, MAX_LINGER)
+        self._trusted_until = math.inf  # a NAT forgets an idle connection, and tells nobody
         self._queued: list[Exchange] = []  # until the server's settings have come
         self._streams: dict[int, Exchange] = {}
         self._reader: Exchange | None = None
@@ -104,6 +107,8 @@ class Http2Connection:
     def start(self, exchange: Exchange) -> bool:
         """Return False if there is no room for it. Any other failure is the exchange's."""
         with self._lock:
+            if not self.load and time.monotonic() > self._trusted_until:
+                self.close()
             if self._reader is None and self._has_settings:
                 self._drain()
             if self.is_retired or self.load >= self.capacity:
@@ -231,11 +236,11 @@ class Http2Connection:
             raise Garbled("asks for more answers than it reads")
 
     def _write_body(self, exchange: Exchange) -> bool:
-        """Write one frame of it, if the server has room. Say whether the next may follow."""
+        """Write one frame of it, if there is room. Say whether the server has room for more."""
         protocol, body = self._framing.h2, exchange.unsent
         room = min(protocol.local_flow_control_window(exchange.stream_id), MAX_FRAME)
         if room <= 0 or len(self._socket.unsent) > MAX_UNSENT:
-            return False
+            return room > 0
         exchange.unsent = body[room:]
         is_last = not (exchange.unsent or exchange.stays_open)
         protocol.send_data(exchange.stream_id, bytes(body[:room]), end_stream=is_last)
@@ -276,6 +281,8 @@ class Http2Connection:
             self._queued.remove(exchange)
         elif self._streams.pop(exchange.stream_id, None) is None:
             return
+        # A dial that nobody waits for would be taken up again after its deadline.
+        self._trusted_until = time.monotonic() + self._linger * self._has_settings
         exchange.has_ended, exchange.failure = failure is None, failure
         exchange.ring()
         stream = self._framing.h2.streams.get(exchange.stream_id)

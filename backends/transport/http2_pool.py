@@ -81,7 +81,7 @@ class Http2Pools:
         pool = self._spare.pop() if self._spare else self._new_pool()
         try:
             yield pool
-        except DiscoveryError:
+        except (DiscoveryError, GeneratorExit):
             self._spare.append(pool)
             raise
         except BaseException:

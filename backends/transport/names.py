@@ -7,7 +7,7 @@ import threading
 from typing import Any
 
 from discovery.backend import Endpoint
-from discovery.toolkit import PerProcess
+from discovery.toolkit import PerProcess, Process
 
 from .errors import Failure
 
@@ -20,26 +20,27 @@ class Lookup:
     def __init__(self, outcome: list[Address] | None = None) -> None:
         self.outcome: list[Address] | Failure | None = outcome
         self.thread: threading.Thread | None = None
+        self.process = Process()
 
 
 class Resolver:
     """Each dial asks anew, but dials that overlap share a lookup. So a name has one thread."""
 
     def __init__(self, endpoint: Endpoint) -> None:
+        self.known: list[Address] = []
+        """What the last lookup that succeeded has found."""
         self._endpoint = endpoint
         self._literal = _literal(endpoint)
         self._locks: PerProcess[threading.RLock] = PerProcess(lambda parent: threading.RLock())
-        self._latest = Lookup()
-        self._known: list[Address] = []
+        self._latest = Lookup([])
         self._failed: list[Address] = []  # the latest is last
 
     def look_up(self) -> Lookup:
         if self._literal:
             return Lookup([self._literal])
         with self._locks.get():
-            latest = self._latest
-            if latest.outcome is None and latest.thread and latest.thread.is_alive():
-                return latest
+            if self._latest.outcome is None and not self._latest.process.inherited:
+                return self._latest
             lookup = Lookup()
             lookup.thread = threading.Thread(
                 target=self._run, args=[lookup], name="discovery-lookup", daemon=True
@@ -47,7 +48,7 @@ class Resolver:
             try:
                 lookup.thread.start()
             except (RuntimeError, MemoryError) as error:  # as at the exit of Python 3.12
-                lookup.outcome = self._known or Failure(
+                lookup.outcome = self.known or Failure(
                     f"cannot be looked up ({error}). Check this process's limit on threads."
                 )
             self._latest = lookup
@@ -61,12 +62,12 @@ class Resolver:
         endpoint = self._endpoint
         try:
             rows = socket.getaddrinfo(endpoint.host, endpoint.port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
+        except Exception as error:
             lookup.outcome = Failure(f"cannot be looked up ({error}). Check its name, and DNS.")
             return
         found = [(family, address) for family, *_, address in rows]
         failed = self._failed = [each for each in self._failed if each in found]
-        lookup.outcome = self._known = [each for each in found if each not in failed] + failed
+        lookup.outcome = self.known = [each for each in found if each not in failed] + failed
 
 
 def _literal(endpoint: Endpoint) -> Address | None:

@@ -116,13 +116,15 @@ class Socket:
     # Dialing. Each `yield` stands for a `wait`.
 
     def _dial(self, greeting: bytes) -> Iterator[None]:
-        ends_at = self._step_ends_at = time.monotonic() + self._route.timeout
-        lookup = self._lookup = self._route.resolver.look_up()
-        while (addresses := lookup.outcome) is None:
-            if time.monotonic() >= ends_at:
-                raise Failure("was not looked up in time. Check its name, and DNS.")
+        resolver, timeout = self._route.resolver, self._route.timeout
+        ends_at = time.monotonic() + timeout
+        self._step_ends_at = ends_at - timeout / 2 if resolver.known else ends_at
+        lookup = self._lookup = resolver.look_up()
+        while lookup.outcome is None and time.monotonic() < self._step_ends_at:
             yield
         self._lookup = None
+        if not (addresses := lookup.outcome or resolver.known):
+            raise Failure("was not looked up in time. Check its name, and DNS.")
         if isinstance(addresses, Failure):
             raise Failure(str(addresses))
         for index, address in enumerate(addresses):

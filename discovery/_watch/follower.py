@@ -27,6 +27,8 @@ class Follower:
         self.ended = False
         self.reason: DiscoveryError | None = None
         self._auditing = False
+        self._last_stream: Stream | None = None
+        """Kept through an audit, since a backend may forget a target that has no stream."""
         self._lock = threading.RLock()
 
     @property
@@ -53,7 +55,8 @@ class Follower:
     def follow(self, stream: Stream, interrupt_at: float) -> None:
         with self._lock:
             if not self.ended:
-                self.stream, self.interrupt_at = stream, interrupt_at
+                self.stream = self._last_stream = stream
+                self.interrupt_at = interrupt_at
 
     def interrupt_by(self, when: float) -> None:
         with self._lock:
@@ -71,5 +74,5 @@ class Follower:
         """Make the watch recover from `reason`. A proof that is under way no longer counts."""
         with self._lock:
             if not self.ended:
-                self.reason, self.ended = reason, True
+                self.reason, self.ended, self._last_stream = reason, True, None
         self.interrupt()

@@ -1,5 +1,6 @@
 """An agent allows a host 200 connections, and a query that is closed early keeps its own."""
 
+import contextlib
 import logging
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from discovery import Instance, RegistrationState, State
 from discovery._cli.local.http import request
 from testbed.cable import Cable
 from testbed.consul import Consul
+from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, eventually, reaches, throughout
 
 
@@ -90,3 +92,28 @@ def test_of_many_threads_that_want_a_lock_one_waits_at_the_agent(keep, connect):
         throughout(1, lambda: cable.accepted < 5 and not inside)
         assert serves_other_programs(consul)
     assert len(list(turns)) == len(set(inside)) == 250
+
+
+def test_an_audit_does_not_make_a_watch_young_again(consul, keep, connect, name):
+    proxy = keep(ConsulMeddler(consul.server))
+    client = connect(proxy, audit_interval=1)
+    client.watch_prefix(name).wait_ready()
+    client.watch_prefix(f"{name}-newer").wait_ready()
+    eventually(lambda: sum("recurse" in r and "index" not in r for r in proxy.requests) > 6)
+    assert sum(f"{name}?" in each and "wait=0.100s" in each for each in proxy.requests) <= 1
+
+
+def test_a_release_whose_reply_is_lost_is_not_sent_as_if_turned_away(consul, keep, connect, name):
+    def lose_reply(url, *reply):
+        if "/txn" in url:
+            proxy.meddle = lambda *_: None
+            raise ConnectionResetError
+
+    proxy = keep(ConsulMeddler(consul.server))
+    proxy.requests_per_connection = 1  # so that the release is on a new connection
+    client = connect(proxy, ttl=10)
+    with client.lock(name):
+        with client._runtime.get().locks.failover.use() as link:
+            keep(contextlib.closing(link.connection._api.hold()))  # as an election does
+        proxy.meddle = lose_reply
+    assert request(consul.server.port, f"/v1/kv/{name}/.lock")[0] == 404

@@ -1,6 +1,7 @@
 """What only etcd does."""
 
 import threading
+import time
 
 import grpc
 import pytest
@@ -125,3 +126,38 @@ def test_a_stream_outlasts_a_lost_quorum_and_its_audits(keep, connect):
 def current_stream(watcher):
     follower = watcher._watch.get().loop._follower
     return follower and follower.stream
+
+
+def test_a_token_from_after_a_restored_backup_is_given_up(keep, connect):
+    """etcd does not refuse it, but waits for the index that it names."""
+    etcd = keep(Etcd())
+    etcd.secure(app=[("READWRITE", "k/")])
+    etcd.back_up()
+    for n in range(50):
+        etcd.put("k/a", b"%d" % n)
+    watcher = connect(etcd.url_for("app")).watch_prefix("k/")
+    reaches(watcher, {"k/a": b"49"})
+    etcd.restore()
+    reaches(watcher, {}, within=3 * TTL)
+
+
+def test_a_connection_that_a_nat_may_have_forgotten_is_not_used(etcd, keep, connect, name):
+    cable = keep(Cable("etcd", etcd.server))
+    client = connect(cable, ttl=1)
+    client.put(name, b"1")
+    cable.swallow()
+    cable.mend()
+    time.sleep(1.1)
+    client.put(name, b"2")
+    assert etcd.get(name).value == b"2"
+
+
+def test_waiting_for_a_lock_costs_the_main_thread_no_connection(etcd, keep, connect, name):
+    cable, other = keep(Cable("etcd", etcd.server)), connect(etcd).lock(name)
+    lock, dials = connect(cable, ttl=10).lock(name), []
+    for _ in range(3):
+        other.acquire()
+        threading.Timer(0.1, other.release).start()
+        with lock:
+            dials.append(cable.accepted)
+    assert dials[0] == dials[-1]

@@ -3,9 +3,11 @@
 import struct
 
 import hpack
-from hyperframe.frame import DataFrame, Frame, HeadersFrame, SettingsFrame
+from hyperframe.frame import DataFrame, Frame, HeadersFrame, SettingsFrame, WindowUpdateFrame
 
 from testbed.cable import HTTP2_PREFACE, Listener
+
+WINDOW = 2**28
 
 
 def headers(stream, *fields, last=False):
@@ -46,11 +48,14 @@ class Http2Server(Listener):
     def serve(self, client):
         with client.makefile("rb") as file:
             file.read(HTTP2_PREFACE)
-            client.sendall(SettingsFrame().serialize())
+            client.sendall(
+                SettingsFrame(settings={SettingsFrame.INITIAL_WINDOW_SIZE: WINDOW}).serialize()
+            )
+            client.sendall(WindowUpdateFrame(0, WINDOW).serialize())
             while len(header := file.read(9)) == 9:
                 frame, length = Frame.parse_frame_header(memoryview(header))
                 file.read(length)
-                if isinstance(frame, DataFrame):
+                if isinstance(frame, DataFrame) and "END_STREAM" in frame.flags:
                     self.requests += 1
                     for part in self.answer(frame.stream_id):
                         client.sendall(part)

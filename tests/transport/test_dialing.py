@@ -4,10 +4,14 @@ import contextlib
 import socket
 import threading
 import time
+from unittest import mock
 
 import pytest
 
 from discovery import State, Unavailable
+from discovery.backend import Endpoint
+from discovery_backends.etcd.messages import etcdrpc
+from discovery_backends.transport.names import Resolver
 from testbed.cable import Cable, Listener
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import becomes, eventually, reaches
@@ -58,6 +62,36 @@ def test_close_does_not_wait_for_a_lookup(connect, dns, gate, kind):
     eventually(lambda: "discovery-lookup" in [each.name for each in threading.enumerate()])
     client.close()
     eventually(lambda: not any("discovery-watch" in each.name for each in threading.enumerate()), 2)
+
+
+def test_a_slow_lookup_is_not_waited_for_once_the_name_is_known(
+    real, keep, connect, dns, gate, name
+):
+    cable, answers = keep(Cable(real.kind, real.server)), iter([True])
+    dns(lambda: (next(answers, False) or gate.wait(30)) and [cable.port])
+    client = connect(f"{real.kind}://{NAME}")
+    client.put(name, b"1")
+    cable.drop_connections()
+    client.put(name, b"2")
+    assert cable.accepted > 1
+
+
+def test_a_child_does_not_wait_for_its_parents_lookup(dns, gate):
+    dns(lambda: gate.wait(30) and [])
+    resolver = Resolver(Endpoint(NAME, 1))
+    parents = resolver.look_up()
+    with mock.patch("discovery._threads.process.current_pid", return_value=-1):
+        assert resolver.look_up() is not parents
+
+
+def test_a_dial_that_was_given_up_does_not_fail_the_next_call(etcd, connect, dns):
+    dns(lambda: time.sleep(0.02) or [etcd.server.port])
+    backend = connect(f"etcd://{NAME}", ttl=1.5).backend
+    with contextlib.closing(backend.connect(backend.endpoints[0])) as connection:
+        with connection._channel.ask("Maintenance/Status", etcdrpc.StatusRequest()):
+            pass
+        time.sleep(0.55)
+        connection.ping()
 
 
 @pytest.mark.parametrize("first_is", ["closed", "mute"])

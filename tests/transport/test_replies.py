@@ -1,5 +1,6 @@
 """Replies that no healthy etcd gives on request: each is an error for that call alone."""
 
+import contextlib
 import itertools
 import time
 import tracemalloc
@@ -146,3 +147,11 @@ def test_what_waits_in_an_idle_connection_is_read_before_a_request(server, conne
         server.drop_connections()
     connection.put("k", b"1")
     assert (server.requests, server.accepted) == (2, 2)
+
+
+@pytest.mark.parametrize("megabytes", [6, 16])
+def test_a_long_request_is_sent_whole_to_a_server_that_says_nothing_meanwhile(server, megabytes):
+    backend = load_backend(server.url, {"ttl": 30})
+    with contextlib.closing(backend.connect(backend.endpoints[0])) as connection:
+        connection.put("k", bytes(megabytes * 2**20))
+    assert server.requests == 1
