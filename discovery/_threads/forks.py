@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -69,12 +70,17 @@ def _resume_soon() -> None:
                 "listeners hear nothing in this process until it reads their watcher's status,"
                 " because gevent was first imported after the fork. Import it before."
             )
+        if (
+            patched_gevent()
+        ):  # `threading` now has another id for this thread, and its end would fail
+            never.acquire()
 
     if not _resumes:
         return
     if gevent := sys.modules.get("gevent"):
         gevent.spawn_later(SETTLE, _resume_if, patched=True)
     if not patched_gevent():
+        (never := threading.Lock()).acquire()
         with contextlib.suppress(Unavailable):
             start_thread("fork", on_a_thread)
 

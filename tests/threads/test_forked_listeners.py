@@ -11,7 +11,7 @@ from discovery._cli.local.http import request
 from testbed.cable import Cable
 from tests.support.commands import prints, running
 from tests.support.upstreams import reserve_port
-from tests.support.waiting import TTL, eventually
+from tests.support.waiting import TTL, eventually, throughout
 from tests.support.webservers import WebServer, gunicorn
 
 SUPPORT = Path(__file__).parent.parent / "support"
@@ -161,7 +161,7 @@ def test_what_an_app_sets_up_before_the_servers_fork_works_or_says_why(
     else:
         command = gunicorn("preloaded:app", "--preload", f"-k{server}", f"-b127.0.0.1:{port}")
     command = ["env", f"PYTHONPATH={tmp_path}", f"NAME={name}", f"URL={real.url}", *command]
-    WebServer(keep, command, real.url)
+    web = WebServer(keep, command, real.url)
 
     def answer():
         status, body = request(port, "/", timeout=20)
@@ -171,3 +171,4 @@ def test_what_an_app_sets_up_before_the_servers_fork_works_or_says_why(
     assert value == "old" and "before this process was forked" in leads
     real.put(name, b"new")
     eventually(lambda: answer()[0] == "new", within=TTL)
+    throughout(0.2, lambda: "Traceback" not in web.log)
