@@ -5,6 +5,8 @@ Python's hooks. Nothing here takes a lock, because a child may inherit a lock th
 """
 
 import contextlib
+import functools
+import logging
 import mmap
 import os
 import sys
@@ -15,6 +17,7 @@ from typing import Any, Generic, TypeVar
 T = TypeVar("T")
 
 _MADV_WIPEONFORK = 18
+_UWSGI_OPTION = "py-call-uwsgi-fork-hooks"
 
 
 def _wiped_on_fork() -> "memoryview | None":
@@ -105,3 +108,15 @@ def at_fork(**hooks: Callable[[], object]) -> None:
     """`os.register_at_fork`, on the platforms that have it. uWSGI does not run these hooks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
+
+
+@functools.cache
+def warn_if_uwsgi_may_hang() -> None:
+    """Nothing that a library can do runs early enough in such a worker to prevent it."""
+    uwsgi = sys.modules.get("uwsgi")
+    if uwsgi and uwsgi.worker_id() == 0 and _UWSGI_OPTION not in uwsgi.opt:
+        logging.getLogger("discovery").warning(
+            "a client is in use in uWSGI's master, whose workers can hang if it has any thread at"
+            " work as it forks. Give uWSGI --%s or --lazy-apps.",
+            _UWSGI_OPTION,
+        )

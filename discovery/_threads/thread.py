@@ -7,7 +7,7 @@ from collections.abc import Callable
 from .._model import Unavailable
 from .clock import now
 from .condition import Condition
-from .process import Process
+from .process import Process, warn_if_uwsgi_may_hang
 
 log = logging.getLogger("discovery")
 
@@ -17,6 +17,7 @@ PREFIX = "discovery-"
 
 def start_thread(name: str, target: Callable[[], None]) -> threading.Thread:
     """Start a named daemon thread. Raise `Unavailable` if the process cannot have another."""
+    warn_if_uwsgi_may_hang()
     thread = threading.Thread(target=target, name=PREFIX + name, daemon=True)
     try:
         thread.start()

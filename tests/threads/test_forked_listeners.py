@@ -172,3 +172,4 @@ def test_what_an_app_sets_up_before_the_servers_fork_works_or_says_why(
     real.put(name, b"new")
     eventually(lambda: answer()[0] == "new", within=TTL)
     throughout(0.2, lambda: "Traceback" not in web.log)
+    assert web.log.count("--py-call-uwsgi-fork-hooks") == (server == "uwsgi")
