@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from discovery._watch.loop import WatchLoop
+from discovery._watch import RegistrySource
 from discovery.backend import HistoryGone
 from discovery.testing._waiting import eventually
 
@@ -47,11 +47,11 @@ def _during_a_resync(team: worker.Team) -> list[float]:
     watcher = team[0].watcher
 
     def resync() -> None:
-        loop = watcher._watch.get().loop
-        assert isinstance(loop, WatchLoop) and loop._follower
-        old = loop._follower
+        source = watcher._watch.get().loop.source
+        assert isinstance(source, RegistrySource) and source._follower
+        old = source._follower
         old.end(HistoryGone("as if compacted"))
-        eventually(lambda: (new := loop._follower) and new is not old and new.stream)
+        eventually(lambda: (new := source._follower) and new is not old and new.stream)
         assert watcher.status.resyncs == 1
 
     return _requests(team, resync)

@@ -22,7 +22,7 @@ LAYERS = [
     {"backend"},
     {"_connection"},
     {"_watch"},
-    {"_locking", "_registration", "_routing", "_sharing"},
+    {"_locking", "_members", "_registration", "_routing", "_sharing"},
     {"_relay"},
     {"_client"},
     {"", "relay", "toolkit"},  # "" is discovery/__init__.py
@@ -140,3 +140,8 @@ def test_importing_the_package_loads_no_network_library_and_no_optional_part():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     unwanted = {"ssl", "http.client", "grpc", "consul", "click", "ifaddr", "difflib"}
     assert not set(loaded) & {*unwanted, "discovery._sharing", "discovery._relay"}
+
+
+def test_the_watch_package_knows_of_no_relay():
+    sources = [path.read_text().lower() for path, _ in modules("discovery/_watch")]
+    assert len(sources) > 10 and not any("relay" in text for text in sources)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from .._model import Members, State
-from .._watch import Watch
+from .._watch import Aged, Watch
 from .client import Client, runtime_of
 from .runtime import Runtime
 
@@ -23,7 +23,7 @@ class Harness:
     def backdate(self, seconds: float) -> None:
         """Make the running watchers, the session and the locks this much older."""
         for watch in self._runtime.watches.running():
-            watch.store.backdate(seconds)
+            watch.store.apply(Aged(seconds))
         self._runtime.heartbeat.backdate(seconds)
         self._runtime.locks.backdate(seconds)
 
@@ -56,7 +56,7 @@ class Harness:
         return self._runtimes.get()
 
     def _has_caught_up(self, watch: Watch[Any]) -> bool:
-        position = watch.store.position
+        position = watch.store.state.position
         if position is None or watch.store.status().state is not State.LIVE:
             return False
         if isinstance(watch.target, Members):

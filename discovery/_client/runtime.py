@@ -3,13 +3,15 @@
 import logging
 import threading
 import weakref
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._connection import Failback, Failover, Heartbeat, IdentityGuard
 from .._locking import LockKeeper
+from .._members import MemberSource
+from .._model import Members, Target
 from .._registration import RegistrationManager
 from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, now
-from .._watch import JOIN_TIMEOUT, WatchManager
+from .._watch import JOIN_TIMEOUT, FreshnessChecker, RegistrySource, Source, Store, WatchManager
 from ..backend import Backend
 
 if TYPE_CHECKING:
@@ -63,26 +65,25 @@ class Runtime:
             backend, scheduler, pool, parent.identity if parent else None
         )
 
-        def new_failover() -> Failover:
-            return Failback(backend, self.identity.admit, scheduler, pool).failover
-
-        self.failover = new_failover()
+        self._backend = backend
+        self.failover = self._new_failover()
         self.heartbeat = Heartbeat(backend, self.failover, scheduler, pool, self._registry_answered)
+        checker = FreshnessChecker(backend.settings.period, self.failover, scheduler)
+        self.watches: WatchManager = WatchManager(
+            backend, self._new_source, checker, self.heartbeat, scheduler, pool
+        )
         self._relay = None
         if launcher:
             from .._sharing import RelayLink
 
             self._relay = RelayLink(
-                backend, launcher, self.heartbeat, self.identity, scheduler, self._relay_returned
+                backend, launcher, self.heartbeat, self.identity, scheduler, self.watches.interrupt
             )
-        self.watches = WatchManager(
-            backend, self.failover, new_failover, self.heartbeat, scheduler, pool, self._relay
-        )
         # A failover of its own, so that a watch's error does not move records to another agent.
         self.registrations = RegistrationManager(
-            backend, new_failover(), self.heartbeat, scheduler, pool
+            backend, self._new_failover(), self.heartbeat, scheduler, pool
         )
-        self.locks = LockKeeper(backend.settings, new_failover(), scheduler, pool)
+        self.locks = LockKeeper(backend.settings, self._new_failover(), scheduler, pool)
         _runtimes.get()[self] = backend
         if parent:
             self.heartbeat.notifier.inherit(parent.heartbeat.notifier)
@@ -134,5 +135,14 @@ class Runtime:
         self.watches.registry_answered()
         self.registrations.reconciler.registry_answered()
 
-    def _relay_returned(self) -> None:
-        self.watches.relay_returned()
+    def _new_failover(self) -> Failover:
+        return Failback(self._backend, self.identity.admit, self._scheduler, self._pool).failover
+
+    def _new_source(self, target: Target | Members, store: Store[Any]) -> Source:
+        settings = self._backend.settings
+        direct = (
+            MemberSource(store, settings, self._new_failover())
+            if isinstance(target, Members)
+            else RegistrySource(target, store, settings, self.failover, self.watches.checker)
+        )
+        return self._relay.source(target, store, direct) if self._relay else direct

@@ -103,20 +103,19 @@ class Feed(Observer):
         self._watches.stop(self._watch)
 
     def report(self) -> Report:
-        store = self._store
         with self._lock:
-            status, error, proven_at = store.status(), store.error, store.proven_at
-            if store.snapshot is self._snapshot:  # or else the proof may be of the next version
-                self._proven_at = proven_at
+            state = self._store.state
+            if state.snapshot is self._snapshot:  # or else the proof may be of the next version
+                self._proven_at = state.proven_at
             return Report(
                 subject=self._subject,
                 at=now(),
                 version=self._version,
                 proven_at=self._proven_at,
-                problem=Problem.of(error),
-                revision=status.revision,
-                endpoint=status.endpoint,
-                recoveries=(status.resumes, status.resyncs, status.repairs),
+                problem=Problem.of(state.error),
+                revision=state.position.revision if state.position else 0,
+                endpoint=state.endpoint,
+                recoveries=state.recoveries,
             )
 
     def describe(self) -> FeedDescription:
@@ -128,7 +127,7 @@ class Feed(Observer):
     # From the watch
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
-        before, malformed = self._malformed, self._store.malformed
+        before, malformed = self._malformed, self._store.index.malformed
         if change is None and malformed == before:
             return
         frames = None
@@ -143,11 +142,11 @@ class Feed(Observer):
             self._publish(frames, mergeable=complete)
 
     def refreshed(self) -> None:
-        recovered = self._problem is not None and self._store.error is None
+        recovered = self._problem is not None and self._store.state.error is None
         if recovered:
             self._problem = None
-        if recovered or self._store.proven_at != self._announced:
-            self._announced = self._store.proven_at
+        if recovered or self._store.state.proven_at != self._announced:
+            self._announced = self._store.state.proven_at
             self._advance_all()
             self._on_news(recovered)
 
@@ -162,7 +161,7 @@ class Feed(Observer):
         assert snapshot is not None
         with self._lock:
             base, self._version = self._version, next(_versions)
-            self._snapshot, self._malformed = snapshot, dict(self._store.malformed)
+            self._snapshot, self._malformed = snapshot, dict(self._store.index.malformed)
             self._whole = None
             if frames is not None:
                 frames.append(frame(Commit(False, mergeable, snapshot.revision, self.report())))
@@ -199,7 +198,9 @@ class Feed(Observer):
         whole, report = self._whole, self.report()
         if not subscriber.version and (
             report.proven_at < subscriber.proven_since
-            or isinstance(self._store.error, AccessDenied | Refused)  # as a new client would be
+            or isinstance(
+                self._store.state.error, AccessDenied | Refused
+            )  # as a new client would be
         ):
             return False
         if whole and whole.report.version != report.version:

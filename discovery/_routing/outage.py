@@ -47,7 +47,7 @@ class OutageMemory(Observer):
         self.began_in_outage = False
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        self._current = Outage(snapshot, self._watch().store.proven_at, expires_records=True)
+        self._current = Outage(snapshot, self._watch().store.state.proven_at, expires_records=True)
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
         if change and (self._current or self._last):
@@ -57,11 +57,11 @@ class OutageMemory(Observer):
             )
         # A worker that joins a relay during an outage gets the error first, and then the snapshot.
         store = self._watch().store
-        if complete and not self._current and (error := store.error):
+        if complete and not self._current and (error := store.state.error):
             self.failed(error, store.snapshot)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        proven_at, current = self._watch().store.proven_at, self._current
+        proven_at, current = self._watch().store.state.proven_at, self._current
         if current:
             self._current = current._replace(proven_at=min(proven_at, current.proven_at))
         elif isinstance(error, Unavailable) and snapshot:
@@ -72,7 +72,7 @@ class OutageMemory(Observer):
             self.began_in_outage = True
 
     def refreshed(self) -> None:
-        if (current := self._current) and self._watch().store.error is None:
+        if (current := self._current) and self._watch().store.state.error is None:
             if self._is_real(current):
                 self._last = current._replace(forget_at=now() + self._settings.ttl)
             self._current = None
@@ -91,7 +91,7 @@ class OutageMemory(Observer):
         """
         watch, settings = self._watch(), self._settings
         store = watch.store
-        synced_at = store.first_sync_at if store.position else watch.started_at or 0.0
+        synced_at = store.first_sync_at if store.state.position else watch.started_at or 0.0
         wait = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
         store.wait_for(lambda: store.snapshot, min(deadline, synced_at + wait))
 

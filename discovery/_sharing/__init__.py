@@ -1,7 +1,7 @@
 """A worker's side of sharing a host's watches, and the protocol that it speaks with `_relay`.
 
 `RelayLink` finds or starts the relay, and takes in the proofs on one socket. Each watch's
-`SharedStream` has a socket for its changes. Start with link.py. Only a client with `share=`
+`SharedSource` has a socket for its changes. Start with link.py. Only a client with `share=`
 imports this package.
 """
 

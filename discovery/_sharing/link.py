@@ -17,14 +17,14 @@ from typing import Any
 from .._connection import Heartbeat, IdentityGuard
 from .._model import Members, Target, Unavailable, client_closed
 from .._threads import Backoff, Condition, Process, Scheduler, StepThread, jitter, now
-from .._watch import Store
+from .._watch import Source, Store
 from ..backend import Backend
 from .address import access_digest
 from .channel import MAX_WAIT, Channel, explain_failure
 from .control import Control
 from .launcher import Launcher
 from .protocol import Hello, Identity, Terms, Unwelcome, Welcome, to_text
-from .stream import SharedStream
+from .source import SharedSource
 
 log = logging.getLogger("discovery")
 
@@ -66,8 +66,8 @@ class RelayLink:
     def start(self) -> Unavailable | None:
         return self._scheduler.launch(self.thread)
 
-    def watch(self, target: Target | Members, store: Store[Any]) -> SharedStream:
-        return SharedStream(self, self._backend, target, store)
+    def source(self, target: Target | Members, store: Store[Any], direct: Source) -> Source:
+        return SharedSource(self, self._backend, target, store, direct)
 
     @property
     def control(self) -> Control | None:

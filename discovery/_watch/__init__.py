@@ -1,20 +1,30 @@
-"""Keeping a local copy of a service, a prefix or the members, and knowing how old it is.
+"""Keeping a local copy of a part of the registry, and knowing how old it is.
 
-A batch goes one way: backend -> `WatchLoop` -> `Store` -> snapshot and listeners. Beside that, the
-`FreshnessChecker` proves that the copy is current. `Watcher` is what the application holds.
-Start with loop.py.
+Events go one way: `Source` -> `Store.apply` -> snapshot, status and listeners. `Watcher` is what
+the application holds. recovery.py has how a watch recovers, and state.py what each event does.
 """
 
+from .freshness import FreshnessChecker
+from .loop import Source
 from .manager import WatchManager
-from .relay import Relay
+from .recovery import RegistrySource
+from .state import Aged, Changed, Connected, Failed, Proved, Recovered
 from .store import Observer, Store
 from .watch import JOIN_TIMEOUT, Watch
 from .watcher import Watcher, move_watcher
 
 __all__ = [
     "JOIN_TIMEOUT",
+    "Aged",
+    "Changed",
+    "Connected",
+    "Failed",
+    "FreshnessChecker",
     "Observer",
-    "Relay",
+    "Proved",
+    "Recovered",
+    "RegistrySource",
+    "Source",
     "Store",
     "Watch",
     "WatchManager",

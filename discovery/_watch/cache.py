@@ -11,6 +11,7 @@ from typing import Any
 from .._model import DiscoveryError, Settings, Snapshot, Unavailable
 from .._threads import CallbackPool, PerProcess, Scheduler, now, start_thread
 from .cachefile import CacheFile, Header
+from .state import Restored
 from .store import Observer, Store
 
 log = logging.getLogger("discovery")
@@ -77,7 +78,7 @@ class Cache(Observer):
         self.save_soon()
 
     def save_soon(self) -> None:
-        if self._store.position is not None:
+        if self._store.state.position is not None:
             self._pool.submit(self.save)
 
     def _restore(self) -> None:
@@ -91,13 +92,13 @@ class Cache(Observer):
         except (OSError, ValueError) as error:
             log.warning("not using the cache file %s: %s", self._file.path, error)
         else:
-            self._store.restore(snapshot, now() - max(0.0, age))
+            self._store.apply(Restored(snapshot, now() - max(0.0, age), from_cache=True))
         self.was_tried = True
         self._store.wake_waiters()
 
     def save(self, patience: float = 0.0) -> None:
         """It waits for up to `patience` seconds for a save that is under way."""
-        if self._store.position is None:  # never save a snapshot that came from the file
+        if self._store.state.position is None:  # never save a snapshot that came from the file
             return
         self._has_tried_to_save = True
         if not self._saving.acquire(timeout=patience):

@@ -33,8 +33,9 @@ class Follower:
 
     @property
     def position(self) -> Position:
-        assert self.store.position is not None
-        return self.store.position
+        position = self.store.state.position
+        assert position is not None
+        return position
 
     @property
     def is_busy(self) -> bool:

@@ -13,6 +13,7 @@ from .._model import DiscoveryError, Overloaded, Unavailable, as_discovery_error
 from .._threads import Scheduler, StepThread, jitter, now
 from .follower import Follower
 from .proof import LARGE, Mark, Phase, Proof
+from .state import Failed
 
 MAX_THREADS = 8
 MAX_LONG_READS = 4  # so that the other threads are always there for quick requests
@@ -142,11 +143,11 @@ class FreshnessChecker:
             return alike[: link.connection.proof_batch]
         if phase is not Phase.CONFIRM:
             return alike
-        batch, bulk = [first], first.follower.store.bulk
+        batch, bulk = [first], first.follower.store.index.bulk
         if first.is_large:
             return batch
         for proof in [each for each in alike[1:] if not each.is_large]:
-            bulk += proof.follower.store.bulk
+            bulk += proof.follower.store.index.bulk
             if len(batch) == link.connection.proof_batch or bulk > 2 * LARGE:
                 break
             batch.append(proof)
@@ -202,7 +203,7 @@ class FreshnessChecker:
             self._failover.ask(lambda connection: connection.probe(follower.target))
         except Unavailable as error:
             for proof in batch:
-                proof.follower.store.fail(error)
+                proof.follower.store.apply(Failed(error))
                 proof.due_at = retry_at
             return
         except DiscoveryError:
@@ -216,13 +217,13 @@ class FreshnessChecker:
             return
         if isinstance(error, Overloaded) and len(self._failover) == 1:
             for proof in batch:  # a new stream would only add to the load
-                proof.follower.store.fail(error)
+                proof.follower.store.apply(Failed(error))
                 proof.postpone(now() + self._period)
         elif isinstance(error, Unavailable):
             # All watches leave the endpoint together, or each would wait for a timeout of its own.
             for proof in list(self._proofs.values()):
                 if proof.follower.link.endpoint == followers[0].link.endpoint:
-                    proof.follower.store.fail(error)
+                    proof.follower.store.apply(Failed(error))
                     proof.leave(str(error), now())
         elif len(batch) > 1:  # a denial may concern only one of them, so each half is tried
             self._run(batch[: len(batch) // 2])

@@ -26,7 +26,13 @@ class KeyIndex:
         return len(self._versions)
 
     @property
+    def bulk(self) -> int:
+        """What reading the target costs: one for each entry, and for each kilobyte."""
+        return len(self) + self.bytes // 1000
+
+    @property
     def malformed(self) -> Mapping[str, Malformed]:
+        """The records that are left out. Only the watch's thread may look into it."""
         return self._malformed
 
     def apply(self, batch: Batch) -> dict[str, Any]:

@@ -4,42 +4,38 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._connection import Failover, Heartbeat
+from .._connection import Heartbeat
 from .._model import Members, Target, Unavailable
-from .._threads import CallbackPool, Scheduler
+from .._threads import Backoff, CallbackPool, Scheduler
 from ..backend import Backend
 from .cache import Cache
 from .cachefile import CacheFile
 from .freshness import FreshnessChecker
-from .loop import WatchLoop
-from .members import MembersLoop
-from .relay import Relay
+from .loop import Source, WatchLoop
+from .state import Failed
 from .store import Observer, Store
 from .watch import Watch
 
 
 class WatchManager:
-    """Makes, starts and stops watches, and has the freshness checker that they share."""
+    """Makes, starts and stops watches."""
 
     def __init__(
         self,
         backend: Backend,
-        failover: Failover,
-        new_failover: Callable[[], Failover],
+        new_source: Callable[[Target | Members, Store[Any]], Source],
+        checker: FreshnessChecker,
         heartbeat: Heartbeat,
         scheduler: Scheduler,
         pool: CallbackPool,
-        relay: Relay | None,
     ) -> None:
         self.settings = backend.settings
-        self.checker = FreshnessChecker(self.settings.period, failover, scheduler)
+        self.checker = checker
         self._backend = backend
-        self._failover = failover
-        self._new_failover = new_failover
+        self._new_source = new_source
         self._heartbeat = heartbeat
         self._scheduler = scheduler
         self._pool = pool
-        self._relay = relay
         self._lock = threading.RLock()
         self._running: set[Watch[Any]] = set()
         self._closed = False
@@ -48,21 +44,16 @@ class WatchManager:
         self, target: Target | Members, observers: Iterable[Observer], parent: Watch[Any] | None
     ) -> Watch[Any]:
         """This starts nothing. In a forked child, `parent` is the watch that was inherited."""
-        store: Store[Any] = Store(target, self.settings, self._scheduler, self._pool)
+        settings, inherited = self.settings, parent.store if parent else None
+        store: Store[Any] = Store(target, settings, self._scheduler, self._pool, inherited)
         for observer in observers:
             store.observe(observer)
-        if parent:
-            store.inherit(parent.store)
-        relayed = self._relay.watch(target, store) if self._relay else None
-        if isinstance(target, Members):
-            members = MembersLoop(store, self.settings, self._new_failover(), relayed)
-            return Watch(target, store, members, None)
         cache = None
-        if folder := self.settings.cache_dir:
-            file = CacheFile(folder, self._backend.identity(), target)
-            cache = Cache(file, store, self.settings, self._scheduler, self._pool)
-            store.observe(cache)
-        loop = WatchLoop(target, store, self._backend, self._failover, self.checker, relayed)
+        if settings.cache_dir and isinstance(target, Target):
+            file = CacheFile(settings.cache_dir, self._backend.identity(), target)
+            store.observe(cache := Cache(file, store, settings, self._scheduler, self._pool))
+        backoff = Backoff(reset_after=settings.ttl, longest=self._backend.max_backoff)
+        loop = WatchLoop(f"watch {target}", self._new_source(target, store), store, backoff)
         return Watch(target, store, loop, cache)
 
     def start(self, watch: Watch[Any]) -> None:
@@ -71,14 +62,12 @@ class WatchManager:
             if not (self._closed or watch.store.closed):
                 self._heartbeat.start()
         except Unavailable as shortage:
-            watch.store.fail(shortage)
+            watch.store.apply(Failed(shortage))
             return
         with self._lock:
             if wanted := not (self._closed or watch.store.closed):
                 self._running.add(watch)
         if wanted:
-            if self._relay and (error := self._relay.start()):
-                watch.store.fail(error)
             watch.start(self._scheduler, self.settings)
         else:
             watch.close()
@@ -97,9 +86,11 @@ class WatchManager:
         for watch in self.running():
             watch.loop.registry_answered()
 
-    def relay_returned(self) -> None:
+    def interrupt(self) -> None:
+        """Have each source look anew at where its events should come from."""
         for watch in self.running():
-            watch.loop.relay_returned()
+            watch.loop.source.interrupt()
+            watch.loop.retry()
 
     def close(self) -> list[Watch[Any]]:
         """Stop all watches without waiting for their threads, and return them."""

@@ -27,6 +27,7 @@ import attrs
 from .._model import Diverged
 from ..backend import Position
 from .follower import Follower
+from .state import Failed, Proved
 
 LARGE = 1000  # from this many entries or kilobytes on, a confirmation is costly
 
@@ -81,7 +82,7 @@ class Proof:
 
     @property
     def is_large(self) -> bool:
-        return self.follower.store.bulk >= LARGE
+        return self.follower.store.index.bulk >= LARGE
 
     @property
     def interrupt_at(self) -> float:
@@ -117,12 +118,12 @@ class Proof:
     def judge(self, now: float) -> None:
         follower, mark = self.follower, self._mark
         if blockage := follower.store.listeners.blockage(now, self._period):
-            follower.store.fail(blockage)
+            follower.store.apply(Failed(blockage))
             self.postpone(now + self._period / 2)
             return
         if self._has_reached_mark():
             if not follower.ended:
-                follower.store.prove(mark.taken_at)
+                follower.store.apply(Proved(mark.taken_at))
             self.postpone(max(now, mark.taken_at + self._pace))
             return
         busy, auditing = follower.is_busy, follower.stream is None
@@ -143,7 +144,7 @@ class Proof:
         self._confirmed = None if revision is None else (self._mark.revision, position.snapshot)
         if revision is not None:
             if not self.follower.ended:
-                self.follower.store.confirm(position, revision, asked)
+                self.follower.store.apply(Proved(asked, position, revision))
             # The server reads every entry for it, so a large target rests longer, if there is time.
             spare = self._pace - 2 * (now - asked) if self.is_large else 0.0
             self.postpone(now + self._pace / 2 + max(0.0, spare))
@@ -158,7 +159,7 @@ class Proof:
         follower, mark = self.follower, self._mark
         if not follower.link.connection.proves_by_contents:
             return follower.position.revision >= mark.revision
-        if follower.store.proven_at >= mark.taken_at:  # by a read of the watch's own
+        if follower.store.state.proven_at >= mark.taken_at:  # by a read of the watch's own
             return True
         revision, snapshot = self._confirmed or (None, None)
         return revision == mark.revision and snapshot is follower.position.snapshot

@@ -1,12 +1,13 @@
 """One watcher's working parts in one process."""
 
+import functools
 from typing import Generic
 
 from .._model import AccessDenied, Members, Refused, Settings, Target, V
 from .._threads import Scheduler, now
 from .cache import Cache
 from .loop import WatchLoop
-from .members import MembersLoop
+from .state import Failed
 from .store import Store
 
 JOIN_TIMEOUT = 0.2  # how long a close waits for interrupted threads to end
@@ -19,7 +20,7 @@ class Watch(Generic[V]):
         self,
         target: Target | Members,
         store: Store[V],
-        loop: WatchLoop | MembersLoop,
+        loop: WatchLoop,
         cache: Cache | None,
     ) -> None:
         self.target = target
@@ -32,18 +33,20 @@ class Watch(Generic[V]):
     def is_hopeless(self) -> bool:
         """Whether waiting for a first snapshot is of no use."""
         may_restore = self._cache is not None and not self._cache.was_tried
-        return isinstance(self.store.error, AccessDenied | Refused) and not may_restore
+        return isinstance(self.store.state.error, AccessDenied | Refused) and not may_restore
 
     def start(self, scheduler: Scheduler, settings: Settings) -> None:
         """An old snapshot, a parent's or the disk's, is served only if the first sync is late."""
-        self.store.serve_inherited(max_age=settings.ttl)
+        inherited = self.store.state.inherited
+        if inherited and now() - inherited.proven_at < settings.ttl:
+            self.store.apply(inherited)
         if shortage := scheduler.launch(self.loop.thread):
-            self.store.fail(shortage)
+            self.store.apply(Failed(shortage))
         self.started_at = self.started_at or now()
         self.store.notifier.check()
         late = min(1.0, settings.ready_timeout / 2)
-        if self.store.inherited:
-            scheduler.after(late, self.store.serve_inherited)
+        if inherited:
+            scheduler.after(late, functools.partial(self.store.apply, inherited))
         elif self._cache:
             scheduler.after(late, self._cache.restore_soon)
 

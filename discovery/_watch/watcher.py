@@ -88,8 +88,8 @@ class Watcher(Generic[V]):
         if max_age is not None and (age := store.status().age) > parse_seconds("max_age", max_age):
             raise StaleSnapshot(
                 f"{self._target} was last known to be current {age:.1f} s ago, which is more"
-                f" than max_age={max_age}: {store.error or 'the next proof is not in yet'}"
-            ) from store.error
+                f" than max_age={max_age}: {store.state.error or 'the next proof is not in yet'}"
+            ) from store.state.error
         assert store.snapshot is not None
         return store.snapshot
 
@@ -175,7 +175,7 @@ class Watcher(Generic[V]):
         watch = self._started()
         if watch.started_at is None and not watch.store.closed:
             cancel()
-            raise Unavailable(f"cannot watch {self._target}: {watch.store.error}")
+            raise Unavailable(f"cannot watch {self._target}: {watch.store.state.error}")
         return self._audience.subscribe(cancel, self._started)
 
     def _open_store(self) -> Store[V]:
@@ -193,7 +193,7 @@ class Watcher(Generic[V]):
     def _await_snapshot(self, watch: Watch[V], deadline: float) -> None:
         store = watch.store
         store.wait_for(lambda: store.snapshot is not None or watch.is_hopeless, deadline)
-        error = store.error
+        error = store.state.error
         self._open_store()  # raises `Closed` if it was closed meanwhile
         if store.snapshot is None:
             if isinstance(error, AccessDenied):

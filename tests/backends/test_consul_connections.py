@@ -20,7 +20,7 @@ def serves_other_programs(consul):
 
 
 def is_blocked(watcher):
-    follower = watcher._watch.get().loop._follower
+    follower = watcher._watch.get().loop.source._follower
     return follower and follower.stream and follower.stream._connection
 
 

@@ -26,8 +26,8 @@ def settled(watcher):
     """Wait until the watch has had a proof after its first read."""
     watcher.wait_ready()
     store = watcher._watch.get().store
-    read_at = store.proven_at
-    eventually(lambda: store.proven_at > read_at)
+    read_at = store.state.proven_at
+    eventually(lambda: store.state.proven_at > read_at)
     return watcher
 
 

@@ -124,7 +124,7 @@ def test_a_stream_outlasts_a_lost_quorum_and_its_audits(keep, connect):
 
 
 def current_stream(watcher):
-    follower = watcher._watch.get().loop._follower
+    follower = watcher._watch.get().loop.source._follower
     return follower and follower.stream
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from discovery import Client, ConfigError, Instance, NotReady, State
 from tests.support.commands import run
-from tests.support.waiting import Recorder, becomes, eventually, reaches
+from tests.support.waiting import Recorder, becomes, errors_of, eventually, reaches
 
 
 @pytest.fixture
@@ -57,8 +57,7 @@ def test_an_edit_is_seen_within_a_second_whatever_the_ttl(path, connect, edit):
 def test_so_is_the_repair_of_a_file_that_was_broken_for_long(path, connect):
     watcher = connect(f"file://{path}", ttl=600).watch_service("api")
     watcher.wait_ready()
-    store, failures = watcher._watch.get().store, []
-    store.fail = failures.append
+    failures = errors_of(watcher)
     path.write_text("{")
     eventually(lambda: len(failures) >= 8)  # by now an ordinary backoff would be over 3 s
     path.write_text('{"api": ["b:1"]}')

@@ -20,7 +20,7 @@ from testbed.etcd import Etcd
 from testbed.meddlers import ConsulMeddler, EtcdMeddler
 from tests.support.commands import run, running
 from tests.support.upstreams import reserve_port
-from tests.support.waiting import TTL, Recorder, crash, eventually, reaches, throughout
+from tests.support.waiting import TTL, Recorder, crash, errors_of, eventually, reaches, throughout
 
 
 def test_everything_works_through_etcds_grpc_proxy(etcd, keep, connect, name, tmp_path):
@@ -125,8 +125,7 @@ def test_a_withdrawal_that_the_agent_may_not_pass_on_still_leaves_the_catalog(
 
 def test_a_503_for_a_lost_server_is_an_outage_and_no_rate_limit(consul, keep, connect, name):
     proxy = keep(ConsulMeddler(consul.server))
-    watcher, errors = connect(proxy).watch_service(name), []
-    watcher._watch.get().store.fail = errors.append
+    errors = errors_of(watcher := connect(proxy).watch_service(name))
     watcher.wait_ready()
     lost = 503, {}, b"rpc error: code = Unavailable desc = error reading from server: EOF"
     proxy.meddle = lambda url, *reply: "index=" in url and lost

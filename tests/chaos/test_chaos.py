@@ -4,9 +4,8 @@ import pytest
 
 from discovery._locking import tenure
 from discovery._threads import now
-from discovery._watch import freshness
+from discovery._watch import Proved, RegistrySource, freshness
 from discovery._watch.freshness import FreshnessChecker
-from discovery._watch.loop import WatchLoop
 from tests.chaos.campaign import Campaign
 
 
@@ -25,7 +24,7 @@ def test_changes_that_move_no_index_and_a_fork_break_no_promise():
 def test_without_the_proofs_the_campaign_fails(monkeypatch):
     def take_on_trust(self, batch):
         for proof in batch:
-            proof.follower.store.prove(now())
+            proof.follower.store.apply(Proved(now()))
             proof.postpone(now() + 0.2)
 
     monkeypatch.setattr(FreshnessChecker, "_run", take_on_trust)
@@ -40,14 +39,14 @@ def test_with_proofs_that_come_too_rarely_the_campaign_fails(monkeypatch):
 
 
 def test_without_the_resync_the_campaign_fails(monkeypatch):
-    resync = WatchLoop._read
+    resync = RegistrySource._read
 
     def skip_ahead(self, connection):
-        if (position := self._store.position) is None:
+        if (position := self._store.state.position) is None:
             return resync(self, connection)
-        return self._store.confirm(position, connection.probe(self._target), now())
+        return self._store.apply(Proved(now(), position, connection.probe(self._target)))
 
-    monkeypatch.setattr(WatchLoop, "_read", skip_ahead)
+    monkeypatch.setattr(RegistrySource, "_read", skip_ahead)
     with pytest.raises(AssertionError, match=r"seed 1.*cabled: LIVE with state"):
         Campaign("etcd", seed=1).run(1, only=["compact"])
 

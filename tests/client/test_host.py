@@ -81,8 +81,8 @@ def test_each_thread_is_started_once_there_is_one(etcd, connect, name, thread):
     eventually(lambda: states and states[-1].state is State.LIVE, within=TTL)
     becomes(registration, Is.VISIBLE, within=TTL)
     becomes(client.session, State.LIVE, within=TTL)
-    proven_at = watcher._watch.get().store.proven_at
-    eventually(lambda: watcher._watch.get().store.proven_at > proven_at, within=TTL)
+    proven_at = watcher._watch.get().store.state.proven_at
+    eventually(lambda: watcher._watch.get().store.state.proven_at > proven_at, within=TTL)
 
 
 def test_with_no_thread_at_all_each_call_says_so_and_the_next_tries_again(memory, connect):

@@ -55,7 +55,8 @@ def test_proofs_that_waited_in_a_socket_are_as_old_as_they_are(real, keep, host,
     worker = Worker(keep, real.url, host.folder, name)
     eventually(worker.is_shared)
     worker.ask("(ages := [], store := watcher._watch.get().store)")
-    worker.ask("setattr(store, '_report_proof', lambda: ages.append(store.status()))")
+    worker.ask("store.observe(observer := discovery._watch.Observer())")
+    worker.ask("setattr(observer, 'refreshed', lambda: ages.append(store.status()))")
     worker.process.send_signal(signal.SIGSTOP)
     time.sleep(TTL / 2)  # proofs pile up
     host.relay.suspend()

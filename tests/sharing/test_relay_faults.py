@@ -212,14 +212,14 @@ def test_the_disk_cache_is_not_replaced_by_an_older_relay(
         direct.watch_prefix(name).wait_ready()
         cable.upstream = ("127.0.0.1", reserve_port(keep))
     watcher, heard = share(cable, cache_dir=tmp_path).watch_prefix(name), []
-    store, adopt = watcher._watch.get().store, watcher._watch.get().store.adopt
+    store, build = watcher._watch.get().store, watcher._watch.get().store._build
 
-    def after_the_cache(*arguments, **options):
+    def after_the_cache(*arguments):
         watcher._watch.get()._cache.restore_soon()
         eventually(lambda: store.snapshot)
-        return adopt(*arguments, **options)
+        return build(*arguments)
 
-    store.adopt = after_the_cache
+    store._build = after_the_cache
     watcher.subscribe(lambda change: heard.append(change.snapshot[name]))
     eventually(lambda: heard)
     throughout(1, lambda: heard == [b"new"])

@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 
-from waiting import TTL, becomes, eventually, reaches
+from waiting import TTL, becomes, errors_of, eventually, reaches
 
 import discovery
 from discovery import State
@@ -60,8 +60,7 @@ def refuse(option, value):
             data = int(file.read().split()[5]) * resource.getpagesize()
         # Threads' stacks count towards this cap, though they are hardly touched.
         resource.setrlimit(resource.RLIMIT_DATA, (data + 150 * 2**20,) * 2)
-        before, watcher, errors = peak(), limited.watch_prefix(NAME), []
-        watcher._watch.get().store.observe(Counter(errors))
+        before, errors = peak(), errors_of(watcher := limited.watch_prefix(NAME))
         try:
             watcher.wait_ready(None)
         except discovery.Refused as error:
@@ -70,11 +69,6 @@ def refuse(option, value):
         assert all(isinstance(error, discovery.Refused) for error in errors), errors
         print("grew by", (peak() - before) // 2**20, "MiB")
         assert peak() - before < 60 * 2**20, peak() - before
-
-
-class Counter(discovery._watch.Observer):
-    def __init__(self, errors):
-        self.failed = lambda error, snapshot: errors.append(error)
 
 
 client = discovery.Client(URL, ttl=TTL)

@@ -1,5 +1,6 @@
 """Waiting on conditions, work in the background, and recording what listeners hear."""
 
+from discovery._watch import Observer
 from discovery.testing._waiting import (
     PATIENCE,
     TTL,
@@ -18,6 +19,7 @@ __all__ = [
     "Recorder",
     "becomes",
     "crash",
+    "errors_of",
     "eventually",
     "reaches",
     "repeating",
@@ -28,3 +30,11 @@ __all__ = [
 def crash(client):
     """As if its process were killed."""
     Harness(client).crash()
+
+
+def errors_of(watcher):
+    """A list that gets each error that the watch meets from now on."""
+    observer, errors = Observer(), []
+    observer.failed = lambda error, snapshot: errors.append(error)
+    watcher._watch.get().store.observe(observer)
+    return errors

@@ -51,7 +51,8 @@ if sys.argv[1] == "select":
     gevent.sleep(0)
     assert not selecting.dead
 else:
-    while not watcher._watch.get().store._committing.locked():
+    held = watcher._watch.get().store
+    while held.index._versions["0"] == held.index._versions["599"]:
         gevent.sleep(0)
 if os.fork() == 0:
     if sys.argv[1] == "select":

@@ -7,14 +7,16 @@ import pytest
 
 from discovery import State
 from discovery._model import Settings
-from discovery._watch import Store, freshness
+from discovery._watch import Changed, Proved, Store, freshness
 from discovery._watch.follower import Follower
 from discovery._watch.proof import LARGE, Mark, Proof, Verdict
 from discovery.backend import Batch, Entry, Malformed, Service
 
 
 def new_store(clock=lambda: 0):
-    return Store(Service("test"), Settings(url=None, options={}), mock.Mock(), mock.Mock(), clock)
+    return Store(
+        Service("test"), Settings(url=None, options={}), mock.Mock(), mock.Mock(), clock=clock
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,45 +36,45 @@ def test_only_proofs_keep_a_store_live():
     time = [0.0]
     store = new_store(clock=lambda: time[0])
     assert (store.status().state, store.status().age) == (State.STARTING, math.inf)
-    store.commit(Batch(1, [], complete=True), read_at=0)
+    store.apply(Changed(Batch(1, [], complete=True), proven_at=0))
     time[0] = 9.9
-    store.commit(Batch(2, [Entry("a", b"1", 2)]))  # an event may have been long on its way
+    store.apply(Changed(Batch(2, [Entry("a", b"1", 2)])))  # an event may have been long on its way
     assert store.status().state is State.LIVE
     time[0] = 10
     assert (store.status().state, store.status().age) == (State.STALE, 10)
-    store.prove(at=8)
-    store.prove(at=3)
+    store.apply(Proved(at=8))
+    store.apply(Proved(at=3))
     assert (store.status().state, store.status().age) == (State.LIVE, 2)
 
 
 def test_a_confirmation_of_an_older_position_does_not_move_the_cursor():
     store = new_store()
-    store.commit(Batch(1, [], complete=True))
-    confirmed = store.position
-    store.commit(Batch(2, [Entry("a", b"1", 2)]))
-    store.confirm(confirmed, 9, at=0)
-    assert store.position.revision == 2
+    store.apply(Changed(Batch(1, [], complete=True)))
+    confirmed = store.state.position
+    store.apply(Changed(Batch(2, [Entry("a", b"1", 2)])))
+    store.apply(Proved(0, confirmed, 9))
+    assert store.state.position.revision == 2
 
 
 def test_a_record_that_turns_malformed_leaves_the_snapshot_but_is_still_counted():
     store = new_store()
-    store.commit(Batch(1, [Entry("a", b"1", 1)], complete=True))
+    store.apply(Changed(Batch(1, [Entry("a", b"1", 1)], complete=True)))
     store.listeners.add("token", (changes := []).append)
     store.listeners._catch_up()
-    store.commit(Batch(2, [Entry("a", Malformed("bad"), 2)]))
+    store.apply(Changed(Batch(2, [Entry("a", Malformed("bad"), 2)])))
     assert dict(changes[-1].removed) == {"a": b"1"}
-    assert (store.status().skipped, store.position.size) == (1, 1)
-    assert store.matches(Batch(2, [Entry("a", Malformed("bad"), 2)], complete=True))
-    store.commit(Batch(3, [Entry("a", None, 3)]))
-    assert (store.status().skipped, store.position.size) == (0, 0)
+    assert (store.status().skipped, store.state.position.size) == (1, 1)
+    assert store.index.matches(Batch(2, [Entry("a", Malformed("bad"), 2)], complete=True), {})
+    store.apply(Changed(Batch(3, [Entry("a", None, 3)])))
+    assert (store.status().skipped, store.state.position.size) == (0, 0)
 
 
 def test_late_events_undo_a_confirmation_that_had_skipped_them():
     store = new_store(clock=lambda: 20)
-    store.commit(Batch(1, [], complete=True), read_at=0)
-    store.confirm(store.position, 3, at=15)
+    store.apply(Changed(Batch(1, [], complete=True), proven_at=0))
+    store.apply(Proved(15, store.state.position, 3))
     assert store.status().state is State.LIVE
-    store.commit(Batch(2, [Entry("a", b"deleted again at revision 3", 2)]))
+    store.apply(Changed(Batch(2, [Entry("a", b"deleted again at revision 3", 2)])))
     assert (store.status().state, store.status().age) == (State.STALE, 20)
 
 
@@ -83,14 +85,18 @@ def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duratio
     monkeypatch.setattr(freshness, "now", lambda: time[0])
     monkeypatch.setattr(freshness, "jitter", lambda seconds: seconds)
     store = new_store(clock=lambda: time[0])
-    store.commit(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), read_at=0)
+    store.apply(
+        Changed(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), proven_at=0)
+    )
 
     def confirm(held):
         time[0] += duration
         ages.append(store.status().age)
         return [position.revision + 1 for _, position in held]
 
-    connection = mock.Mock(confirm_many=confirm, probe=lambda target: store.position.revision + 1)
+    connection = mock.Mock(
+        confirm_many=confirm, probe=lambda target: store.state.position.revision + 1
+    )
     connection.proves_by_contents = False
     follower = Follower("target", store, mock.Mock(connection=connection))
     follower.follow(mock.Mock(is_receiving=lambda: False), interrupt_at=math.inf)
@@ -107,11 +113,11 @@ def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duratio
 
 def test_a_failed_confirmation_is_not_forgotten_when_the_mark_returns_to_an_earlier_value():
     store = new_store()
-    store.commit(Batch(1, [], complete=True), read_at=0)
+    store.apply(Changed(Batch(1, [], complete=True), proven_at=0))
     link = mock.Mock(connection=mock.Mock(proves_by_contents=True))
     proof = Proof(Follower("target", store, link), period=1, due_at=0)
     for at, mark, confirmed in [(1, 188, 1), (2, 189, None)]:
         proof.marked(Mark(at, mark), cursor=1, pace=1, now=at)
-        proof.confirmed(store.position, confirmed, asked=at, now=at)
+        proof.confirmed(store.state.position, confirmed, asked=at, now=at)
     proof.marked(Mark(3, 188), cursor=1, pace=1, now=3)
-    assert store.proven_at == 1
+    assert store.state.proven_at == 1

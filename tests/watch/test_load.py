@@ -8,6 +8,7 @@ import pytest
 
 from discovery import AccessDenied, State, Unavailable
 from discovery.backend import Overloaded, Prefix
+from discovery.toolkit import Harness
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -170,8 +171,7 @@ def test_stale_always_says_why(memory, connect, tmp_path):
     becomes(client.session, State.LIVE)
     eventually(lambda: list(tmp_path.glob("[!.]*")))
     with memory.store.changed:  # every request waits, and none fails
-        for subject in (watcher._watch.get().store, client._runtime.get().heartbeat):
-            subject.backdate(TTL)
+        Harness(client).backdate(TTL)
         cached = connect(memory, cache_dir=tmp_path, ready_timeout=0.2).watch_prefix("k/")
         cached.wait_ready()
         for subject, cause in ((watcher, "proof"), (client.session, "heartbeat"), (cached, "disk")):

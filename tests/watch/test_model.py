@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from discovery import State
 from discovery._connection import Failover, load_backend
 from discovery._threads import backoff
-from discovery._watch import Store, freshness, loop
+from discovery._watch import Store, freshness, loop, recovery
 from discovery.backend import Batch, Entry, Prefix, Stream
 from discovery_backends.memory.backend import MemoryConnection
 
@@ -57,6 +57,7 @@ class World(RuleBasedStateMachine):
         self.patches = contextlib.ExitStack()
         for target, name, value in [
             (loop, "now", lambda: self.time),
+            (recovery, "now", lambda: self.time),
             (freshness, "now", lambda: self.time),
             (backoff, "_random", mock.Mock(random=lambda: 0.0)),
             (MemoryConnection, "follow", lambda _, target, revision: SteppedStream(self, revision)),
@@ -66,12 +67,15 @@ class World(RuleBasedStateMachine):
         backend = load_backend(f"memory://{uuid.uuid4().hex}", options)
         self.store = backend.store
         self.held = Store(
-            Prefix("k/"), backend.settings, mock.Mock(), mock.Mock(), lambda: self.time
+            Prefix("k/"), backend.settings, mock.Mock(), mock.Mock(), clock=lambda: self.time
         )
         self.held.listeners.add(self, self.replay)
         failover = Failover(backend)
         self.checker = freshness.FreshnessChecker(backend.settings.period, failover, mock.Mock())
-        self.loop = loop.WatchLoop(Prefix("k/"), self.held, backend, failover, self.checker)
+        source = recovery.RegistrySource(
+            Prefix("k/"), self.held, backend.settings, failover, self.checker
+        )
+        self.loop = loop.WatchLoop("watch", source, self.held, backoff.Backoff(TTL))
         self.attempt, self.retry_at = None, 0.0
 
     def replay(self, change):
@@ -88,7 +92,7 @@ class World(RuleBasedStateMachine):
         self.time += TICK
         heartbeat = self.store.available and self.time % (TTL / 4) == 0
         if not self.attempt and (self.time >= self.retry_at or heartbeat):
-            self.attempt = greenlet.greenlet(self.loop._run_until_error)
+            self.attempt = greenlet.greenlet(self.loop._step)
         if self.attempt is not None and not self.attempt.dead:
             delay = self.attempt.switch()
             self.retry_at = self.time + delay if self.attempt.dead else math.inf

@@ -120,10 +120,10 @@ def test_a_delete_at_the_compaction_revision_is_not_lost(own_etcd, keep, connect
         delete_and_compact()
         cable.mend()
     else:
-        loop = watcher._watch.get().loop
-        eventually(lambda: loop._follower and loop._follower.stream and loop._follower.stream._call)
-        audit = loop._audit
-        loop._audit = lambda *args, **kwargs: (audit(*args, **kwargs), delete_and_compact())
+        source = watcher._watch.get().loop.source
+        eventually(lambda: (each := source._follower) and each.stream and each.stream._call)
+        audit = source._audit
+        source._audit = lambda *args, **kwargs: (audit(*args, **kwargs), delete_and_compact())
         cable.drop_connections()
     recorder.heard([({}, {}, {"k/goes": b"1"})])
     assert watcher.status.resyncs == 1

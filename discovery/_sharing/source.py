@@ -1,4 +1,4 @@
-"""One watch in a worker, while it follows the relay."""
+"""One watch in a worker: it follows the relay while there is one, and otherwise the registry."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 from .._model import (
     Batch,
-    DiscoveryError,
     Entry,
     Members,
     Prefix,
@@ -16,7 +15,7 @@ from .._model import (
     Unavailable,
 )
 from .._threads import now
-from .._watch import Store
+from .._watch import Changed, Connected, Failed, Proved, Recovered, Source, Store
 from ..backend import Backend
 from .channel import MAX_WAIT, Channel, explain_failure
 from .control import Control
@@ -27,13 +26,19 @@ if TYPE_CHECKING:
     from .link import RelayLink
 
 
-class SharedStream:
+class SharedSource(Source):
     """The watch's own thread reads the changes, so a slow listener holds up no other watch."""
 
     def __init__(
-        self, link: "RelayLink", backend: Backend, target: Target | Members, store: Store[Any]
+        self,
+        link: "RelayLink",
+        backend: Backend,
+        target: Target | Members,
+        store: Store[Any],
+        direct: Source,
     ) -> None:
         self._link = link
+        self._direct = direct
         self._settings = backend.settings
         self._store = store
         self._service = target.name if isinstance(target, Service) else ""
@@ -44,28 +49,31 @@ class SharedStream:
             self._decode, target = layout.decoder(target), Prefix(layout.prefix(target))
         self._subject = Subject.of(target)
         self._channel: Channel | None = None
-        self._closed = False
 
-    @property
-    def is_available(self) -> bool:
-        return self._link.control is not None
-
-    def follow(self) -> bool:
-        control = self._link.await_control(lambda: self._closed)
+    def follow(self, is_over: Callable[[], bool]) -> float:
+        if shortage := self._link.start():
+            self._store.apply(Failed(shortage))
+        control = self._link.await_control(is_over)
+        if is_over():
+            return 0.0
         if control is None:
-            return self._closed
+            return self._direct.follow(lambda: is_over() or self._link.control is not None)
+        self._direct.step_aside()
         try:
             with Channel() as self._channel:
-                if not self._closed:
+                if not is_over():
                     self._receive(control, self._channel)
         except Exception as error:
-            if not self._closed:
+            if not is_over():
                 cause = explain_failure(control.end(error))
-                self._store.fail(Unavailable(f"lost the relay at {control.path}: {cause}"))
-        return True
+                self._store.apply(Failed(Unavailable(f"lost the relay at {control.path}: {cause}")))
+        return 0.0
+
+    def interrupt(self) -> None:
+        self._direct.interrupt()
 
     def close(self) -> None:
-        self._closed = True
+        self._direct.close()
         self._link.wake_waiters()
         if channel := self._channel:
             channel.interrupt()
@@ -74,19 +82,19 @@ class SharedStream:
         """Return if the watch has to subscribe again."""
         store = self._store
         copy = _Copy(store, control, self._settings.period)
-        max_age = 0.0 if store.position else now() - copy.proven_before
+        max_age = 0.0 if store.state.position else now() - copy.proven_before
         request = Subscribe(control.welcome.hub, self._subject, max_age)
         timeout = min(MAX_WAIT, 2 * self._settings.timeout)
         try:
             with control.attached(channel, self._subject, copy.hear):
                 copy.hear(channel.open(control.path, request, Report, timeout))
-                store.note_shared(True)
+                store.apply(Connected(shared=True))
                 channel.set_timeout(None)  # `control` has the deadline, and interrupts this
                 while copy.commit(*self._merged_changes(channel)):
                     pass
         finally:
             copy.end()
-            store.note_shared(False)
+            store.apply(Connected(shared=False))
 
     def _merged_changes(self, channel: Channel) -> tuple[Batch, Report]:
         """States that piled up behind a slow listener become one, as with Consul's own queries."""
@@ -125,25 +133,23 @@ class _Copy:
     """
 
     def __init__(self, store: Store[Any], control: Control, period: float) -> None:
-        self.proven_before = store.proven_at
+        self.proven_before = store.state.proven_at
         self._store = store
         self._control = control
         self._period = period
         self._lock = threading.Lock()
-        self._held: tuple[int, Snapshot[Any]] | None = None
+        self._held: tuple[int, Snapshot[Any] | None] = 0, None  # the relay's version of it
         self._report: Report | None = None
-        self._failed: tuple[Problem, DiscoveryError] | None = None
+        self._failed: tuple[Problem, Failed] | None = None
         self._ended = False
 
     def commit(self, batch: Batch, report: Report) -> bool:
+        """Return False if a newer snapshot has been restored since the subscription."""
         store, proven_at = self._store, self._control.local(report.proven_at)
-        if batch.complete:
-            store.note_full_read()
-        if report.problem:
-            self.hear(report)
-        if not store.adopt(batch, proven_at, well=not report.problem, known=self.proven_before):
+        newest = max(proven_at, self.proven_before)
+        store.apply(Changed(batch, proven_at, batch.complete, newest), self._failure(report))
+        if store.state.position is None:
             return False
-        assert store.snapshot is not None
         self._held = report.version, store.snapshot
         self.hear(report)
         return True
@@ -163,20 +169,27 @@ class _Copy:
 
     def _note(self, report: Report) -> None:
         before, self._report = self._report or report, report
-        if report.endpoint:
-            self._store.note_endpoint(report.endpoint)
+        if report.endpoint != self._store.state.endpoint:
+            self._store.apply(Connected(report.endpoint))
         if report.recoveries != before.recoveries:
             pairs = zip(report.recoveries, before.recoveries, strict=True)
-            self._store.note_recoveries(*(max(0, new - old) for new, old in pairs))
+            self._store.apply(Recovered(*(max(0, new - old) for new, old in pairs)))
 
     def _apply(self, report: Report) -> None:
-        store, held = self._store, self._held
+        store, failure = self._store, self._failure(report)
+        position, (version, snapshot) = store.state.position, self._held
         if blockage := store.listeners.blockage(now(), self._period):
-            store.fail(blockage)
-            return
-        if held and held[0] == report.version:
+            store.apply(Failed(blockage))
+        elif position and version == report.version and position.snapshot is snapshot:
             proven_at = self._control.local(report.proven_at)
-            store.adopt_proof(held[1], report.revision, proven_at, well=not report.problem)
-        if report.problem and self._failed != (report.problem, store.error):
-            self._failed = report.problem, report.problem.error
-            store.fail(self._failed[1])
+            store.apply(Proved(proven_at, position, report.revision), failure)
+        elif failure:
+            store.apply(failure)
+
+    def _failure(self, report: Report) -> Failed | None:
+        """The same one for as long as the problem is, so that it is not news each time."""
+        if report.problem is None:
+            return None
+        if not (self._failed and self._failed[0] == report.problem):
+            self._failed = report.problem, Failed(report.problem.error)
+        return self._failed[1]
