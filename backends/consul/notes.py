@@ -9,7 +9,7 @@ from .services import DescribedCheck
 DRAINING = "draining"  # the notes of the check by which an instance drains itself
 MAX_REASON = 1000
 
-# The parts of a heartbeat's notes. Release 0.1.0, which would undo a drain, leaves them empty.
+# The parts of a heartbeat's notes. In a record from release 0.1.0 they are empty.
 _RENEWED = "Renewed by the process that registered it."
 _DRAINED = " An operator has drained it."
 _FAILING = " Its check fails: "

@@ -139,11 +139,6 @@ def _apply(
         and (record := listing.record)
         and (record.incarnation, record.owner) == registration
     ):
-        if record.acknowledged is None and (order or not record.drain):
-            raise Refused(
-                f"{_describe(key)} belongs to a process with release 0.1.0 of this library, which"
-                " would undo a drain. Upgrade it, or stop it."
-            )
         done = bool(record.drain) == bool(order)
         if not done:
             connection.set_drain(listing, order)

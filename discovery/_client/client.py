@@ -120,9 +120,7 @@ class Client:
 
     def watch_members(self) -> Watcher[Member]:
         """The registry's own servers by id, with their health and which of them leads."""
-        # A backend written for 0.1.0 can register. Its users get a watcher that reports `Refused`.
-        if Capability.REGISTRATION not in self._backend.capabilities:
-            self._backend.require(Capability.MEMBERS)
+        self._backend.require(Capability.MEMBERS)
         return self._watcher(Watcher, Members())
 
     def services(self) -> list[str]:

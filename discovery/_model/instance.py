@@ -19,7 +19,7 @@ class _Meta(dict[str, Any]):
     """A dict that cannot change, so that snapshots can be shared, pickled and dumped as JSON."""
 
     __slots__ = ()
-    __module__ = "discovery._instance"  # where 0.1.0 looks for it when it opens a pickle
+    __module__ = "discovery._instance"  # the name that every release has for it in a pickle
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("an instance's meta and ports are read-only: copy them with dict(...)")
@@ -186,5 +186,5 @@ def _shared_ports(*ports: tuple[str, int]) -> Mapping[str, int]:
 
 
 def plain_fields(instance: Instance) -> dict[str, Any]:
-    """The arguments that make it again, for JSON. 0.1.0 takes them too, unless it has `ports`."""
-    return attrs.asdict(instance, recurse=False, filter=lambda f, v: v or f.name != "ports")
+    """The arguments that make it again, for JSON."""
+    return attrs.asdict(instance, recurse=False)

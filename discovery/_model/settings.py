@@ -56,8 +56,6 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
     "share": parse_share,
     "advertise": lambda name, value: _text(name, value).strip() or None,
 }
-# These are newer than 0.1.0, so a backend may have its own option by that name, which then wins.
-_OVERRIDABLE = {"share", "advertise"}
 
 
 @attrs.frozen(kw_only=True)
@@ -121,11 +119,10 @@ def resolve_settings(
             )
     given: dict[str, Any] = dict(url.query)
     given.update((name, value) for name, value in arguments.items() if value is not None)
-    common = (given.keys() & _COMMON.keys()) - _OVERRIDABLE.intersection(declared)
     return Settings(
         url=url,
         options={name: _text(name, given[name]) for name in declared if name in given},
-        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in common},
+        **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
     )
 
 

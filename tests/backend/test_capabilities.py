@@ -82,10 +82,9 @@ def test_each_backend_claims_what_it_has(keep):
     assert claims(keep(File()).url) == set()
 
 
-def test_a_released_backend_without_members_still_gives_a_watcher(keep, connect):
-    watcher = connect(keep(Released())).watch_members()
-    with pytest.raises(NotReady, match="cannot list its members"):
-        watcher.wait_ready(1)
+def test_a_backend_that_registers_need_not_list_its_members(keep, connect):
+    with pytest.raises(ConfigError, match="cannot list its members"):
+        connect(keep(Released())).watch_members()
 
 
 def test_a_connect_that_fails_does_not_make_register_raise(minimal, connect, monkeypatch):

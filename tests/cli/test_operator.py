@@ -211,7 +211,6 @@ def test_drain_says_why_it_cannot(real, connect, name):
         check = {"CheckID": f"service:{name}:old", "TTL": "1m", "Status": "passing"}
         service = {"ID": f"{name}:old", "Name": name, "Address": "h", "Port": 80, "Check": check}
         real.http("PUT", "/v1/agent/service/register", {**service, "Meta": own_meta(old)})
-    assert "release 0.1.0" in refusal(real.url, "drain", name, "old")
     assert "has the id 'old'" in refusal(real.url, "drain", name, "h:80")
     assert "shows the ids" in refusal(real.url, "drain", name, "12345")
     assert not connect(real).watch_service(name).snapshot()["old"].draining
