@@ -19,7 +19,7 @@ ROOT = Path(__file__).parent.parent
 LAYERS = [
     {"_model"},
     {"_threads"},
-    {"backend"},
+    {"backend", "_helpers"},
     {"_connection"},
     {"_watch"},
     {"_locking", "_members", "_registration", "_routing", "_sharing"},
@@ -29,6 +29,7 @@ LAYERS = [
 ]
 ROW = {package: row for row, packages in enumerate(LAYERS) for package in packages}
 PUBLIC = ("discovery", "discovery.backend", "discovery.relay", "discovery.toolkit")
+BEYOND_PUBLIC = {("_cli", "_client"), ("contrib", "_helpers")}
 
 
 def modules(*folders):
@@ -63,7 +64,7 @@ def is_allowed(module, origin, name):
         return False
     if here in ROW:
         return origin == f"discovery.{there}" and ROW.get(there, len(LAYERS)) < ROW[here]
-    return origin in PUBLIC or here == "__main__"
+    return origin in PUBLIC or here == "__main__" or (here, there) in BEYOND_PUBLIC
 
 
 def test_imports_go_one_way_and_use_only_what_a_package_offers():

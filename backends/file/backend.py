@@ -53,6 +53,8 @@ class FileConnection(Connection):
     Each read compares the bytes, because a file's size and times can miss a quick edit.
     """
 
+    has_one_revision = True
+
     def __init__(self, path: str, settings: Settings) -> None:
         self._path = path
         self._settings = settings

@@ -38,7 +38,8 @@ class Tls:
         return cls(verify=verify, **{name: options[name] for name in names if name in options})
 
     def fingerprint(self) -> list[object]:
-        paths = (self.ca_file, self.ca_path, self.cert_file, self.key_file)
+        paths = [self.ca_file, self.ca_path, self.cert_file, self.key_file]
+        paths += [os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")]
         return [self.server_name, self.verify, *(path and os.path.abspath(path) for path in paths)]
 
     @property

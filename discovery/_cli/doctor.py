@@ -19,9 +19,9 @@ from discovery.backend import (
     Target,
 )
 
+from .hints import nearest
 from .options import json_option, url_option
 from .output import Output
-from .registry import nearest
 
 Finding = tuple[str, str, str]  # the check, its result, and what there is to say
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}

@@ -12,9 +12,10 @@ import click
 from discovery import Client, ConfigError, DiscoveryError, NotReady, Refused, Unavailable
 from discovery.backend import AgentConnection, Capability, Connection, Drain, Key, Listing
 
+from .._client import ask, connect_to
+from .hints import about_an_empty_service, nearest
 from .options import Seconds, json_option, url_option
 from .output import Output
-from .registry import about_an_empty_service, ask, nearest
 
 MAX_REASON = 500
 POLL = 0.1
@@ -88,8 +89,8 @@ def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connec
     """Any of etcd's members will do, but of Consul's agents only the one that has the record."""
     found: list[tuple[Connection, Listing]] = []
     for endpoint in client.backend.endpoints:
-        connection = stack.enter_context(contextlib.closing(client.backend.connect(endpoint)))
         with contextlib.suppress(Unavailable):  # if all are down, `_why_not` raises it
+            connection = stack.enter_context(connect_to(client, endpoint))
             listing = connection.listings([key]).get(key)
             if listing and listing.record:
                 found.append((connection, listing))
@@ -103,7 +104,7 @@ def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connec
 
 
 def _why_not(client: Client, key: Key) -> str:
-    records = ask(client.backend, lambda connection: list(connection.inspect(key[0])))
+    records = ask(client, lambda connection: list(connection.inspect(key[0])))
     for found in records:
         if found.key == key[1] and found.agent:
             return (

@@ -54,7 +54,8 @@ def status(share: Path | None, as_json: bool) -> None:
 
 def _show(relay: RelayStatus, output: Output) -> None:
     if relay.error:
-        output.line(f"relay at {relay.socket}: {relay.error}", {}, "red")
+        process = f", process {relay.pid}" if relay.pid else ""
+        output.line(f"relay at {relay.socket}{process}: {relay.error}", {}, "red")
         return
     output.line(f"relay of {relay.registry}, process {relay.pid}", {})
     output.line(f"  socket   {relay.socket}", {})

@@ -9,9 +9,10 @@ import click
 from discovery import Client
 from discovery.backend import Connection, Service
 
+from .._client import ask
+from .hints import about_an_empty_service
 from .options import json_option, log_to_stderr, url_option
 from .output import Output, describe
-from .registry import about_an_empty_service, ask
 
 _COLOURS = {"serving": None, "draining": "yellow", "failing": "red", "unreadable": "red"}
 
@@ -22,7 +23,7 @@ _COLOURS = {"serving": None, "draining": "yellow", "failing": "red", "unreadable
 def services(url: str | None, as_json: bool) -> None:
     """Print each service, with how many instances serve, drain, fail and cannot be read."""
     log_to_stderr(logging.WARNING)  # such as that ACLs hide some
-    output, counts = Output(as_json), ask(Client(url, share=False).backend, _count)
+    output, counts = Output(as_json), ask(Client(url, share=False), _count)
     width = max(map(len, ["SERVICE", *counts]))
     if not counts:
         output.note("(empty)")
@@ -45,7 +46,7 @@ def _count(connection: Connection) -> dict[str, collections.Counter[str]]:
 def show_all(client: Client, name: str, output: Output) -> None:
     client.watch_service(name)  # this checks the name, and starts nothing
     target = Service(name.strip())
-    records = ask(client.backend, lambda connection: list(connection.inspect(target.name)))
+    records = ask(client, lambda connection: list(connection.inspect(target.name)))
     for _, key, instance, condition, reason, _ in sorted(records, key=lambda found: found.key):
         text = describe(key, attrs.evolve(instance, draining=False)) if instance else key
         value = attrs.asdict(instance) if instance else None

@@ -9,9 +9,9 @@ import click
 
 from discovery import Client, StaleSnapshot, State, Status, Watcher
 
+from .hints import about_an_empty_service
 from .options import Seconds, json_option, timeout_option, ttl_option, url_option
 from .output import Output
-from .registry import about_an_empty_service
 from .services import show_all
 
 POLL = 0.1

@@ -1,8 +1,17 @@
 """Puts the subsystems together as a `Client`."""
 
 from .app import AppClient
-from .client import Client, open_clients, register_server
+from .client import Client, ask, connect_to, open_clients, register_server
 from .harness import Harness
 from .sharing import open_relay
 
-__all__ = ["AppClient", "Client", "Harness", "open_clients", "open_relay", "register_server"]
+__all__ = [
+    "AppClient",
+    "Client",
+    "Harness",
+    "ask",
+    "connect_to",
+    "open_clients",
+    "open_relay",
+    "register_server",
+]

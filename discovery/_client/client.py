@@ -1,9 +1,10 @@
 """The entry point."""
 
 import atexit
+import contextlib
 import os
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,7 @@ from .._locking import Election, Lock
 from .._model import (
     ConfigError,
     Drain,
+    Endpoint,
     Instance,
     Key,
     Member,
@@ -30,10 +32,11 @@ from .._threads import Audience, PerProcess, closes_aside
 from .._watch import Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
-from .sharing import find_launcher
+from .sharing import find_starter
 
 MAX_NAME = 512
 
+T = TypeVar("T")
 W = TypeVar("W", bound=Watcher[Any])
 
 _open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKeyDictionary()
@@ -49,6 +52,18 @@ def runtime_of(client: "Client") -> PerProcess[Runtime]:
         return _open[client]
     except KeyError:
         raise client_closed() from None
+
+
+def ask(client: "Client", request: Callable[[Connection], T]) -> T:
+    """Make a request of the client's registry, trying each endpoint once."""
+    return runtime_of(client).get().failover.ask(request)
+
+
+@contextlib.contextmanager
+def connect_to(client: "Client", endpoint: Endpoint) -> Iterator[Connection]:
+    """Raises `Unavailable` if the endpoint belongs to another registry than the client's."""
+    with runtime_of(client).get().failover.direct(endpoint) as link:
+        yield link.connection
 
 
 class Client:
@@ -125,9 +140,7 @@ class Client:
 
     def services(self) -> list[str]:
         """The names of the services that have a record, sorted. This asks the registry."""
-        self._require_open()
-        failover = self._runtime.get().failover
-        return sorted(failover.ask(lambda connection: connection.service_names()))
+        return sorted(ask(self, lambda connection: connection.service_names()))
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -196,10 +209,10 @@ class Client:
 
     def _configure(self, url: str, options: Mapping[str, object]) -> None:
         backend = load_backend(url, options)
-        launcher = find_launcher(backend, url, options)
+        starter = find_starter(backend, url, options)
         self._backend = backend
         self._runtime: PerProcess[Runtime] = PerProcess(
-            lambda parent: Runtime(backend, parent, launcher)
+            lambda parent: Runtime(backend, parent, starter)
         )
         _open[self] = self._runtime
 
@@ -258,9 +271,8 @@ class Client:
             return cast(W, watcher)
 
     def _write(self, request: Callable[[Connection], None]) -> None:
-        self._require_open()
         self._backend.require(Capability.KEYS)
-        self._runtime.get().failover.ask(request)
+        ask(self, request)
 
 
 def _check_text(text: str, what: str) -> str:

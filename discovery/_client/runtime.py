@@ -10,12 +10,12 @@ from .._locking import LockKeeper
 from .._members import MemberSource
 from .._model import Members, Target
 from .._registration import RegistrationManager
-from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, now
+from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, await_log, now
 from .._watch import JOIN_TIMEOUT, FreshnessChecker, RegistrySource, Source, Store, WatchManager
 from ..backend import Backend
 
 if TYPE_CHECKING:
-    from .._sharing import Launcher
+    from .._sharing import RelayStarter
 
 log = logging.getLogger("discovery")
 
@@ -54,7 +54,10 @@ class Runtime:
     """Making one starts nothing: each thread starts when it first has work."""
 
     def __init__(
-        self, backend: Backend, parent: "Runtime | None" = None, launcher: "Launcher | None" = None
+        self,
+        backend: Backend,
+        parent: "Runtime | None" = None,
+        starter: "RelayStarter | None" = None,
     ) -> None:
         self.closed = False
         self.lock = threading.RLock()
@@ -73,11 +76,18 @@ class Runtime:
             backend, self._new_source, checker, self.heartbeat, scheduler, pool
         )
         self._relay = None
-        if launcher:
+        if starter:
             from .._sharing import RelayLink
 
             self._relay = RelayLink(
-                backend, launcher, self.heartbeat, self.identity, scheduler, self.watches.interrupt
+                backend,
+                starter,
+                self.heartbeat,
+                self.identity,
+                self.failover,
+                scheduler,
+                pool,
+                self.watches.interrupt,
             )
         # A failover of its own, so that a watch's error does not move records to another agent.
         self.registrations = RegistrationManager(
@@ -106,7 +116,9 @@ class Runtime:
         deadline = min(now() + JOIN_TIMEOUT, started + MAX_CLOSE)
         for thread in self._threads + [watch.loop.thread for watch in watches]:
             thread.join(deadline)
+        self.locks.renewer.join(deadline)
         self._pool.join(deadline)
+        await_log(deadline)
 
     def halt(self) -> None:
         """Cut every connection and stop, without telling the registry."""

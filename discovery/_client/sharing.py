@@ -1,7 +1,6 @@
 """Puts together what `share=` needs, importing it late since most clients do without."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._connection import load_backend
@@ -11,20 +10,22 @@ from .runtime import Runtime
 
 if TYPE_CHECKING:
     from .._relay import Server
-    from .._sharing import Launcher
+    from .._sharing import RelayStarter
 
 
-def find_launcher(backend: Backend, url: str, options: Mapping[str, object]) -> "Launcher | None":
+def find_starter(
+    backend: Backend, url: str, options: Mapping[str, object]
+) -> "RelayStarter | None":
     """None if the watches are direct. `url` and `options` are what the backend was made from."""
     if not backend.settings.share:
         return None
-    from .._sharing import Launcher, RelayAddress
+    from .._sharing import RelayAddress, RelayStarter
 
     address = RelayAddress.of(backend)
     if address and backend.settings.decode and not backend.service_layout():
         raise ConfigError(f"{backend.settings.url.backend}:// cannot have both share= and decode=")
     own = resolve_settings(parse_url(url), options, backend.options).options
-    return Launcher(address, Path(__file__).with_name("daemon.py"), url, own) if address else None
+    return RelayStarter(address, "discovery._client.daemon:serve", url, own) if address else None
 
 
 def open_relay(url: str, options: Mapping[str, object], log_file: str | None) -> "Server":

@@ -42,7 +42,7 @@ class _Leaving:
 
 
 class LockKeeper:
-    """A held lock has no thread: the scheduler says when a request is due, and the pool acts."""
+    """A held lock has no thread. The scheduler times its requests, and `renewer` makes them."""
 
     def __init__(
         self, settings: Settings, failover: Failover, scheduler: Scheduler, pool: CallbackPool
@@ -51,6 +51,9 @@ class LockKeeper:
         self.failover = failover
         self.scheduler = scheduler
         self.pool = pool
+        """For elections' listeners."""
+        self.renewer = CallbackPool(scheduler, "renewal")
+        """It runs none of the application's code, so no check or listener can hold it up."""
         self.closed = False
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = Condition()
@@ -135,7 +138,7 @@ class LockKeeper:
             on_change()
 
     def await_leaving(self, deadline: float) -> None:
-        if self.pool.shortage:  # as at the exit of Python 3.12, which then starts no thread
+        if self.renewer.shortage:  # as at the exit of Python 3.12, which then starts no thread
             self.scheduler.after(deadline - now(), self.failover.close)
             self._clean_up()
         with self._changed:
@@ -168,7 +171,7 @@ class LockKeeper:
         if leaving.due_at > now():
             self._tick_at(leaving.due_at)
         else:
-            self.pool.submit(self._clean_up)
+            self.renewer.submit(self._clean_up)
 
     def _renew(self, claim: Claim) -> None:
         try:
@@ -202,7 +205,7 @@ class LockKeeper:
         for leaving in waiting:
             leaving.due_at = 0.0
         if waiting:
-            self.pool.submit(self._clean_up)
+            self.renewer.submit(self._clean_up)
 
     def _clean_up(self) -> None:
         """End the sessions that are due, which also fails any write that is still on its way."""
@@ -240,9 +243,9 @@ class LockKeeper:
             times = [*self._renewals.values(), *(when for when in endings if when > moment)]
             claims = list(self._claims)
         for claim in due:
-            self.pool.submit(functools.partial(self._renew, claim))
+            self.renewer.submit(functools.partial(self._renew, claim))
         if any(when <= moment for when in endings):
-            self.pool.submit(self._clean_up)
+            self.renewer.submit(self._clean_up)
         for claim in claims:
             if claim.interrupt_at <= moment:
                 claim.interrupt()

@@ -70,7 +70,7 @@ class Feed(Observer):
         self._version = 0
         self._snapshot: Snapshot[Any] | None = None
         self._malformed: Mapping[str, Malformed] = {}
-        self._proven_at = self._announced = -math.inf
+        self._proven_at = self._announced = self._failed_at = self._retried_at = -math.inf
         self._problem: Problem | None = None
         self._history: dict[int, _Step] = {}  # by the version that each step starts from
         self._history_bytes = 0
@@ -86,6 +86,9 @@ class Feed(Observer):
             self._subscribers[peer], self.unused_since = subscriber, None
             peer.send([frame(report := self.report())])
             self._advance(peer, subscriber)
+        if isinstance(self._store.state.error, AccessDenied | Refused):  # it may have been mended
+            self._retried_at = now()
+            self._watch.loop.retry()
         if report.version and report.proven_at < subscriber.proven_since:
             self._watches.checker.hurry()
 
@@ -113,6 +116,7 @@ class Feed(Observer):
                 version=self._version,
                 proven_at=self._proven_at,
                 problem=Problem.of(state.error),
+                failed_at=self._failed_at,
                 revision=state.position.revision if state.position else 0,
                 endpoint=state.endpoint,
                 recoveries=state.recoveries,
@@ -152,7 +156,8 @@ class Feed(Observer):
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
         before, self._problem = self._problem, Problem.of(error)
-        self._on_news(self._problem != before)
+        is_awaited, self._failed_at = self._failed_at < self._retried_at, now()
+        self._on_news(is_awaited or self._problem != before)
 
     # To the workers
 

@@ -47,7 +47,7 @@ class SharedWatch:
 
 @attrs.frozen(kw_only=True)
 class RelayStatus:
-    """A relay as it describes itself. If it does not answer, there is only `socket` and `error`."""
+    """A relay as it describes itself. One that does not answer has `error`, and maybe `pid`."""
 
     socket: Path
     error: DiscoveryError | None = None
@@ -85,14 +85,16 @@ def statuses(share: bool | str | os.PathLike[str] = True) -> list[RelayStatus]:
 
 
 def _inspect(path: Path) -> RelayStatus | None:
-    asked = now()
+    asked, channel = now(), Channel()
     try:
-        with Channel() as channel:
+        with channel:
             reply = channel.open(path, Inspect(), Description, TIMEOUT)
     except (FileNotFoundError, ConnectionRefusedError):
         return None
     except OSError as error:
-        return RelayStatus(socket=path, error=Unavailable(explain_failure(error)))
+        return RelayStatus(
+            socket=path, error=Unavailable(explain_failure(error)), pid=channel.peer_pid
+        )
     moment = reply.at + now() - asked  # on the relay's clock, it is now at most this
     return RelayStatus(
         socket=path,

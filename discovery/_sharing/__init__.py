@@ -7,7 +7,6 @@ imports this package.
 
 from .address import NO_SIGPIPE, RelayAddress, access_digest, check_peer, check_private, directory
 from .channel import Channel, explain_failure
-from .launcher import Launcher
 from .link import RelayLink
 from .protocol import (
     MAX_REQUEST,
@@ -36,6 +35,7 @@ from .protocol import (
     to_text,
 )
 from .rows import FRAME_BYTES, encode_rows
+from .starter import RelayStarter
 
 __all__ = [
     "FRAME_BYTES",
@@ -52,11 +52,11 @@ __all__ = [
     "Hello",
     "Identity",
     "Inspect",
-    "Launcher",
     "Problem",
     "ProtocolError",
     "RelayAddress",
     "RelayLink",
+    "RelayStarter",
     "Report",
     "Reports",
     "Request",

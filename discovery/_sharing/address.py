@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import hmac
+import inspect
 import os
 import socket
 import stat
@@ -30,6 +31,7 @@ class RelayAddress:
     fingerprint: str = attrs.field(repr=False)
     on_loopback: bool
     """Whether the registry is on loopback, where each network namespace has its own."""
+    backend_file: Path
 
     @classmethod
     def of(cls, backend: Backend) -> "RelayAddress | None":
@@ -45,7 +47,7 @@ class RelayAddress:
             )
         hosts = [(each.host, as_address(each.host)) for each in backend.endpoints]
         local = any(host == "localhost" or (ip and ip.is_loopback) for host, ip in hosts)
-        return cls(backend.settings.share, fingerprint, local)
+        return cls(backend.settings.share, fingerprint, local, Path(inspect.getfile(type(backend))))
 
     def socket(self) -> Path:
         """Make the directory if need be. Raise `OSError` unless it is private."""
@@ -53,7 +55,7 @@ class RelayAddress:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_private(folder)
         network = _network_namespace() if self.on_loopback else None
-        identity = to_bytes(f"{VERSION} {network} {self.fingerprint}")
+        identity = to_bytes(f"{VERSION} {_release(self.backend_file)} {network} {self.fingerprint}")
         # The salt keeps whoever can list the sockets from testing guesses at a password.
         digest = hmac.new(_salt(folder), identity, "sha256")
         return folder / f"{digest.hexdigest()[:NAME_LENGTH]}.sock"
@@ -74,13 +76,15 @@ def check_private(folder: Path) -> None:
         raise PermissionError(f"other users can write to {folder}: chmod it to 700")
 
 
-def check_peer(sock: socket.socket) -> None:
-    """Where the system cannot name the other end, the socket's mode of 600 has to do."""
+def check_peer(sock: socket.socket) -> int | None:
+    """Return its process id. Where the system cannot name it, the socket's mode has to do."""
     if sys.platform == "linux":
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        _, user, _ = struct.unpack("iII", credentials)
+        pid, user, _ = struct.unpack("iII", credentials)
         if user != os.geteuid():
             raise PermissionError(f"the other end of the socket belongs to the user {user}")
+        return int(pid) or None  # it is 0 in another namespace
+    return None
 
 
 def access_digest(backend: Backend) -> bytes:
@@ -93,6 +97,12 @@ def access_digest(backend: Backend) -> bytes:
         with contextlib.suppress(OSError):
             digest.update(Path(path).read_bytes())
     return digest.digest()
+
+
+def _release(backend_file: Path) -> list[int]:
+    """The sizes of the installed code's files. Two commits can have one version number."""
+    files = [*Path(__file__).parent.parent.rglob("*.py"), *backend_file.parent.glob("*.py")]
+    return sorted(file.stat().st_size for file in files)
 
 
 def _network_namespace() -> int | None:

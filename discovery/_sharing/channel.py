@@ -32,6 +32,7 @@ class Channel:
     """One thread uses and closes it. Any thread may interrupt it."""
 
     def __init__(self) -> None:
+        self.peer_pid: int | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._reader = FrameReader(REPLIES, MAX_REPLY)
         self._messages: Iterator[Reply] = iter(())
@@ -61,7 +62,7 @@ class Channel:
                 time.sleep(BACKLOG_PAUSE)
         if self._interrupted:
             raise ConnectionAbortedError
-        check_peer(self._socket)
+        self.peer_pid = check_peer(self._socket)
         self.send(request)
         if isinstance(reply := self.receive(), Declined):
             raise Unwelcome(reply.reason)

@@ -14,17 +14,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .._connection import Heartbeat, IdentityGuard
+from .._connection import Failover, Heartbeat, IdentityGuard
 from .._model import Members, Target, Unavailable, client_closed
-from .._threads import Backoff, Condition, Process, Scheduler, StepThread, jitter, now
+from .._threads import Backoff, CallbackPool, Condition, Process, Scheduler, StepThread, jitter, now
 from .._watch import Source, Store
 from ..backend import Backend
 from .address import access_digest
 from .channel import MAX_WAIT, Channel, explain_failure
 from .control import Control
-from .launcher import Launcher
+from .doubt import Doubt
 from .protocol import Hello, Identity, Terms, Unwelcome, Welcome, to_text
 from .source import SharedSource
+from .starter import RelayStarter
 
 log = logging.getLogger("discovery")
 
@@ -39,18 +40,22 @@ class RelayLink:
     def __init__(
         self,
         backend: Backend,
-        launcher: Launcher,
+        starter: RelayStarter,
         heartbeat: Heartbeat,
         identity: IdentityGuard,
+        failover: Failover,
         scheduler: Scheduler,
+        pool: CallbackPool,
         on_return: Callable[[], None],
     ) -> None:
         self._backend = backend
         self._settings = settings = backend.settings
-        self._launcher = launcher
+        self._starter = starter
         self._heartbeat = heartbeat
         self._identity = identity
+        self._failover = failover
         self._scheduler = scheduler
+        self._pool = pool
         self._on_return = on_return
         self._silence = 2 * settings.timeout  # the relay reports at least twice in this time
         self._backoff = Backoff(reset_after=settings.ttl, longest=settings.ttl)
@@ -113,16 +118,16 @@ class RelayLink:
 
     def _find_relay(self, stack: contextlib.ExitStack) -> Control:
         """Start one if nothing listens. `stack` gets the connection, to close it."""
-        path, deadline = self._launcher.address.socket(), now() + START_TIMEOUT
+        path, deadline = self._starter.address.socket(), now() + START_TIMEOUT
         pause, launched = FIRST_PAUSE, False
         while not (control := self._greet(path, stack)):
-            with self._launcher.lock(path) as our_turn:
+            with self._starter.lock(path) as our_turn:
                 if our_turn:
                     if control := self._greet(path, stack):
                         break
                     if launched:
                         raise ConnectionError(f"it ended: see {path.with_suffix('.log')}")
-                    self._launcher.launch(path, self.thread, deadline)
+                    self._starter.start(path, START_TIMEOUT, lambda: self.thread.stopped)
                     launched = True
                     continue
             if now() > deadline:
@@ -132,7 +137,7 @@ class RelayLink:
         return control
 
     def _greet(self, path: Path, stack: contextlib.ExitStack) -> Control | None:
-        """None if there is no relay, or only one that is leaving."""
+        """None if there is no relay, or only one that is leaving or frozen."""
         known = Identity.of(self._identity)
         hello = Hello(Process().pid, Terms.of(self._settings), known, access_digest(self._backend))
         with contextlib.ExitStack() as attempt:
@@ -141,9 +146,10 @@ class RelayLink:
                 raise client_closed()
             asked = now()
             try:
-                welcome = channel.open(path, hello, Welcome, self._silence)
-            except (FileNotFoundError, ConnectionError):
+                welcome = channel.open(path, hello, Welcome, min(self._silence, MAX_WAIT))
+            except (FileNotFoundError, ConnectionError, TimeoutError):
                 return None
+            channel.set_timeout(self._silence)
             stack.push(attempt.pop_all())
         return Control(path, channel, welcome, asked)
 
@@ -159,11 +165,13 @@ class RelayLink:
         try:
             if returned:
                 self._on_return()
+            doubt = Doubt(self._settings, self._failover, self._pool)
             while True:
                 reports = control.next_reports()
                 self._backoff.succeeded(now())
                 self._identity.adopt(reports.identity.registry, reports.identity.endpoints)
                 error = reports.problem.error if reports.problem else None
+                doubt.consider(error, is_answered=reports.answered_at > -math.inf)
                 self._heartbeat.relayed(control.local(reports.answered_at), error)
         except Exception as error:
             return control.end(error)

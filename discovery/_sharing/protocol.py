@@ -190,6 +190,7 @@ class Report(Message, frozen=True):
     version: int
     proven_at: float
     problem: Problem | None
+    failed_at: float
     revision: int
     endpoint: str | None
     recoveries: tuple[int, int, int]

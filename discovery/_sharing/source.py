@@ -1,14 +1,17 @@
 """One watch in a worker: it follows the relay while there is one, and otherwise the registry."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from .._model import (
+    AccessDenied,
     Batch,
     Entry,
     Members,
     Prefix,
+    Refused,
     Service,
     Snapshot,
     Target,
@@ -87,7 +90,7 @@ class SharedSource(Source):
         timeout = min(MAX_WAIT, 2 * self._settings.timeout)
         try:
             with control.attached(channel, self._subject, copy.hear):
-                copy.hear(channel.open(control.path, request, Report, timeout))
+                copy.begin(channel.open(control.path, request, Report, timeout))
                 store.apply(Connected(shared=True))
                 channel.set_timeout(None)  # `control` has the deadline, and interrupts this
                 while copy.commit(*self._merged_changes(channel)):
@@ -141,7 +144,12 @@ class _Copy:
         self._held: tuple[int, Snapshot[Any] | None] = 0, None  # the relay's version of it
         self._report: Report | None = None
         self._failed: tuple[Problem, Failed] | None = None
+        self._subscribed_at = math.inf
         self._ended = False
+
+    def begin(self, report: Report) -> None:
+        self._subscribed_at = report.at
+        self.hear(report)
 
     def commit(self, batch: Batch, report: Report) -> bool:
         """Return False if a newer snapshot has been restored since the subscription."""
@@ -192,4 +200,7 @@ class _Copy:
             return None
         if not (self._failed and self._failed[0] == report.problem):
             self._failed = report.problem, Failed(report.problem.error)
-        return self._failed[1]
+        # The relay tries again for a new worker, which would otherwise give up at once.
+        is_retried = report.failed_at < self._subscribed_at and self._store.snapshot is None
+        failure = self._failed[1]
+        return None if is_retried and isinstance(failure.error, AccessDenied | Refused) else failure

@@ -8,6 +8,7 @@ from .clock import Clock, deadline_after, now
 from .closing import closes_aside
 from .condition import Condition
 from .forks import Audience
+from .logs import await_log, defer_log_record
 from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
@@ -31,9 +32,11 @@ __all__ = [
     "StepThread",
     "Subscription",
     "at_fork",
+    "await_log",
     "call_listener",
     "closes_aside",
     "deadline_after",
+    "defer_log_record",
     "jitter",
     "now",
     "start_thread",

@@ -35,9 +35,10 @@ class CallbackPool:
     queued at most once, which bounds the queue. If no thread can be started, the tasks wait.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, name: str = "callback") -> None:
         self.shortage: Unavailable | None = None
         """Why the last thread that was needed could not be started."""
+        self._name = name
         self._scheduler = scheduler
         self._process = Process()
         self._lock = threading.RLock()
@@ -70,13 +71,13 @@ class CallbackPool:
             stuck = min(waited, now() - self._last_taken) >= MAX_STALL or waited >= MAX_WAIT
             if not self._threads or (stuck and len(self._threads) < MAX_THREADS):
                 try:
-                    self._threads.add(start_thread("callback", self._work))
+                    self._threads.add(start_thread(self._name, self._work))
                     self._last_taken, self.shortage = now(), None
                 except Unavailable as error:
                     self.shortage = error
         self._scheduler.after(MAX_STALL, self._grow)
         if self.shortage and not was_short:
-            log.warning("listeners and checks have to wait: %s", self.shortage)
+            log.warning("%s work has to wait: %s", self._name, self.shortage)
 
     def _work(self) -> None:
         while True:

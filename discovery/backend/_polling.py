@@ -1,14 +1,40 @@
 """A stream for registries that have no events."""
 
+import math
 import threading
+import weakref
 from collections.abc import Iterator
 
 from .._model import Batch, HistoryGone, Target
+from .._threads import PerProcess, now
 from ._connection import Connection, Stream
 
 
+class _SharedProbe:
+    """The latest revision of a connection that has one for all targets."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._asked_at, self._revision = -math.inf, 0
+
+    def since(self, moment: float, connection: Connection, target: Target) -> int:
+        with self._lock:
+            if self._asked_at < moment:
+                asked = now()
+                self._revision, self._asked_at = connection.probe(target), asked
+            return self._revision
+
+
+_probes: "PerProcess[weakref.WeakKeyDictionary[Connection, _SharedProbe]]" = PerProcess(
+    lambda parent: weakref.WeakKeyDictionary()
+)
+
+
 class PollingStream(Stream):
-    """Reads the target every `interval` seconds, and yields it whenever the revision has risen."""
+    """Reads the target every `interval` seconds, and yields it whenever the revision has risen.
+
+    If the connection `has_one_revision`, its streams share a probe, and read only when that moves.
+    """
 
     def __init__(
         self, connection: Connection, target: Target, revision: int, interval: float
@@ -21,6 +47,8 @@ class PollingStream(Stream):
 
     def __iter__(self) -> Iterator[Batch]:
         while not self._closed.wait(self._interval):
+            if self._is_unchanged():
+                continue
             batch = self._connection.read(self._target)
             if batch.revision < self._revision:
                 raise HistoryGone(
@@ -33,3 +61,10 @@ class PollingStream(Stream):
 
     def close(self) -> None:
         self._closed.set()
+
+    def _is_unchanged(self) -> bool:
+        if not self._connection.has_one_revision:
+            return False
+        probe = _probes.get().setdefault(self._connection, _SharedProbe())
+        recently = now() - self._interval / 2
+        return probe.since(recently, self._connection, self._target) == self._revision

@@ -5,14 +5,10 @@ the sidecar, does the registering. The master sends it one line of JSON whenever
 """
 
 import contextlib
-import json
 import math
 import os
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from typing import IO, Any
 
 import attrs
@@ -20,7 +16,10 @@ import attrs
 from discovery import ConfigError
 from discovery.toolkit import Process
 
-SIDECAR = [sys.executable, "-m", "discovery.contrib._sidecar"]
+from .._helpers import Helper, Launcher
+
+SIDECAR = "discovery.contrib._sidecar"
+SEND_TIMEOUT = 1.0
 RESPAWN_PAUSE = 1.0
 DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # how a master passes that file on to its successor
 
@@ -36,21 +35,16 @@ class RegistrationConfig:
     """Whether the instance's own address must be checked too."""
 
 
-def _line(configs: Sequence[RegistrationConfig], **state: object) -> bytes:
-    """A message for the sidecar's pipe. A command line would show the secrets to every user."""
-    return (
-        json.dumps({"orders": [attrs.asdict(each) for each in configs], **state}).encode() + b"\n"
-    )
-
-
 def validate(config: RegistrationConfig) -> None:
     """Check it in a child, so that the master imports no backend before gevent patches."""
-    result = subprocess.run(
-        [*SIDECAR, "validate"], input=_line([config]), capture_output=True, timeout=60
-    )
-    # The exit status is no guide: gunicorn 23 reaps the child first, and it then reads 0.
-    if not result.stdout.strip().endswith(b"valid"):
-        raise ConfigError(result.stderr.decode(errors="replace").strip())
+    arguments = {"config": attrs.asdict(config)}
+    with contextlib.closing(Launcher().start(f"{SIDECAR}:validate", arguments)) as helper:
+        try:
+            mistake = helper.await_reply(60)
+        except ChildProcessError:
+            mistake = "the process that checks the registration has failed"
+    if mistake:
+        raise ConfigError(mistake)
 
 
 class Master:
@@ -60,9 +54,9 @@ class Master:
         self._server = server
         self._added: tuple[object, list[RegistrationConfig]] = None, []
         self._drains = _open_drains(server)
-        self._sidecar: subprocess.Popen[bytes] | None = None
+        self._sidecar: Helper | None = None
         self._spawned_at = self._served_at = -math.inf
-        self._sent = b""
+        self._sent: object = None
         self._had_successor = self._stopping = False
         self._epoch = 0
         manage_workers, stop = server.manage_workers, server.stop
@@ -110,29 +104,24 @@ class Master:
         if self._had_successor and not self._server.reexec_pid:
             self._epoch += 1
         self._had_successor = bool(self._server.reexec_pid)
-        line = _line(self._configs, ready=self._ready(), epoch=self._epoch, linger=linger)
+        orders = [attrs.asdict(each) for each in self._configs]
+        message = {"orders": orders, "ready": self._ready(), "epoch": self._epoch, "linger": linger}
         try:
-            sidecar = self._running_sidecar()
-            if sidecar and sidecar.stdin and line != self._sent:
-                sidecar.stdin.write(line)
-                self._sent = line
+            if (sidecar := self._running_sidecar()) and message != self._sent:
+                sidecar.send(message, SEND_TIMEOUT)
+                self._sent = message
         except OSError as error:
             self._server.log.warning("discovery: cannot reach the registering process: %s", error)
 
-    def _running_sidecar(self) -> "subprocess.Popen[bytes] | None":
-        if self._sidecar and self._sidecar.poll() is not None:
+    def _running_sidecar(self) -> Helper | None:
+        if self._sidecar and not self._sidecar.is_running:
             self._server.log.warning("discovery: the registering process ended; starting another")
-            if self._sidecar.stdin:
-                self._sidecar.stdin.close()
+            self._sidecar.close()
             self._sidecar = None
         if self._sidecar is None and time.monotonic() - self._spawned_at >= RESPAWN_PAUSE:
-            self._spawned_at, self._sent = time.monotonic(), b""
-            self._sidecar = subprocess.Popen(
-                [*SIDECAR, str(Process().pid), str(self._drains.fileno())],
-                pass_fds=[self._drains.fileno()],
-                stdin=subprocess.PIPE,
-                bufsize=0,
-                start_new_session=True,
+            self._spawned_at, self._sent = time.monotonic(), None
+            self._sidecar = Launcher().start(
+                f"{SIDECAR}:serve", {"master": Process().pid}, passing=self._drains.fileno()
             )
         return self._sidecar
 
@@ -144,9 +133,7 @@ class Master:
             self._stopping = True
             return
         self._stopping = True
-        self._sidecar.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._sidecar.wait(2)
+        self._sidecar.stop(patience=2)
         if graceful and self._ready():
             time.sleep(max((each.drain for each in self._configs), default=0.0))
 

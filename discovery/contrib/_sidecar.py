@@ -1,7 +1,4 @@
-"""The process that keeps a gunicorn master registered, and that ends when the master does.
-
-It exits only with 0 or 1: some gunicorn releases halt when any child exits with 3 or 4.
-"""
+"""The process that keeps a gunicorn master registered, and that ends when the master does."""
 
 import contextlib
 import json
@@ -10,7 +7,6 @@ import math
 import os
 import select
 import signal
-import sys
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -20,10 +16,12 @@ from discovery import Check, Client, ConfigError, DiscoveryError, Instance, Regi
 from discovery.backend import Record
 from discovery.toolkit import as_advertised, register_server
 
+from .._helpers import send_reply
 from ._drains import Drains
 
 log = logging.getLogger("discovery")
 
+DRAINS_DESCRIPTOR = 3
 POLL = 0.1
 LINGER = 3.0  # for the other master to notice that it is alone, and to register
 
@@ -57,7 +55,7 @@ class Sidecar:
         self._unread = b""
 
     def run(self) -> None:
-        # Workers inherit the pipe, so it stays open when the master dies. The parent's pid changes.
+        # Workers inherit the socket, so it outlasts the master. But the parent's pid changes.
         leave_at = math.inf
         try:
             while time.monotonic() < leave_at:
@@ -103,25 +101,19 @@ def _close(advertisers: Collection[Advertiser]) -> None:
             pool.submit(advertiser.client.close)
 
 
-def main(arguments: list[str]) -> None:
-    if arguments == ["validate"]:
-        try:
-            Advertiser(json.loads(sys.stdin.readline())["orders"][0])
-        except ConfigError as error:
-            sys.exit(str(error))
-        print("valid")
-        return
+def validate(config: dict[str, Any]) -> None:
+    try:
+        Advertiser(config)
+    except ConfigError as error:
+        send_reply(str(error))
+    else:
+        send_reply(None)
+
+
+def serve(master: int) -> None:
     logging.basicConfig(
         level=logging.INFO,
         format="[%(asctime)s] [%(process)d] [%(levelname)s] discovery: %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S %z",
     )
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-    for name in ("SIGHUP", "SIGUSR1", "SIGUSR2"):  # meant for gunicorn
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
-    master, drains = map(int, arguments)
-    Sidecar(master, Drains(drains)).run()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+    Sidecar(master, Drains(DRAINS_DESCRIPTOR)).run()

@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from discovery import Client, ConfigError, Instance, NotReady, State, Unavailable
+from discovery import Client, ConfigError, Instance, State, Unavailable
 from discovery._connection import loader
 from discovery._threads import backoff
 from discovery.backend import Backend, Batch, Capability, Connection, Entry, PollingStream, Service

@@ -2,6 +2,8 @@
 
 import json
 import os
+import time
+from unittest import mock
 from urllib.parse import quote
 
 import pytest
@@ -160,3 +162,16 @@ def test_the_commands(path):
     refused = run("register", "api", "b:1", url, "--", "touch", str(path.with_name("ran")))
     assert (refused.returncode, "cannot register" in refused.stderr) == (2, True)
     assert not path.with_name("ran").exists()
+
+
+def test_many_watches_of_a_quiet_file_share_their_reads(path, connect):
+    client = connect(f"file://{path}")
+    watchers = [client.watch_service(f"s{n}") for n in range(30)]
+    for watcher in watchers:
+        watcher.wait_ready()
+    connection, started = client.backend._connection, time.monotonic()
+    with mock.patch.object(connection, "_load", wraps=connection._load) as load:
+        eventually(lambda: load.call_count > 5)
+    assert load.call_count / (time.monotonic() - started) < 20  # each for itself would make 150
+    path.write_text('{"s7": ["b:1"]}')
+    reaches(watchers[7], {"b:1"}, within=1)

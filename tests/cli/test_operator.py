@@ -303,3 +303,10 @@ def test_on_etcd_a_drain_takes_rights_on_its_own_service_only(keep, connect):
         assert result.returncode == 0, result.stderr
         assert client.registrations["web", "a"].instance.draining is draining
     assert etcd.get("/services/web/a").lease == lease
+
+
+def test_a_drain_does_not_stray_into_another_registry(consul, keep, connect, name):
+    other = keep(Consul())
+    connect(other).register(Instance(name, "h", 80, id="a")).wait_ready()
+    assert "has no record" in refusal(f"{consul.url},{other.server.address}", "drain", name, "a")
+    assert not connect(other).watch_service(name).snapshot()["a"].draining

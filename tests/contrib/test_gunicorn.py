@@ -330,3 +330,21 @@ def test_a_port_that_is_not_bound_is_advertised_only_while_something_listens(
     assert watcher.snapshot() == {}
     with socket.create_server(("127.0.0.1", other)):  # as a proxy in front would
         reaches(watcher, {"a": Instance(name, "127.0.0.1", other, id="a")})
+
+
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [
+        ("email.py", "raise ImportError('this is the application')"),
+        ("site/sitecustomize.py", "import atexit; atexit.register(print, 'a span')"),
+    ],
+)
+def test_the_applications_files_and_prints_do_not_stop_the_registration(
+    etcd, keep, connect, configure, name, tmp_path, file, code
+):
+    (tmp_path / "site").mkdir()
+    (tmp_path / file).write_text(code)
+    (tmp_path / "plain.py").write_text("def app(environ, start): pass")
+    command = gunicorn("plain:app", configure(), f"--chdir={tmp_path}")
+    WebServer(keep, command, etcd.url, PYTHONPATH=str(tmp_path / "site"))
+    reaches(connect(etcd).watch_service(name), {"a"})

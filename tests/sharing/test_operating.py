@@ -69,8 +69,9 @@ def test_status_shows_watches_ages_errors_and_workers(real, keep, share, host, n
     assert unwell.returncode == 1 and "STALE" in line and cable.address in line
     assert "\x1b" not in text and found["log"] in text and f"service '{name}' is stale" in host.log
 
-    host.relay.suspend()
-    assert (frozen := status()).returncode == 1 and "does not answer" in frozen.stdout
+    (relay := host.relay).suspend()
+    assert (frozen := status()).returncode == 1
+    assert f"process {relay.pid}: it does not answer" in frozen.stdout
 
 
 def test_one_read_from_the_command_line_starts_no_relay(etcd, host):

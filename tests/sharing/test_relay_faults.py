@@ -11,7 +11,7 @@ import time
 import pytest
 
 from discovery import State
-from discovery._sharing import launcher
+from discovery._helpers import launcher
 from testbed.cable import Cable
 from testbed.etcd import Etcd
 from tests.support.sharing import Worker, goes
@@ -248,8 +248,8 @@ def test_a_child_that_is_forked_during_a_start_does_not_keep_the_lock(etcd, keep
     worker = Worker(
         keep, etcd.url, host.folder, "k", before="import os, time", start_new_session=True
     )
-    worker.ask("(launcher := client._runtime.get()._relay._launcher)")
-    assert worker.ask("(lock := launcher.lock(launcher.address.socket())).__enter__()") == "True"
+    worker.ask("(starter := client._runtime.get()._relay._starter)")
+    assert worker.ask("(lock := starter.lock(starter.address.socket())).__enter__()") == "True"
     child = int(worker.ask("os.fork() or (os.close(1), time.sleep(30), os._exit(0))"))
     try:
         worker.process.kill()

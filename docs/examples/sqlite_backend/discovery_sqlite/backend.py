@@ -42,6 +42,8 @@ class SqliteBackend(Backend):
 
 
 class SqliteConnection(Connection):
+    has_one_revision = True  # so watches share their polls and their proofs
+
     def __init__(self, path: str, settings: Settings) -> None:
         self._path = path
         self._settings = settings

@@ -1,27 +1,9 @@
-"""Putting one question to the registry, for the commands that watch nothing."""
+"""Hints for a name that the registry does not have."""
 
-import contextlib
 import difflib
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
-from discovery import Client, DiscoveryError, Unavailable
-from discovery.backend import Backend, Connection
-
-T = TypeVar("T")
-
-
-def ask(backend: Backend, question: Callable[[Connection], T]) -> T:
-    """Try each endpoint once."""
-    *others, last = backend.endpoints
-    for endpoint in others:
-        with (
-            contextlib.suppress(Unavailable),
-            contextlib.closing(backend.connect(endpoint)) as each,
-        ):
-            return question(each)
-    with contextlib.closing(backend.connect(last)) as connection:
-        return question(connection)
+from discovery import Client, DiscoveryError
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,141 @@
+"""The parent's side of a helper process.
+
+The two talk in lines of JSON over a socket, which is the helper's standard input. A command line
+would show the secrets to every user, and anything may print to a standard output.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from .._threads import now
+
+POLL = 0.02
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # uWSGI does not ignore that signal
+
+
+class Helper:
+    def __init__(self, pid: int, channel: socket.socket) -> None:
+        self._pid = pid
+        self._channel = channel
+        self._has_ended = False
+
+    @property
+    def is_running(self) -> bool:
+        """For one that detaches, it turns False as soon as it has done so."""
+        if not self._has_ended:
+            try:
+                self._has_ended = os.waitpid(self._pid, os.WNOHANG)[0] != 0
+            except ChildProcessError:  # gunicorn's master reaps every child
+                self._has_ended = True
+        return not self._has_ended
+
+    def send(self, message: object, timeout: float) -> None:
+        self._channel.settimeout(timeout)
+        self._channel.sendall(json.dumps(message).encode() + b"\n", _NO_SIGPIPE)
+
+    def await_reply(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> Any:
+        """What it has given to `send_reply`. Raises `ChildProcessError` if nothing comes."""
+        line, deadline = b"", now() + timeout
+        self._channel.settimeout(POLL)
+        with contextlib.suppress(ConnectionError):
+            while now() < deadline and not give_up():
+                with contextlib.suppress(TimeoutError):
+                    if not (part := self._channel.recv(65536)):
+                        break
+                    if (line := line + part).endswith(b"\n"):
+                        return json.loads(line)
+        raise ChildProcessError("it did not start")
+
+    def stop(self, patience: float) -> None:
+        """Ask it to end, and wait for that for a while."""
+        self._signal(signal.SIGTERM)
+        deadline = now() + patience
+        while self.is_running and now() < deadline:
+            time.sleep(POLL)
+
+    def close(self) -> None:
+        """Kill it, unless it has ended or detached."""
+        self._channel.close()
+        self._signal(signal.SIGKILL)
+        if not self._has_ended:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self._pid, 0)
+        self._has_ended = True
+
+    def _signal(self, number: int) -> None:
+        if self.is_running:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+
+class Launcher:
+    """Starts helpers in the environment and working directory that it was made in."""
+
+    def __init__(self) -> None:
+        self._environment = dict(os.environ)
+        self._cwd = "/"
+        with contextlib.suppress(FileNotFoundError):
+            self._cwd = os.getcwd()
+
+    def start(
+        self,
+        entry: str,
+        arguments: Mapping[str, object],
+        *,
+        output: int | None = None,
+        passing: int | None = None,
+        detach: bool = False,
+    ) -> Helper:
+        """Have a new process call `entry`, which is `module:function`. Raises `OSError`.
+
+        `output` takes what it prints, and `passing` becomes its descriptor 3. With `detach` it does
+        not stay this process's child.
+        """
+        order = {
+            "arguments": arguments,
+            "cwd": self._cwd,
+            "path": [os.path.join(self._cwd, each) for each in sys.path if isinstance(each, str)],
+            "last_descriptor": 2 if passing is None else 3,
+            "detach": detach,
+        }
+        ours, theirs = socket.socketpair()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            descriptors = [theirs.fileno(), output, output, passing]
+            helper = Helper(self._spawn(entry, descriptors), ours)
+            on_failure.callback(helper.close)
+            with contextlib.suppress(ConnectionError):  # it has died, and so will not reply
+                helper.send(order, timeout=15)
+            on_failure.pop_all()
+        return helper
+
+    def _spawn(self, entry: str, descriptors: list[int | None]) -> int:
+        """Unlike `subprocess`, this never forks: no fork hook runs, and no memory is copied."""
+        pairs = [(ours, theirs) for theirs, ours in enumerate(descriptors) if ours is not None]
+        actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in pairs]
+        command = [_python(), str(Path(__file__).with_name("boot.py")), entry]
+        return os.posix_spawn(command[0], command, self._environment, file_actions=actions)
+
+
+def send_reply(value: object) -> None:
+    """In a helper: answer the parent, which may be gone."""
+    with contextlib.suppress(OSError):
+        os.write(0, json.dumps(value).encode() + b"\n")
+
+
+def _python() -> str:
+    """Under uWSGI and mod_wsgi, `sys.executable` is the server, or is outside the venv."""
+    own = Path(sys.executable or "")
+    is_python = own.name.lower().startswith(("python", "pypy"))
+    usual = Path(sys.prefix, "bin", "python{}.{}".format(*sys.version_info))
+    if is_python and (own.is_relative_to(sys.prefix) or not usual.exists()):
+        return str(own)
+    return str(usual)

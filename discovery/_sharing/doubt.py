@@ -1,0 +1,44 @@
+"""Telling an outage of the registry from a relay that alone cannot reach it."""
+
+import contextlib
+import math
+
+from .._connection import Failover
+from .._model import DiscoveryError, Settings, Unavailable
+from .._threads import Backoff, CallbackPool, now
+from .protocol import Unwelcome
+
+
+class Doubt:
+    """A worker that has only ever heard its relay fail tries the registry itself, ever more rarely.
+
+    The relay may be from an earlier deploy, with another network or other authorities. One that has
+    worked for this worker is believed, so an outage costs a running host no further connections.
+    """
+
+    def __init__(self, settings: Settings, failover: Failover, pool: CallbackPool) -> None:
+        self._grace = settings.period + settings.timeout  # for the relay to find the registry back
+        self._failover = failover
+        self._pool = pool
+        self._backoff = Backoff(reset_after=math.inf, longest=10 * settings.ttl)
+        self._is_trusted = False
+        self._try_at = -math.inf
+        self._reached_at = math.inf
+
+    def consider(self, error: DiscoveryError | None, *, is_answered: bool) -> None:
+        """Take in how the relay's heartbeat is doing. Raise `Unwelcome` to leave the relay."""
+        self._is_trusted |= is_answered and not isinstance(error, Unavailable)
+        if self._is_trusted or not isinstance(error, Unavailable):
+            return
+        if now() > self._reached_at + self._grace:
+            raise Unwelcome(f"this process reaches the registry, but the relay does not: {error}")
+        if now() >= self._try_at:
+            self._try_at = math.inf
+            self._pool.submit(self._try)
+
+    def _try(self) -> None:
+        with contextlib.suppress(Exception):
+            self._failover.ask(lambda connection: connection.ping())
+            self._reached_at = now()
+            return
+        self._try_at = now() + self._backoff.failed(now())
