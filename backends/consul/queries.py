@@ -109,17 +109,17 @@ class ServiceQuery(Query):
         if not elements:
             self.require_unfiltered(reply)
             rights.require_service(self.api, self._name)
-        before, known = self._known, {}
-        best: dict[str, HealthEntry] = {}
-        for raw in paced(elements):
-            digest = hash(bytes(raw))
-            health = known[digest] = before.get(digest) or read_health(raw)
-            if health.entry is not None:
-                rival = best.setdefault(health.entry.key, health)
-                if rival is not health and rival.rank < health.rank:
-                    best[health.entry.key] = health
-        self._known = known
-        return [health.entry for health in best.values() if health.entry]
+        digests, before = list(map(hash, map(bytes, elements))), self._known.get
+        found = [
+            before(digest) or read_health(raw)
+            for digest, raw in paced(zip(digests, elements, strict=True))
+        ]
+        self._known = dict(zip(digests, found, strict=True))
+        entries = {each.entry.key: each.entry for each in found if each.entry}
+        if len(entries) < len(found):  # several nodes may have one id, and the best is offered
+            ranked = sorted(reversed(found), key=lambda each: each.rank)
+            entries = {each.entry.key: each.entry for each in ranked if each.entry}
+        return list(entries.values())
 
 
 class _Pair(msgspec.Struct, rename="pascal"):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import h11
 
-from .body import Body
+from .body import CHUNK, Body
 from .deadline import Deadline
 from .errors import Dropped, Failure, Garbled, TimedOut, TooLong
 from .route import Route
@@ -54,7 +54,7 @@ class Http1Connection:
         self._socket = Socket(route)
         self._max_bytes = max_bytes
         self._host = route.authority.decode()
-        self._unread = b""
+        self._unread = memoryview(b"")
 
     def exchange(
         self,
@@ -122,8 +122,6 @@ class Http1Connection:
     def _read(self, parser: h11.Connection, deadline: Deadline, patience: float) -> Reply:
         """Raise `TooSlow` if a plain body is still arriving after `patience` seconds."""
         self.is_receiving = bool(self._unread)
-        if self._unread:
-            parser.receive_data(self._unread)
         while not isinstance(head := self._next_event(parser, deadline), h11.Response):
             pass  # an interim reply, such as 100 Continue
         headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
@@ -136,14 +134,18 @@ class Http1Connection:
             body.append(part.data)
             if body.size > SLOW_FROM and time.monotonic() > slow_at and not is_gzip:
                 raise TooSlow
-        self._unread = parser.trailing_data[0]
+        if surplus := parser.trailing_data[0]:
+            self._unread = memoryview(surplus + self._unread)
         return Reply(head.status_code, headers, body.finish())
 
     def _next_event(self, parser: h11.Connection, deadline: Deadline) -> object:
         in_body = parser.their_state is h11.SEND_BODY
         try:
             while (event := parser.next_event()) is h11.NEED_DATA:
-                parser.receive_data(self._receive(deadline))
+                # h11 copies what it gets twice, which in small parts touches no new memory.
+                data = self._unread or memoryview(self._receive(deadline))
+                self._unread = data[CHUNK:] or memoryview(b"")
+                parser.receive_data(data[:CHUNK])  # type: ignore[arg-type]
         except h11.RemoteProtocolError:
             has_ended = parser.trailing_data[1]
             raise Garbled("is truncated" if in_body and has_ended else "is not HTTP") from None
