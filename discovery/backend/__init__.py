@@ -35,10 +35,13 @@ from .._model import (
     parse_endpoints,
 )
 from .._model import export as _export
-from ._backend import Backend, Capability
-from ._connection import AgentConnection, Connection, Failing, Listing, Position, Stream
+from ._agent import AgentConnection, Failing
+from ._backend import Backend
+from ._capabilities import Capability
+from ._connection import Connection, Position, Stream
 from ._locks import Holder, LockView
 from ._polling import PollingStream
+from ._publishing import Listing
 
 __all__ = [
     "AccessDenied",

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import enum
 from collections.abc import Collection
 from typing import ClassVar
 
@@ -19,35 +18,16 @@ from .._model import (
     parse_endpoints,
 )
 from .._threads import MAX_DELAY
+from ._capabilities import Capability
 from ._connection import Connection
 
-
-class Capability(enum.Enum):
-    """What a backend may offer beside watching services."""
-
-    KEYS = "keys"
-    """Watching a prefix, and writing keys."""
-    SESSIONS = "sessions"
-    REGISTRATION = "registration"
-    """It needs sessions too, unless the connection is an `AgentConnection`."""
-    MEMBERS = "members"
-    LOCKS = "locks"
-    """It needs keys and sessions too."""
-
-
-_METHODS = {
-    Capability.KEYS: "put",
-    Capability.SESSIONS: "open_session",
-    Capability.REGISTRATION: "publish",
-    Capability.MEMBERS: "members",
-    Capability.LOCKS: "contend",
-}
-_WITHOUT = {
-    Capability.KEYS: "has only services, and no keys to watch or write",
-    Capability.SESSIONS: "has no sessions",
-    Capability.REGISTRATION: "cannot register instances",
-    Capability.MEMBERS: "cannot list its members",
-    Capability.LOCKS: "has no locks",
+# For each capability: the method that claims it, and what is said of a backend without it.
+_CLAIMS = {
+    Capability.KEYS: ("put", "has only services, and no keys to watch or write"),
+    Capability.SESSIONS: ("open_session", "has no sessions"),
+    Capability.REGISTRATION: ("publish", "cannot register instances"),
+    Capability.MEMBERS: ("members", "cannot list its members"),
+    Capability.LOCKS: ("contend", "has no locks"),
 }
 
 
@@ -103,7 +83,7 @@ class Backend(abc.ABC):
                 return frozenset(Capability)  # unknown, so a missing method has to report itself
             self._capabilities = frozenset(
                 capability
-                for capability, method in _METHODS.items()
+                for capability, (method, _) in _CLAIMS.items()
                 if getattr(kind, method, None) is not getattr(Connection, method)
             )
         return self._capabilities
@@ -112,7 +92,7 @@ class Backend(abc.ABC):
         """Raise `ConfigError` if it lacks the capability."""
         if capability not in self.capabilities:
             raise ConfigError(
-                f"{self.settings.url.backend}:// {_WITHOUT[capability]}: its backend lacks the"
+                f"{self.settings.url.backend}:// {_CLAIMS[capability][1]}: its backend lacks the"
                 f" capability {capability.value!r}. etcd://, consul:// and memory:// have it."
             )
 

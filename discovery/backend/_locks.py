@@ -1,10 +1,12 @@
-"""What a backend says about a lock."""
+"""Taking and leaving a lock, and what a backend says about one."""
 
+import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .._model import Prefix
+from .._model import AccessDenied, Prefix, Refused, SessionExpired
+from ._capabilities import Sessions, missing
 
 
 class Holder(NamedTuple):
@@ -38,3 +40,31 @@ class LockView(NamedTuple):
         place = sessions.index(session) if session in sessions else 0
         turn = Prefix(f"{name}/{sessions[place - 1]}") if place else everyone
         return cls(line[0] if line else None, revision, everyone, turn, queued=place > 0)
+
+
+class Locks(Sessions):
+    """`Capability.LOCKS`. Its optional `follow_lock` is `Connection`'s, since it is a watch."""
+
+    def open_lock_session(self, ttl: float) -> str:
+        """A session whose lock nobody else gets for `ttl` after each `renew_session`."""
+        raise missing("open_lock_session")
+
+    def view_lock(self, name: str, session: str | None) -> LockView:
+        raise missing("view_lock")
+
+    def contend(self, name: str, value: bytes, session: str) -> LockView:
+        """Take the lock, or a place in line. It is safe to repeat. Raises `SessionExpired`."""
+        raise missing("contend")
+
+    def leave_lock(self, name: str, session: str) -> bool:
+        """Give up the lock, or the place in line. Say whether the session still had that."""
+        raise missing("leave_lock")
+
+    def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
+        """For any number of names and sessions, leave the lock and close the session."""
+        for name, session in claims:
+            # Whatever cannot be ended is gone already, or expires.
+            with contextlib.suppress(AccessDenied, Refused):
+                self.leave_lock(name, session)
+            with contextlib.suppress(AccessDenied, Refused, SessionExpired):
+                self.close_session(session)
