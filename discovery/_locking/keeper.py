@@ -1,6 +1,7 @@
 """A client's claims in one process: renewing those that are held, and leaving nothing behind."""
 
 import contextlib
+import enum
 import functools
 import logging
 import math
@@ -30,15 +31,22 @@ SPARE_FOR = 1.0  # a released lock's session is kept so long, for one that is ta
 LEAVE_FOR = 3  # so many `ttl`. By then a session that could not be ended has expired.
 
 
-@attrs.define
-class _Leaving:
-    """A claim that has ended, while its session has not."""
+class Stage(enum.Enum):
+    OPEN = enum.auto()
+    """It waits or holds. When it is due, it is renewed."""
+    SPARE = enum.auto()
+    """It was released in good order, so the next claim to that lock may take its session."""
+    LEAVING = enum.auto()
+    """It has ended, and its session has not. When it is due, as a spare one, that is ended too."""
 
-    due_at: float
-    """When to end the session. It is infinite while a request is under way."""
-    give_up_at: float
-    is_spare: bool = False
-    """Whether its lock was released in good order, so that the session can be used again."""
+
+@attrs.define
+class _Entry:
+    on_change: Callable[[], None]
+    stage: Stage = Stage.OPEN
+    due_at: float = math.inf
+    """It is infinite while a request is under way, or the claim's own thread makes them."""
+    give_up_at: float = math.inf
 
 
 class LockKeeper:
@@ -57,10 +65,8 @@ class LockKeeper:
         self.closed = False
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = Condition()
-        self._claims: dict[Claim, Callable[[], None]] = {}  # each with its `on_change`
-        self._renewals: dict[Claim, float] = {}  # when each is due, unless it is under way
+        self._entries: dict[Claim, _Entry] = {}
         self._lines: weakref.WeakValueDictionary[str, Line] = weakref.WeakValueDictionary()
-        self._leaving: dict[Claim, _Leaving] = {}
 
     def claim(
         self, name: str, value: bytes | None, on_change: Callable[[], None] = lambda: None
@@ -71,7 +77,7 @@ class LockKeeper:
                 raise client_closed()
             self.scheduler.thread.start()
             claim = Claim(name, value, self.ttl, None if value is None else self._take_spare(name))
-            self._claims[claim] = on_change
+            self._entries[claim] = _Entry(on_change)
             return claim
 
     def line(self, name: str) -> Line:
@@ -79,8 +85,7 @@ class LockKeeper:
             return self._lines.setdefault(name, Line())
 
     def claims(self) -> list[Claim]:
-        with self._changed:
-            return list(self._claims)
+        return list(self._in(Stage.OPEN))
 
     def add_thread(self, thread: StepThread) -> None:
         with self._changed:
@@ -107,71 +112,72 @@ class LockKeeper:
         Return why it had ended before, if it had. Then the registry is not waited for.
         """
         with self._changed:
+            entry = self._entries.get(claim)
             # Only the first call acts, since the session may go on to another claim.
-            first = self._claims.pop(claim, None) is not None
-        lost = claim.end(reason).ended
-        if not (first and claim.tenure.session):
+            if entry is None or entry.stage is not Stage.OPEN:
+                entry = None
+            else:
+                entry.stage, entry.due_at = Stage.LEAVING, math.inf
+                entry.give_up_at = now() + LEAVE_FOR * self.ttl
+        lost, had_its_key = claim.end(reason).ended, None
+        if entry is None:
             return lost
-        leaving = _Leaving(math.inf, now() + LEAVE_FOR * self.ttl)
-        with self._changed:
-            self._renewals.pop(claim, None)
-            self._leaving[claim] = leaving
-        had_its_key = None
         try:
-            if wait and not lost:
+            if wait and not lost and claim.tenure.session:
                 with contextlib.suppress(DiscoveryError), self.failover.use() as link:
                     had_its_key = link.connection.leave_lock(claim.name, claim.tenure.session)
         finally:
-            self._end_session_soon(leaving, is_spare=bool(had_its_key) and not claim.is_in_doubt)
+            self._end_session_soon(claim, is_spare=bool(had_its_key) and not claim.is_in_doubt)
         return lost or ("it was deleted or revoked" if had_its_key is False else None)
 
     def close(self) -> None:
         """End all claims. `await_leaving` then waits for the registry."""
         with self._changed:  # which keeps the clean-up back until it can take them all at once
-            self.closed, claims = True, dict(self._claims)
+            self.closed, entries = True, self._in(Stage.OPEN)
             for thread in self._threads:
                 thread.stop()
-            for claim in claims:
+            for claim in entries:
                 self.leave(claim, "the client was closed", wait=False)
-            self._hurry_leaving()
-        for on_change in claims.values():
-            on_change()
+            if self._make_all_due():
+                self.renewer.submit(self._clean_up)
+        for entry in entries.values():
+            entry.on_change()
 
     def await_leaving(self, deadline: float) -> None:
         if self.renewer.shortage:  # as at the exit of Python 3.12, which then starts no thread
             self.scheduler.after(deadline - now(), self.failover.close)
             self._clean_up()
         with self._changed:
-            self._changed.wait_for(lambda: not self._leaving, max(0.0, deadline - now()))
+            self._changed.wait_for(lambda: not self._entries, max(0.0, deadline - now()))
 
     def await_gone(self, claim: Claim, deadline: float) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: claim not in self._leaving, max(0.0, deadline - now()))
+            self._changed.wait_for(lambda: claim not in self._entries, max(0.0, deadline - now()))
 
     def hurry(self) -> None:
         for claim in self.claims():
             claim.hurry()
-        with self._changed:
-            self._renewals = dict.fromkeys(self._renewals, 0.0)
-            self._hurry_leaving()
-        if self._renewals:
+        if self._make_all_due():
             self._tick_at(0.0)
 
     def backdate(self, seconds: float) -> None:
-        with self._changed:
-            claims = dict(self._claims)
-        for claim, on_change in claims.items():
+        for claim, entry in self._in(Stage.OPEN).items():
             claim.backdate(seconds)
-            on_change()
+            entry.on_change()
 
-    def _end_session_soon(self, leaving: _Leaving, *, is_spare: bool) -> None:
+    def _in(self, *stages: Stage) -> dict[Claim, _Entry]:
         with self._changed:
-            leaving.is_spare = is_spare and not self.closed
-            leaving.due_at = now() + SPARE_FOR * leaving.is_spare
-        if leaving.due_at > now():
-            self._tick_at(leaving.due_at)
-        else:
-            self.renewer.submit(self._clean_up)
+            return {claim: each for claim, each in self._entries.items() if each.stage in stages}
+
+    def _make_all_due(self) -> bool:
+        """Say whether any was waiting for its time."""
+        with self._changed:
+            waiting = [each for each in self._entries.values() if each.due_at < math.inf]
+            for entry in waiting:
+                entry.due_at = 0.0
+            return bool(waiting)
+
+    # Renewing
 
     def _renew(self, claim: Claim) -> None:
         try:
@@ -188,31 +194,40 @@ class LockKeeper:
 
     def _renew_at(self, claim: Claim, when: float) -> None:
         with self._changed:
-            if claim not in self._claims:  # it has just been released
-                return
-            self._renewals[claim] = when
+            entry = self._entries.get(claim)
+            if entry and entry.stage is Stage.OPEN:  # or it has just been released
+                entry.due_at = when
         self._tick_at(when)
 
+    # Ending sessions
+
+    def _end_session_soon(self, claim: Claim, *, is_spare: bool) -> None:
+        with self._changed:
+            entry = self._entries[claim]
+            if not claim.tenure.session:
+                del self._entries[claim]
+                self._changed.notify_all()
+            elif is_spare and not self.closed:
+                entry.stage, entry.due_at = Stage.SPARE, now() + SPARE_FOR
+                self._tick_at(entry.due_at)
+            else:
+                entry.due_at = now()
+                self.renewer.submit(self._clean_up)
+
     def _take_spare(self, name: str) -> Tenure | None:
-        for claim, leaving in self._leaving.items():
-            if leaving.is_spare and claim.name == name:
-                del self._leaving[claim]
+        for claim in self._in(Stage.SPARE):
+            if claim.name == name:
+                del self._entries[claim]
                 return claim.tenure
         return None
-
-    def _hurry_leaving(self) -> None:
-        waiting = [each for each in self._leaving.values() if each.due_at < math.inf]
-        for leaving in waiting:
-            leaving.due_at = 0.0
-        if waiting:
-            self.renewer.submit(self._clean_up)
 
     def _clean_up(self) -> None:
         """End the sessions that are due, which also fails any write that is still on its way."""
         with self._changed:
-            due = {claim: each for claim, each in self._leaving.items() if each.due_at <= now()}
-            for leaving in due.values():
-                leaving.due_at, leaving.is_spare = math.inf, False
+            ended = self._in(Stage.SPARE, Stage.LEAVING)
+            due = {claim: each for claim, each in ended.items() if each.due_at <= now()}
+            for entry in due.values():
+                entry.stage, entry.due_at = Stage.LEAVING, math.inf
         claims, retrying = [(claim.name, claim.tenure.session) for claim in due], False
         try:
             if due:
@@ -220,33 +235,33 @@ class LockKeeper:
         except Exception as error:
             retrying = isinstance(as_discovery_error(error), Unavailable)
         with self._changed:
-            for claim, leaving in due.items():
-                leaving.due_at = now() + RETRY
-                if not (retrying and now() < leaving.give_up_at):
-                    del self._leaving[claim]
+            for claim, entry in due.items():
+                entry.due_at = now() + RETRY
+                if not (retrying and now() < entry.give_up_at):
+                    del self._entries[claim]
             self._changed.notify_all()
         if retrying:
             self._tick_at(now() + RETRY)
 
+    # All claims share one timer, however quickly locks come and go.
+
     def _tick_at(self, when: float) -> None:
-        """All claims share one timer, however quickly locks come and go."""
         if when < math.inf:
             self.scheduler.after(max(0.0, when - now()), self._tick)
 
     def _tick(self) -> None:
-        moment = now()
+        moment, times = now(), [math.inf]
         with self._changed:
-            due = [claim for claim, when in self._renewals.items() if when <= moment]
-            for claim in due:
-                del self._renewals[claim]
-            endings = [each.due_at for each in self._leaving.values()]
-            times = [*self._renewals.values(), *(when for when in endings if when > moment)]
-            claims = list(self._claims)
-        for claim in due:
-            self.renewer.submit(functools.partial(self._renew, claim))
-        if any(when <= moment for when in endings):
-            self.renewer.submit(self._clean_up)
-        for claim in claims:
+            for claim, entry in self._entries.items():
+                if entry.due_at > moment:
+                    times.append(entry.due_at)
+                elif entry.stage is Stage.OPEN:
+                    entry.due_at = math.inf
+                    self.renewer.submit(functools.partial(self._renew, claim))
+                else:
+                    self.renewer.submit(self._clean_up)
+        for claim in self.claims():
             if claim.interrupt_at <= moment:
                 claim.interrupt()
-        self._tick_at(min([math.inf, *times, *(claim.interrupt_at for claim in claims)]))
+            times.append(claim.interrupt_at)
+        self._tick_at(min(times))
