@@ -1,4 +1,4 @@
-"""What registration needs in addition where one agent holds each record, as on Consul."""
+"""Publishing where one agent holds each record, as on Consul."""
 
 import contextlib
 import functools
@@ -17,6 +17,7 @@ from .._model import (
     Key,
     Refused,
     SessionExpired,
+    Settings,
     Unavailable,
     batches,
 )
@@ -24,27 +25,30 @@ from .._threads import CallbackPool, Scheduler, now
 from ..backend import AgentConnection
 from .desired import DesiredState
 from .ownership import Ownership
+from .publisher import FEW, Publisher
 from .record import Action, DesiredRecord, Step
 
 
-class AgentPublisher:
+class AgentPublisher(Publisher):
     """Sends heartbeats, checks the catalog, and cleans up on agents that the client has left.
 
     An agent accepts records even when it has no server, so only the catalog shows that others
     see them. Requests to other agents run in the pool, because those agents may be frozen.
     """
 
+    shows_failing = True
+
     def __init__(
         self,
         desired: DesiredState,
         failover: Failover,
-        ttl: float,
+        settings: Settings,
         scheduler: Scheduler,
         pool: CallbackPool,
     ) -> None:
-        self._desired = desired
+        super().__init__(desired, settings.period)
         self._failover = failover
-        self._ttl = ttl
+        self._ttl = settings.ttl
         self._scheduler = scheduler
         self._pool = pool
         self._no_servers_since: float | None = None
@@ -52,9 +56,31 @@ class AgentPublisher:
         self._leftovers: dict[Endpoint, dict[Key, DesiredRecord]] = {}
         self._cleaning = threading.Lock()
 
+    def session_for(self, session: str | None) -> None:
+        return None
+
+    def carry_out(
+        self, link: Link, steps: list[Step], session: str | None, asked: float, round_at: float
+    ) -> list[Step]:
+        agent = link.connection
+        assert isinstance(agent, AgentConnection)
+        # An agent withdraws one record at a time. The catalog can drop many at once, but not
+        # without a leader, so it comes first only where the agent would take long.
+        if catalog_first := sum(map(Step.needs_withdrawal, steps)) > FEW:
+            self._evict_withdrawn(agent, steps)
+        steps = self._withdraw(agent, steps)
+        if not catalog_first:
+            self._evict_withdrawn(agent, steps)
+        renew = functools.partial(self._renew, link, agent)
+        steps = self._in_batches(agent, steps, Step.needs_heartbeat, renew)
+        seconds, report = now() - asked, functools.partial(self._report, link, agent)
+        steps = self._in_batches(agent, steps, Step.needs_report, report)
+        steps = self._write(link, self._within_capacity(link, steps, seconds), None, round_at)
+        return self._confirm(link, agent, steps)
+
     # The current agent
 
-    def heartbeat(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+    def _renew(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
         steps = [step for step in steps if step.record.instance]  # a close need not wait for these
         records = []
         for step in steps:
@@ -67,14 +93,14 @@ class AgentPublisher:
             self._desired.fail(lost, error, hidden=True)
         return list(itertools.compress(steps, known))
 
-    def report(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+    def _report(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
         for step in steps:
             assert step.failing
             self._desired.note_write(step.record, link.endpoint, step.failing.record)
         agent.report_failing([step.failing for step in steps if step.failing])
         return steps
 
-    def within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
+    def _within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
         """Hold back new records if this round's heartbeats took a third of `ttl` or more.
 
         Each record makes an agent slower. One too many, and all of them would expire in turn.
@@ -90,7 +116,7 @@ class AgentPublisher:
         self._desired.fail(new, error, hidden=True)
         return kept
 
-    def evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
+    def _evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
         """One address may lead to several agents, so a copy can be on any node of the catalog."""
         written = (step.record.written for step in steps if not (step.wanted or step.failing))
         if records := [record for record in written if record]:
@@ -98,7 +124,7 @@ class AgentPublisher:
                 agent.evict_many(records, everywhere=True)
                 self._desired.note_answer()
 
-    def confirm(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
+    def _confirm(self, link: Link, agent: AgentConnection, steps: list[Step]) -> list[Step]:
         """Return the steps whose outcome other clients can see."""
         listed = [step for step in steps if step.wanted]
         done = [step for step in steps if not step.wanted]

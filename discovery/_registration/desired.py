@@ -14,12 +14,13 @@ from .._model import (
     Instance,
     Key,
     Record,
+    RegistrationState,
 )
 from .._threads import CallbackPool, Condition, Scheduler, now
 from ..backend import Listing
 from .check import Check
 from .check_runner import CheckRunner
-from .record import DesiredRecord, outranking
+from .record import Confirmation, DesiredRecord, Stage, outranking
 
 log = logging.getLogger("discovery")
 
@@ -60,7 +61,7 @@ class DesiredState:
             record = self._records.get(wanted.key)
             if record is None or record.instance is None:
                 record = DesiredRecord(
-                    wanted.key, wanted.incarnation, wanted.owner, wanted.instance
+                    wanted.key, wanted.incarnation, wanted.owner, wanted.instance, Stage.DECLARED
                 )
                 self._set_check(record, check, healthy=None)
                 self._add(record)
@@ -68,8 +69,9 @@ class DesiredState:
                 holder = f"the registrar {record.owner!r}" if record.owner else "Client.register"
                 raise ConfigError(f"{record} is already registered through {holder}")
             else:
-                self._set_check(record, check, healthy=record.healthy if record.declared else None)
-                record.instance, record.declared = wanted.instance, True
+                is_declared = record.stage is Stage.DECLARED
+                self._set_check(record, check, healthy=record.healthy if is_declared else None)
+                record.instance, record.stage = wanted.instance, Stage.DECLARED
                 self.mark_dirty(record)
             if drains is not None:
                 record.shared_drains = drains
@@ -88,7 +90,7 @@ class DesiredState:
             record = self._records.get(found.key)
             if record is None:
                 record = DesiredRecord(
-                    found.key, incarnation, found.owner, found.instance, declared=False
+                    found.key, incarnation, found.owner, found.instance, Stage.ON_PROBATION
                 )
                 self._add(record)
             if record.owner == found.owner and not record.inherited:
@@ -100,22 +102,21 @@ class DesiredState:
         """Have an owner's record withdrawn, although this process has never declared it."""
         with self.changed:
             if key not in self._records:
-                self._add(DesiredRecord(key, incarnation, owner, None))
+                self._add(DesiredRecord(key, incarnation, owner, None, Stage.CLOSED))
 
     def close(self, records: Collection[DesiredRecord]) -> None:
         """Have these withdrawn. Each is forgotten once the registry is known to be without it."""
         with self.changed:
             for record in records:
                 if record.instance is not None:
-                    self._close(record)
+                    self._end(record, Stage.CLOSED)
                     self.mark_dirty(record)
 
     def release(self, records: Collection[DesiredRecord]) -> None:
         """Forget these without withdrawing them, so that the next process can inherit them."""
         with self.changed:
             for record in records:
-                record.released = True
-                self._close(record)
+                self._end(record, Stage.HANDED_OVER)
                 del self._records[record.key]
             self.changed.notify_all()
 
@@ -196,23 +197,23 @@ class DesiredState:
         self, record: DesiredRecord, held: Record | None, at: float, *, superseded: bool
     ) -> None:
         """Note that at the time `at` the registry agreed with what was wanted then: `held`."""
+        state = RegistrationState.SUPERSEDED if superseded else RegistrationState.VISIBLE
         with self.changed:
-            news = record.error or (record.confirmed, record.superseded) != (held, superseded)
-            record.confirmed, record.confirmed_at = held, at
-            record.superseded, record.error = superseded, None
+            before, after = record.confirmed, Confirmation(held, state, at) if held else None
+            news = record.error or (before and before[:2]) != (after and after[:2])
+            record.confirmed, record.error = after, None
             if held is None:
                 record.written = None
             if held is None and record.instance is None and self.get(record.key) is record:
                 del self._records[record.key]
             self.changed.notify_all()
         if news:
-            state = "withdrawn" if held is None else "superseded" if superseded else "visible"
-            log.info("%s is %s", record, state)
+            log.info("%s is %s", record, state.value if held else "withdrawn")
 
     def confirm_failing(self, record: DesiredRecord) -> None:
         """Note that the registry shows it as failing. It is still there, to be withdrawn later."""
         with self.changed:
-            record.confirmed, record.superseded, record.error = None, False, None
+            record.confirmed = record.error = None
             self.changed.notify_all()
 
     def fail(
@@ -241,8 +242,8 @@ class DesiredState:
         self._records[record.key] = record
         self.mark_dirty(record)
 
-    def _close(self, record: DesiredRecord) -> None:
-        record.instance = record.error = None
+    def _end(self, record: DesiredRecord, stage: Stage) -> None:
+        record.stage, record.instance, record.error = stage, None, None
         if record.check:
             record.check.stop()
 

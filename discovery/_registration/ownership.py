@@ -8,7 +8,7 @@ from .._model import Endpoint, Key, Record, Settings, covers
 from .._threads import jitter
 from ..backend import Listing
 from .desired import DesiredState
-from .record import DesiredRecord, outranking
+from .record import DesiredRecord, Stage, outranking
 
 log = logging.getLogger("discovery")
 
@@ -60,7 +60,7 @@ class Ownership:
                 for record in self._desired.owned_by(self.owner)
                 if record.instance
                 and record.healthy is not False
-                and not (deregister and record.declared)
+                and not (deregister and record.stage is Stage.DECLARED)
             ]
             self._desired.release(staying)
             return staying
@@ -97,7 +97,7 @@ class Ownership:
             for key, found in self._owned(listings).items():
                 earlier = found.incarnation != self.incarnation and listings[key].alive
                 record = self._desired.get(key)
-                declared = record and record.instance and record.declared
+                declared = record and record.stage is Stage.DECLARED
                 spared = self.on_probation(now) and key not in self._deregistered
                 if earlier and (declared or spared):
                     self._desired.inherit(found, self.incarnation, endpoint)
@@ -121,7 +121,7 @@ class Ownership:
     def _sweep(self, listings: dict[Key, Listing]) -> None:
         self._deregistered.clear()
         records = self._desired.owned_by(self.owner)
-        undeclared = [record for record in records if record.instance and not record.declared]
+        undeclared = [record for record in records if record.stage is Stage.ON_PROBATION]
         self._desired.close(undeclared)
         unknown = [key for key in self._owned(listings) if not self._desired.get(key)]
         for key in unknown:

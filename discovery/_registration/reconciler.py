@@ -1,17 +1,13 @@
 """The one thread that makes the registry hold what a client wants registered."""
 
-import contextlib
-import itertools
 import logging
 from collections.abc import Callable
-from functools import partial
 
 from .._connection import Failover, Heartbeat, Link
 from .._model import (
     AccessDenied,
     DiscoveryError,
     Refused,
-    SessionExpired,
     as_discovery_error,
     batches,
 )
@@ -20,14 +16,10 @@ from ..backend import AgentConnection, Backend, Connection
 from .agents import AgentPublisher
 from .desired import DesiredState
 from .ownership import Ownership
-from .record import Action, DesiredRecord, Step, plan
+from .publisher import Publisher, SessionPublisher
+from .record import Action, DesiredRecord, Stage, Step, plan
 
 log = logging.getLogger("discovery")
-
-FEW = 8
-
-Request = Callable[[list[Step]], list[Step]]
-"""Carries out a batch of steps, and returns those that it did."""
 
 
 class Reconciler:
@@ -53,11 +45,11 @@ class Reconciler:
         self._desired = desired
         self._ownerships = ownerships
         self._heartbeat = heartbeat
-        self._agents = AgentPublisher(desired, self.failover, self._settings.ttl, scheduler, pool)
+        self._on_sessions = SessionPublisher(desired, self._settings.period, heartbeat)
+        self._on_agents = AgentPublisher(desired, failover, self._settings, scheduler, pool)
         self._backoff = Backoff(reset_after=0.0)
         self._session: str | None = None
         self._round_at = 0.0
-        self._write_seconds = 1e-6
 
     def registry_answered(self) -> None:
         if self._heartbeat.session != self._session:
@@ -82,7 +74,7 @@ class Reconciler:
                     if records:
                         self._reconcile(link, records, session)
                     if everything and session:
-                        self._withdraw_orphans(link.connection, session)
+                        self._publisher(link.connection).withdraw_orphans(link.connection, session)
         except Exception as error:
             if not self.thread.stopped:
                 self._desired.fail(records, as_discovery_error(error), hidden=False)
@@ -99,38 +91,17 @@ class Reconciler:
 
     def _scan(self, link: Link, ownership: Ownership) -> None:
         try:
-            first = ownership.scanned(link.connection.all_listings(), link.endpoint, now())
-            if first and isinstance(link.connection, AgentConnection):
-                self._agents.scan_others(link.endpoint, ownership)
+            if ownership.scanned(link.connection.all_listings(), link.endpoint, now()):
+                self._publisher(link.connection).scan_others(link.endpoint, ownership)
         except (AccessDenied, Refused) as error:  # what is declared may still be allowed
             log.warning("cannot look for the records of %r: %s", ownership.owner, error)
             ownership.scan_refused(now())
 
     def _reconcile(self, link: Link, records: list[DesiredRecord], session: str | None) -> None:
-        asked, connection = now(), link.connection
-        agent = connection if isinstance(connection, AgentConnection) else None
-        session = None if agent else session
-        steps = self._plan(connection, records, session)
-        send = partial(self._in_batches, connection)
-        # An agent withdraws one record at a time. The catalog can drop many at once, but not
-        # without a leader, so it comes first only where the agent would take long.
-        catalog_first = sum(map(Step.needs_withdrawal, steps)) > FEW
-        if agent and catalog_first:
-            self._agents.evict_withdrawn(agent, steps)
-        steps = send(steps, Step.needs_withdrawal, partial(self._withdraw, connection))
-        if agent and not catalog_first:
-            self._agents.evict_withdrawn(agent, steps)
-        if agent:
-            steps = send(steps, Step.needs_heartbeat, partial(self._agents.heartbeat, link, agent))
-            seconds = now() - asked
-            steps = send(steps, Step.needs_report, partial(self._agents.report, link, agent))
-            steps = self._agents.within_capacity(link, steps, seconds)
-        elif session is None:
-            steps = self._without_writes(steps)
-        # Writing is limited in time, so that hundreds of new records cannot delay a heartbeat.
-        until = max(self._round_at, now() + self._settings.period / 2)
-        steps = send(steps, Step.needs_write, partial(self._publish, link, session, until))
-        for step in self._agents.confirm(link, agent, steps) if agent else steps:
+        asked, publisher = now(), self._publisher(link.connection)
+        session = publisher.session_for(session)
+        steps = self._plan(link.connection, records, session)
+        for step in publisher.carry_out(link, steps, session, asked, self._round_at):
             if step.failing:
                 self._desired.confirm_failing(step.record)
             else:
@@ -152,90 +123,12 @@ class Reconciler:
         self._desired.note_answer()
         for record in records:
             self._desired.note_listing(record, listings.get(record.key))
-        on_agent = isinstance(connection, AgentConnection)
-        steps = (plan(each, listings.get(each.key), session, on_agent=on_agent) for each in records)
-        return [step for step in steps if not step.record.released]
+        shows = self._publisher(connection).shows_failing
+        steps = (plan(each, listings.get(each.key), session, report=shows) for each in records)
+        return [step for step in steps if step.record.stage is not Stage.HANDED_OVER]
 
-    def _in_batches(
-        self,
-        connection: Connection,
-        steps: list[Step],
-        needs: Callable[[Step], bool],
-        request: Request,
-    ) -> list[Step]:
-        """Make the request for the steps that need it. Drop those that fail, to be tried again."""
-        # Those that failed before go last, so that they cannot use up the others' time.
-        due = sorted(filter(needs, steps), key=lambda step: step.record.error is not None)
-        done = {
-            step.record
-            for batch in batches(due, connection.write_batch)
-            for step in self._attempt(batch, request)
-        }
-        failed = {step.record for step in due} - done
-        for record in failed:
-            if not record.dirty:  # after an error it is dirty already, and waits for the backoff
-                self._desired.mark_dirty(record)
-        return [step for step in steps if step.record not in failed]
-
-    def _attempt(self, batch: list[Step], request: Request) -> list[Step]:
-        try:
-            return request(batch)
-        except (AccessDenied, Refused, SessionExpired) as error:
-            if len(batch) > 1 and not isinstance(error, SessionExpired):  # it may concern only one
-                half = len(batch) // 2
-                return self._attempt(batch[:half], request) + self._attempt(batch[half:], request)
-            self._desired.fail([step.record for step in batch], error, hidden=True)
-            return []
-        finally:
-            self._desired.note_answer()
-
-    def _withdraw(self, connection: Connection, steps: list[Step]) -> list[Step]:
-        connection.withdraw_many({step.record.key: step.listing for step in steps if step.listing})
-        return steps
-
-    def _publish(
-        self, link: Link, session: str | None, until: float, steps: list[Step]
-    ) -> list[Step]:
-        """Write as many as are likely to be done by the time `until`."""
-        started, writes = now(), []
-        fitting = max(FEW, int((until - started) / self._write_seconds))
-        steps = [step for step in steps if step.record.wanted == step.wanted][:fitting]
-        if started > until or not steps:
-            return []
-        for step in steps:
-            assert step.wanted
-            self._desired.note_write(step.record, link.endpoint, step.wanted)
-            writes.append((step.wanted, step.listing))
-        written = link.connection.publish_many(writes, session)
-        if len(writes) >= FEW:  # with fewer, the time is mostly the round trip's
-            self._write_seconds = max(1e-6, (now() - started) / len(writes))
-        return list(itertools.compress(steps, written))
-
-    def _without_writes(self, steps: list[Step]) -> list[Step]:
-        """Nothing can be published without a session, so its error is reported on each write.
-
-        The next session starts a new round.
-        """
-        if error := self._heartbeat.error:
-            writes = [step.record for step in steps if step.needs_write()]
-            self._desired.fail(writes, error, hidden=True)
-        return [step for step in steps if not step.needs_write()]
-
-    def _withdraw_orphans(self, connection: Connection, session: str) -> None:
-        """Remove records on our session that nobody wants, which would live as long as we do.
-
-        A restored backup leaves such records, and so does a write that lands after its timeout.
-        """
-        with contextlib.suppress(AccessDenied):
-            attached = connection.attached(session)
-            with self._desired.changed:
-                ours = self._heartbeat.holds(session)  # not if records were handed over on it
-                orphans = [key for key in attached if ours and not self._desired.get(key)]
-            for keys in batches(orphans, connection.write_batch):
-                found = connection.listings(keys).items()
-                connection.withdraw_many(
-                    {key: each for key, each in found if each.record and each.session == session}
-                )
+    def _publisher(self, connection: Connection) -> Publisher:
+        return self._on_agents if isinstance(connection, AgentConnection) else self._on_sessions
 
 
 def _suspects(records: list[DesiredRecord], error: DiscoveryError) -> list[list[DesiredRecord]]:

@@ -1,8 +1,8 @@
 """What a process wants the registry to hold for one instance, and what to do about it."""
 
 import enum
-import math
 from collections.abc import Iterable, MutableMapping
+from typing import NamedTuple
 
 import attrs
 
@@ -21,6 +21,26 @@ from ..backend import Failing, Listing
 from .check_runner import CheckRunner
 
 
+class Stage(enum.Enum):
+    """ON_PROBATION -> DECLARED -> CLOSED or HANDED_OVER. The first may go straight to the end."""
+
+    ON_PROBATION = enum.auto()
+    """A predecessor's record, which is kept alive for a while in case it is declared."""
+    DECLARED = enum.auto()
+    CLOSED = enum.auto()
+    """It is to be withdrawn, and then forgotten."""
+    HANDED_OVER = enum.auto()
+    """It is left to the next process, and neither renewed nor withdrawn."""
+
+
+class Confirmation(NamedTuple):
+    """At the time `at` the registry had this record, or had a newer process's in its place."""
+
+    record: Record
+    state: RegistrationState
+    at: float
+
+
 @attrs.define(eq=False)
 class DesiredRecord:
     """Only `DesiredState` changes these fields."""
@@ -29,16 +49,13 @@ class DesiredRecord:
     incarnation: int
     owner: str | None
     instance: Instance | None
-    """None once it is closed, and so should be withdrawn."""
+    """None once it is closed or handed over."""
+    stage: Stage
     check: CheckRunner | None = None
     shared_drains: MutableMapping[str, Drain] | None = None
     """Where all processes that register one server keep its `drain`, by the service's name."""
-    declared: bool = True
-    """False for a predecessor's record that is only kept alive during its owner's probation."""
     inherited: bool = False
     """Whether a predecessor left it healthy. That counts until its own check has a verdict."""
-    released: bool = False
-    """Whether it was handed over to the next process, and is neither renewed nor withdrawn."""
     dirty: bool = True
     """Whether it should be reconciled before the next periodic round."""
     written_to: frozenset[Endpoint] = frozenset()
@@ -47,9 +64,7 @@ class DesiredRecord:
     """What was last sent to one of them, until all copies are known to be gone."""
     was_listed: bool = False
     """Whether the registry has been asked about its key."""
-    confirmed: Record | None = None
-    confirmed_at: float = -math.inf
-    superseded: bool = False
+    confirmed: Confirmation | None = None
     error: DiscoveryError | None = None
     _drain: Drain | None = None
 
@@ -109,7 +124,7 @@ class DesiredRecord:
 
     def status(self, now: float, ttl: float) -> RegistrationStatus:
         wanted, error, check = self.wanted, self.error, self.check
-        if self.instance is None or self.released:
+        if self.instance is None:
             state = RegistrationState.CLOSED
         elif wanted is None:
             state = (
@@ -120,12 +135,10 @@ class DesiredRecord:
                 error = DiscoveryError(
                     f"its check fails: {failure}" if failure else "its check is under way"
                 )
-        elif now - self.confirmed_at >= ttl or self.confirmed != wanted:
-            state = RegistrationState.PENDING
-        elif self.superseded:
-            state = RegistrationState.SUPERSEDED
+        elif (seen := self.confirmed) and seen.record == wanted and now - seen.at < ttl:
+            state = seen.state
         else:
-            state = RegistrationState.VISIBLE
+            state = RegistrationState.PENDING
         return RegistrationStatus(state=state, last_error=error)
 
 
@@ -176,11 +189,14 @@ class Step:
 
 
 def plan(
-    record: DesiredRecord, listing: Listing | None, session: str | None, *, on_agent: bool
+    record: DesiredRecord, listing: Listing | None, session: str | None, *, report: bool
 ) -> Step:
-    """Compare what is wanted with what is listed. Nothing that is right is written again."""
+    """Compare what is wanted with what is listed. Nothing that is right is written again.
+
+    With `report`, a record whose check fails is shown as failing instead of being withdrawn.
+    """
     wanted = record.wanted
-    if wanted is None and on_agent and (failing := _failing(record, listing)):
+    if wanted is None and report and (failing := _failing(record, listing)):
         return Step(Action.REPORT, record, None, listing, failing)
     if wanted is None:
         undecided = record.instance is not None and record.healthy is None

@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from discovery import Instance
-from discovery._registration.record import DesiredRecord
+from discovery._registration.record import DesiredRecord, Stage
 from discovery.backend import Drain, Listing, Record
 from discovery.toolkit import register_server
 from tests.support.commands import run
@@ -29,7 +29,7 @@ WEB = Instance("web", "h", 80, id="a")
     ],
 )
 def test_only_news_changes_a_shared_drain(shared, incarnation, listed, acknowledged, expected):
-    record = DesiredRecord(("web", "a"), 5, None, WEB, shared_drains={})
+    record = DesiredRecord(("web", "a"), 5, None, WEB, Stage.DECLARED, shared_drains={})
     record.drain = shared
     found = Record(WEB, incarnation, drain=listed, acknowledged=acknowledged)
     record.note_drain(Listing(found, alive=True))
