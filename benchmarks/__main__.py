@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from discovery import DiscoveryError
-from discovery._model.url import parse_url
+from discovery._config.url import parse_url
 
 from . import (
     bulk,

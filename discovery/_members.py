@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import attrs
 
+from ._config import Settings
 from ._connection import Failover
 from ._model import (
     AccessDenied,
@@ -12,7 +13,6 @@ from ._model import (
     Overloaded,
     Refused,
     Roster,
-    Settings,
     Unavailable,
     as_discovery_error,
 )

@@ -18,7 +18,8 @@ ROOT = Path(__file__).parent.parent
 # A package imports only from the rows above its own.
 LAYERS = [
     {"_model"},
-    {"_threads"},
+    {"_config", "_threads"},
+    {"_formats"},
     {"backend", "_helpers"},
     {"_connection"},
     {"_watch"},

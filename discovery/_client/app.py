@@ -5,8 +5,9 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from .._config import parse_url
 from .._connection import load_backend, registry_url
-from .._model import Closed, parse_url
+from .._model import Closed
 from .client import Client, move_client
 
 _CARRIED = ("ttl", "audit_interval", "ready_timeout", "advertise")

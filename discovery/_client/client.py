@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
+from .._config import Endpoint
 from .._connection import Session, load_backend, registry_url
+from .._formats import Drain, Key
 from .._locking import Election, Lock
 from .._model import (
     ConfigError,
-    Drain,
-    Endpoint,
     Instance,
-    Key,
     Member,
     Members,
     Prefix,

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._config import parse_url, resolve_settings
 from .._connection import load_backend
-from .._model import ConfigError, Unavailable, parse_url, resolve_settings
+from .._model import ConfigError, Unavailable
 from ..backend import Backend
 from .runtime import Runtime
 

@@ -5,7 +5,7 @@ import logging
 import math
 import threading
 
-from .._model import Endpoint
+from .._config import Endpoint
 from .._threads import CallbackPool, Scheduler, jitter, now
 from ..backend import Backend
 from .failover import Admission, Failover

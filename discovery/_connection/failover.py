@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from .._model import Closed, DiscoveryError, Endpoint, Overloaded, Unavailable, client_closed
+from .._config import Endpoint
+from .._model import Closed, DiscoveryError, Overloaded, Unavailable, client_closed
 from .._threads import Process
 from ..backend import Backend, Connection
 

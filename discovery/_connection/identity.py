@@ -5,7 +5,8 @@ import logging
 import threading
 from collections.abc import Collection, Iterable
 
-from .._model import Endpoint, Unavailable
+from .._config import Endpoint
+from .._model import Unavailable
 from .._threads import CallbackPool, Scheduler, jitter
 from ..backend import Backend, Connection
 from .failover import Failover, Link

@@ -5,7 +5,8 @@ import os
 from collections.abc import Mapping
 from importlib import metadata
 
-from .._model import ConfigError, parse_url, resolve_settings
+from .._config import parse_url, resolve_settings
+from .._model import ConfigError
 from ..backend import Backend
 
 GROUP = "discovery.backends"

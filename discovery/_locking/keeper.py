@@ -10,15 +10,9 @@ from collections.abc import Callable
 
 import attrs
 
+from .._config import Settings
 from .._connection import Failover
-from .._model import (
-    DiscoveryError,
-    Prefix,
-    Settings,
-    Unavailable,
-    as_discovery_error,
-    client_closed,
-)
+from .._model import DiscoveryError, Prefix, Unavailable, as_discovery_error, client_closed
 from .._threads import CallbackPool, Condition, Scheduler, StepThread, now
 from .claim import Claim
 from .line import Line

@@ -1,7 +1,6 @@
-"""Values, errors, settings, URLs and record formats. Nothing here starts a thread or does I/O."""
+"""Values and errors. Nothing here starts a thread or does I/O."""
 
 from .address import join_address, split_address
-from .advertise import Address, as_address, choose_address, is_wildcard
 from .arguments import check_callable, parse_count, parse_flag, parse_seconds
 from .errors import (
     AccessDenied,
@@ -26,8 +25,8 @@ from .errors import (
     overdue,
 )
 from .exports import export
-from .inspection import Inspection
 from .instance import (
+    MAX_WEIGHT,
     Instance,
     check_meta,
     check_name,
@@ -35,46 +34,36 @@ from .instance import (
     check_service_name,
     check_tags,
     decoded_instance,
+    is_port_name,
     plain_fields,
 )
-from .layout import Layout
 from .member import Member, Roster
 from .pacing import batches, paced
-from .records import Drain, Key, Malformed, Record, as_offered, covers, decode_record, encode_record
-from .settings import Settings, parse_share, resolve_settings
 from .snapshot import Change, Snapshot, V, difference, edit, replace
 from .status import RegistrationState, RegistrationStatus, SessionStatus, State, Status, state_of
 from .target import Batch, Entry, Members, Prefix, Service, Target
 from .text import escape_log_record, printable
-from .url import Endpoint, parse_endpoints, parse_url
 
 __all__ = [
+    "MAX_WEIGHT",
     "AccessDenied",
-    "Address",
     "Batch",
     "Change",
     "Closed",
     "ConfigError",
     "DiscoveryError",
     "Diverged",
-    "Drain",
-    "Endpoint",
     "Entry",
     "HistoryGone",
-    "Inspection",
     "Instance",
-    "Key",
-    "Layout",
     "LockError",
     "LockLost",
-    "Malformed",
     "Member",
     "Members",
     "NoInstances",
     "NotReady",
     "Overloaded",
     "Prefix",
-    "Record",
     "Refused",
     "RegistrationState",
     "RegistrationStatus",
@@ -82,7 +71,6 @@ __all__ = [
     "Service",
     "SessionExpired",
     "SessionStatus",
-    "Settings",
     "Snapshot",
     "StaleSnapshot",
     "State",
@@ -91,9 +79,7 @@ __all__ = [
     "Unavailable",
     "V",
     "WatchRefused",
-    "as_address",
     "as_discovery_error",
-    "as_offered",
     "batches",
     "check_callable",
     "check_meta",
@@ -101,31 +87,23 @@ __all__ = [
     "check_port_name",
     "check_service_name",
     "check_tags",
-    "choose_address",
     "client_closed",
-    "covers",
-    "decode_record",
     "decoded_instance",
     "difference",
     "edit",
-    "encode_record",
     "escape_log_record",
     "explain",
     "export",
-    "is_wildcard",
+    "is_port_name",
     "join_address",
     "overdue",
     "paced",
     "parse_count",
-    "parse_endpoints",
     "parse_flag",
     "parse_seconds",
-    "parse_share",
-    "parse_url",
     "plain_fields",
     "printable",
     "replace",
-    "resolve_settings",
     "split_address",
     "state_of",
 ]

@@ -9,18 +9,10 @@ import weakref
 
 import attrs
 
+from .._config import Endpoint, Settings
 from .._connection import Failover, Link
-from .._model import (
-    AccessDenied,
-    DiscoveryError,
-    Endpoint,
-    Key,
-    Refused,
-    SessionExpired,
-    Settings,
-    Unavailable,
-    batches,
-)
+from .._formats import Key
+from .._model import AccessDenied, DiscoveryError, Refused, SessionExpired, Unavailable, batches
 from .._threads import CallbackPool, Scheduler, now
 from ..backend import AgentConnection
 from .desired import DesiredState

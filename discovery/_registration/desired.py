@@ -4,18 +4,9 @@ import logging
 import time
 from collections.abc import Callable, Collection, MutableMapping
 
-from .._model import (
-    AccessDenied,
-    Closed,
-    ConfigError,
-    DiscoveryError,
-    Drain,
-    Endpoint,
-    Instance,
-    Key,
-    Record,
-    RegistrationState,
-)
+from .._config import Endpoint
+from .._formats import Drain, Key, Record
+from .._model import AccessDenied, Closed, ConfigError, DiscoveryError, Instance, RegistrationState
 from .._threads import CallbackPool, Condition, Scheduler, now
 from ..backend import Listing
 from .check import Check

@@ -5,7 +5,8 @@ import socket
 
 import attrs
 
-from .._model import Address, Instance, as_address, choose_address, is_wildcard, join_address
+from .._config import Address, as_address, choose_address, is_wildcard
+from .._model import Instance, join_address
 from ..backend import Backend
 
 

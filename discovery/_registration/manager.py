@@ -4,16 +4,8 @@ import time
 from collections.abc import Callable, Collection, MutableMapping
 
 from .._connection import Failover, Heartbeat
-from .._model import (
-    Closed,
-    ConfigError,
-    Drain,
-    Instance,
-    Record,
-    Unavailable,
-    client_closed,
-    split_address,
-)
+from .._formats import Drain, Record
+from .._model import Closed, ConfigError, Instance, Unavailable, client_closed, split_address
 from .._threads import CallbackPool, Process, Scheduler
 from ..backend import Backend
 from .check import Check, as_check

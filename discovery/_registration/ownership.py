@@ -4,7 +4,8 @@ import logging
 import math
 import time
 
-from .._model import Endpoint, Key, Record, Settings, covers
+from .._config import Endpoint, Settings
+from .._formats import Key, Record, covers
 from .._threads import jitter
 from ..backend import Listing
 from .desired import DesiredState

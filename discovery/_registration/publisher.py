@@ -6,8 +6,9 @@ import functools
 import itertools
 from collections.abc import Callable
 
+from .._config import Endpoint
 from .._connection import Heartbeat, Link
-from .._model import AccessDenied, Endpoint, Refused, SessionExpired, batches
+from .._model import AccessDenied, Refused, SessionExpired, batches
 from .._threads import now
 from ..backend import Connection
 from .desired import DesiredState

@@ -4,13 +4,7 @@ import logging
 from collections.abc import Callable
 
 from .._connection import Failover, Heartbeat, Link
-from .._model import (
-    AccessDenied,
-    DiscoveryError,
-    Refused,
-    as_discovery_error,
-    batches,
-)
+from .._model import AccessDenied, DiscoveryError, Refused, as_discovery_error, batches
 from .._threads import Backoff, CallbackPool, Scheduler, StepThread, jitter, now
 from ..backend import AgentConnection, Backend, Connection
 from .agents import AgentPublisher

@@ -6,17 +6,9 @@ from typing import NamedTuple
 
 import attrs
 
-from .._model import (
-    DiscoveryError,
-    Drain,
-    Endpoint,
-    Instance,
-    Key,
-    Record,
-    RegistrationState,
-    RegistrationStatus,
-    covers,
-)
+from .._config import Endpoint
+from .._formats import Drain, Key, Record, covers
+from .._model import DiscoveryError, Instance, RegistrationState, RegistrationStatus
 from ..backend import Failing, Listing
 from .check_runner import CheckRunner
 

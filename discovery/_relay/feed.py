@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import attrs
 
-from .._model import AccessDenied, Change, DiscoveryError, Malformed, Refused, Service, Snapshot
+from .._formats import Malformed
+from .._model import AccessDenied, Change, DiscoveryError, Refused, Service, Snapshot
 from .._sharing import (
     FRAME_BYTES,
     Commit,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import attrs
 
+from .._config import parse_share
 from .._model import (
     AccessDenied,
     ConfigError,
@@ -15,7 +16,6 @@ from .._model import (
     Target,
     Unavailable,
     overdue,
-    parse_share,
     state_of,
 )
 from .._sharing import (

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._model import Change, DiscoveryError, Instance, Settings, Snapshot, Unavailable, edit
+from .._config import Settings
+from .._model import Change, DiscoveryError, Instance, Snapshot, Unavailable, edit
 from .._threads import now
 from .._watch import Observer, Watch
 

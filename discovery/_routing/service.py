@@ -7,7 +7,8 @@ from typing import Any
 
 import attrs
 
-from .._model import Instance, Service, Settings
+from .._config import Settings
+from .._model import Instance, Service
 from .._threads import PerProcess
 from .._watch import Watch
 from .outage import OutageMemory

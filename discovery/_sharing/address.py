@@ -14,7 +14,8 @@ from pathlib import Path
 
 import attrs
 
-from .._model import ConfigError, as_address
+from .._config import as_address
+from .._model import ConfigError
 from ..backend import Backend
 from .protocol import VERSION, to_bytes
 

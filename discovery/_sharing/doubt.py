@@ -3,8 +3,9 @@
 import contextlib
 import math
 
+from .._config import Settings
 from .._connection import Failover
-from .._model import DiscoveryError, Settings, Unavailable
+from .._model import DiscoveryError, Unavailable
 from .._threads import Backoff, CallbackPool, now
 from .protocol import Unwelcome
 

@@ -18,6 +18,7 @@ from typing import Generic, Literal, TypeVar
 import attrs
 import msgspec
 
+from .._config import Settings
 from .._connection import IdentityGuard
 from .._model import (
     AccessDenied,
@@ -30,7 +31,6 @@ from .._model import (
     Prefix,
     Refused,
     Service,
-    Settings,
     Target,
     Unavailable,
 )

@@ -6,7 +6,8 @@ from typing import Any
 import attrs
 import msgspec
 
-from .._model import Entry, Instance, Malformed, Member, decoded_instance, paced
+from .._formats import Malformed
+from .._model import Entry, Instance, Member, decoded_instance, paced
 from .protocol import InstanceRow, MalformedRow, MemberRow, Rows, Value, frame, to_bytes, to_text
 
 FRAME_BYTES = 128 * 2**10  # a frame ends with the row that takes it past this

@@ -8,7 +8,8 @@ import time
 import weakref
 from typing import Any
 
-from .._model import DiscoveryError, Settings, Snapshot, Unavailable
+from .._config import Settings
+from .._model import DiscoveryError, Snapshot, Unavailable
 from .._threads import CallbackPool, PerProcess, Scheduler, now, start_thread
 from .cachefile import CacheFile, Header
 from .state import Restored

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from .._model import Batch, Malformed, Members, Prefix, Settings, Target, as_offered, paced
+from .._config import Settings
+from .._formats import Malformed, as_offered
+from .._model import Batch, Members, Prefix, Target, paced
 
 log = logging.getLogger("discovery")
 

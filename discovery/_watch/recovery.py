@@ -18,16 +18,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from .._config import Settings
 from .._connection import Failover, Link
-from .._model import (
-    Batch,
-    Diverged,
-    HistoryGone,
-    Refused,
-    Settings,
-    Target,
-    Unavailable,
-)
+from .._model import Batch, Diverged, HistoryGone, Refused, Target, Unavailable
 from .._threads import jitter, now
 from ..backend import Connection, Position
 from .follower import Follower

@@ -5,12 +5,12 @@ import math
 from collections.abc import Callable
 from typing import Any, Generic
 
+from .._config import Settings
 from .._model import (
     Batch,
     Change,
     DiscoveryError,
     Members,
-    Settings,
     Snapshot,
     State,
     Status,

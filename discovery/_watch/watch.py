@@ -3,7 +3,8 @@
 import functools
 from typing import Generic
 
-from .._model import AccessDenied, Members, Refused, Settings, Target, V
+from .._config import Settings
+from .._model import AccessDenied, Members, Refused, Target, V
 from .._threads import Scheduler, now
 from .cache import Cache
 from .loop import WatchLoop

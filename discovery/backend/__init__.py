@@ -4,35 +4,35 @@ A backend translates a protocol. Retries, backoff, failover and threads are the 
 request ends within `settings.timeout`, and fails with one of the errors that are exported here.
 """
 
+from .._config import Endpoint, Settings, parse_endpoints
+from .._formats import (
+    Drain,
+    Inspection,
+    Key,
+    Layout,
+    Malformed,
+    Record,
+    decode_record,
+    encode_record,
+)
 from .._model import (
     AccessDenied,
     Batch,
     ConfigError,
     Diverged,
-    Drain,
-    Endpoint,
     Entry,
     HistoryGone,
-    Inspection,
-    Key,
-    Layout,
-    Malformed,
     Members,
     Overloaded,
     Prefix,
-    Record,
     Refused,
     Roster,
     Service,
     SessionExpired,
-    Settings,
     Target,
     Unavailable,
-    decode_record,
     decoded_instance,
-    encode_record,
     paced,
-    parse_endpoints,
 )
 from .._model import export as _export
 from ._agent import AgentConnection, Failing

@@ -4,7 +4,8 @@ import abc
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from .._model import Key, Record, SessionExpired
+from .._formats import Key, Record
+from .._model import SessionExpired
 from ._connection import Connection
 from ._publishing import Listing
 

@@ -5,18 +5,9 @@ import contextlib
 from collections.abc import Collection
 from typing import ClassVar
 
-from .._model import (
-    ConfigError,
-    DiscoveryError,
-    Endpoint,
-    Layout,
-    Prefix,
-    Record,
-    Settings,
-    Target,
-    encode_record,
-    parse_endpoints,
-)
+from .._config import Endpoint, Settings, parse_endpoints
+from .._formats import Layout, Record, encode_record
+from .._model import ConfigError, DiscoveryError, Prefix, Target
 from .._threads import MAX_DELAY
 from ._capabilities import Capability
 from ._connection import Connection

@@ -4,16 +4,8 @@ import abc
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from .._model import (
-    Batch,
-    Inspection,
-    Malformed,
-    Prefix,
-    Refused,
-    Service,
-    Target,
-    as_offered,
-)
+from .._formats import Inspection, Malformed, as_offered
+from .._model import Batch, Prefix, Refused, Service, Target
 from ._capabilities import Keys, MemberList, missing
 from ._locks import Locks
 from ._publishing import Publishing

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import attrs
 
-from .._model import Drain, Key, Record
+from .._formats import Drain, Key, Record
 from ._capabilities import missing
 
 

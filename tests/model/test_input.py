@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from discovery import Client, ConfigError, Instance, NotReady, Refused, State
-from discovery._model.records import (
+from discovery._formats.records import (
     Malformed,
     _instance,
     decode_instance,

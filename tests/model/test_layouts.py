@@ -6,7 +6,7 @@ import re
 import pytest
 
 from discovery import Client, ConfigError, Instance
-from discovery._model.records import Malformed, decode_instance
+from discovery._formats.records import Malformed, decode_instance
 from discovery.backend import Service
 from testbed.etcd import Etcd
 from tests.support.commands import run

@@ -6,7 +6,7 @@ import pickle
 import pytest
 
 from discovery import ConfigError, Instance
-from discovery._model.records import Record, decode_instance, decode_record, encode_record
+from discovery._formats.records import Record, decode_instance, decode_record, encode_record
 
 # Written by format version 1. Every later release must read these bytes.
 VERSION_1 = (

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from discovery import ConfigError, Instance
-from discovery._model import choose_address
+from discovery._config import choose_address
 from discovery._registration import host as this_host
 from tests.support.waiting import reaches
 

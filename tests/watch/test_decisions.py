@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from discovery import State
-from discovery._model import Settings
+from discovery._config import Settings
 from discovery._watch import Changed, Proved, Store, freshness
 from discovery._watch.follower import Follower
 from discovery._watch.proof import LARGE, Mark, Proof, Verdict

@@ -9,9 +9,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import attrs
 
-from .address import split_address
-from .arguments import parse_flag
-from .instance import MAX_WEIGHT, Instance, is_port_name
+from .._model import MAX_WEIGHT, Instance, is_port_name, parse_flag, split_address
 
 Document = dict[str, Any]
 

@@ -6,8 +6,7 @@ from urllib.parse import unquote
 
 import attrs
 
-from .address import join_address, split_address
-from .errors import ConfigError
+from .._model import ConfigError, join_address, split_address
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9_.-]*)(?:\+([A-Za-z]+))?://")
 _OPTION = re.compile(r"[?;,# ]([a-z_]+)=")

@@ -5,13 +5,11 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
 
-from .errors import ConfigError
+from .._config import Settings
+from .._model import ConfigError, Entry, Instance, Prefix, Service
 from .frameworks import FRAMEWORKS
 from .inspection import Inspection
-from .instance import Instance
 from .records import Key, Malformed, decode_instance, decode_record, decode_with
-from .settings import Settings
-from .target import Entry, Prefix, Service
 
 Row = tuple[str, bytes]  # a path and its value
 

@@ -7,9 +7,15 @@ from typing import Any, TypeVar
 
 import attrs
 
-from .arguments import check_callable, parse_count, parse_flag, parse_seconds
-from .errors import ConfigError, Refused
-from .instance import Instance
+from .._model import (
+    ConfigError,
+    Instance,
+    Refused,
+    check_callable,
+    parse_count,
+    parse_flag,
+    parse_seconds,
+)
 from .url import Url
 
 T = TypeVar("T")

@@ -4,7 +4,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Mapping, Sequence
 
-from .errors import ConfigError
+from .._model import ConfigError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Route = Callable[[Address], Address | None]

@@ -2,9 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from .instance import Instance
+from .._model import Entry, Instance
 from .records import Drain, Malformed, as_offered
-from .target import Entry
 
 Condition = Literal["serving", "draining", "failing", "unreadable"]
 

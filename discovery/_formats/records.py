@@ -7,12 +7,9 @@ from typing import Any, Literal
 import attrs
 import msgspec
 
-from .address import split_address
-from .advertise import is_wildcard
-from .arguments import parse_flag
-from .errors import ConfigError
+from .._config import is_wildcard
+from .._model import ConfigError, Instance, decoded_instance, parse_flag, split_address
 from .frameworks import Document, named_ports, recognise, text_values, whole
-from .instance import Instance, decoded_instance
 
 FORMAT_VERSION = 1
 

@@ -1,0 +1,18 @@
+"""A client's URL and options, and which of this host's addresses it advertises."""
+
+from .advertise import Address, as_address, choose_address, is_wildcard
+from .settings import Settings, parse_share, resolve_settings
+from .url import Endpoint, parse_endpoints, parse_url
+
+__all__ = [
+    "Address",
+    "Endpoint",
+    "Settings",
+    "as_address",
+    "choose_address",
+    "is_wildcard",
+    "parse_endpoints",
+    "parse_share",
+    "parse_url",
+    "resolve_settings",
+]
