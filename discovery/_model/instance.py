@@ -186,5 +186,5 @@ def _shared_ports(*ports: tuple[str, int]) -> Mapping[str, int]:
 
 
 def plain_fields(instance: Instance) -> dict[str, Any]:
-    """The arguments that make it again, for JSON."""
-    return attrs.asdict(instance, recurse=False)
+    """The arguments that make it again, for JSON. `ports` is left out if there are none."""
+    return attrs.asdict(instance, recurse=False, filter=lambda f, v: v or f.name != "ports")

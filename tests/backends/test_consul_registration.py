@@ -318,6 +318,8 @@ def test_a_failing_instance_is_undrained_on_an_agent_that_discards_output(keep, 
     eventually(lambda: "fails" in heartbeat_notes(consul, "web"))
     consul.http("PUT", "/v1/agent/service/maintenance/web:a?enable=true")
     eventually(lambda: re.search("drained.*fails", heartbeat_notes(consul, "web")))
+    # Until that write is over, such an agent's undrain looks like a removal, and the drain is kept.
+    throughout(0.5, lambda: "drained" in heartbeat_notes(consul, "web"))
     consul.http("PUT", "/v1/agent/service/maintenance/web:a?enable=false")
     eventually(lambda: "drained" not in heartbeat_notes(consul, "web"))
 
