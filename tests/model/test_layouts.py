@@ -115,10 +115,16 @@ def test_one_that_cannot_be_read_rightly_is_skipped(layout, value, reason):
     assert re.search(reason, decode(layout, value).reason)
 
 
+NEED_THEIR_LAYOUT = {"kratos", "go-micro"}
+
+
 @pytest.mark.parametrize(("layout", "value", "expected"), READ)
 def test_the_default_layout_reads_them_rightly_or_skips_them(layout, value, expected):
     found = decode_instance("api", "7", encoded(value))
-    assert isinstance(found, Malformed) or found == (api() if layout == "go-zero" else expected)
+    if layout in NEED_THEIR_LAYOUT:
+        assert isinstance(found, Malformed)
+    else:
+        assert found == (api() if layout == "go-zero" else expected)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from discovery._model import edit
 from discovery._routing.outliers import Outliers
 from discovery._routing.policy import Policy
 from discovery._routing.ring import Ring
-from discovery._routing.service import Counters
+from discovery._routing.supply import Counters
 from discovery._routing.traffic import Traffic
 
 KEYS = [f"user-{n}" for n in range(100)]

@@ -15,7 +15,7 @@ from discovery._routing import outage
 from discovery._routing.outliers import Outliers
 from discovery._routing.policy import Policy
 from discovery._routing.rotation import rotation
-from discovery._routing.service import Counters
+from discovery._routing.supply import Counters
 from discovery._routing.traffic import Traffic
 from testbed.cable import Cable
 from tests.support.waiting import becomes, eventually, reaches
@@ -302,7 +302,7 @@ def test_the_bridge_counts_from_the_recovery_however_long_ago_the_last_failure_w
     watcher.wait_ready()
     with discovery_registry.outage():
         discovery_registry.remove(instance)
-        monkeypatch.setattr(watcher._service, "failed", lambda error, snapshot: None)
+        monkeypatch.setattr(watcher._supply, "failed", lambda error, snapshot: None)
         monkeypatch.setattr(outage, "now", lambda now=outage.now: now() + 60)
     assert list(watcher.balancer.candidates()) == [instance]
 
