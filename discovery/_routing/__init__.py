@@ -1,8 +1,9 @@
 """Choosing an instance. It reads a watcher's snapshots, and knows nothing of registries."""
 
 from .attempt import Attempt
-from .balancer import Balancer, ServiceWatcher
+from .balancer import Balancer
 from .explanation import Explanation, Standing
-from .service import TrafficCounts
+from .supply import TrafficCounts
+from .watcher import ServiceWatcher
 
 __all__ = ["Attempt", "Balancer", "Explanation", "ServiceWatcher", "Standing", "TrafficCounts"]

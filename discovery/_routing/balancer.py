@@ -1,4 +1,4 @@
-"""The public face of routing: `Balancer`, and the watcher that comes with a default one."""
+"""The public face of routing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
@@ -9,7 +9,6 @@ from .._model import (
     ConfigError,
     Instance,
     NoInstances,
-    Service,
     State,
     check_callable,
     check_meta,
@@ -19,39 +18,13 @@ from .._model import (
     parse_seconds,
 )
 from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
-from .._watch import Watcher, WatchManager
+from .._watch import Watcher
 from .attempt import Attempt
 from .explanation import Explanation
 from .outliers import Outliers
 from .policy import Policy
-from .service import ServiceState, TrafficCounts
+from .supply import Supply
 from .traffic import Plan, Traffic
-
-
-class ServiceWatcher(Watcher[Instance]):
-    """`balancer` is what `select` and the HTTP adapters use. Make a `Balancer` for other rules."""
-
-    def __init__(
-        self, target: Service, manager: Callable[[], WatchManager], on_close: Callable[[], object]
-    ) -> None:
-        self._service = ServiceState(
-            target, manager().settings, lambda: self._watch.get(), self._started
-        )
-        super().__init__(target, manager, on_close, [self._service])
-        self.balancer = Balancer(self)
-
-    @property
-    def traffic(self) -> TrafficCounts:
-        """The attempts of all its balancers in this process. Asking starts nothing."""
-        return self._service.counters.get().read()
-
-    def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
-        """An instance by weighted round robin, or by consistent hashing of `key`.
-
-        Draining instances are skipped. It bridges an outage as `Balancer.select` does, and
-        otherwise raises `NoInstances` if there is none.
-        """
-        return self.balancer.select(key, max_age=max_age)
 
 
 class Balancer:
@@ -81,16 +54,14 @@ class Balancer:
         eject_for: float = 5.0,
         port: str | None = None,
     ) -> None:
-        if not isinstance(watcher, ServiceWatcher):
+        # Users make balancers from watchers, and must not see this part of one.
+        if not isinstance(supply := getattr(watcher, "_supply", None), Supply):
             raise ConfigError(f"a balancer needs client.watch_service(name), not {watcher!r}")
         if strategy not in ("round_robin", "least_requests"):
             raise ConfigError(f"strategy is 'round_robin' or 'least_requests', not {strategy!r}")
         if where is not None:
             check_callable(where, "where")
-        self._watcher = watcher
-        # Users make balancers from watchers, and must not see this part of one.
-        self._service = service = watcher._service  # noqa: SLF001
-        self._watch = service.started
+        self._supply = supply
         ramp = parse_seconds("slow_start", slow_start)
         self._policy = policy = Policy(
             frozenset(check_tags(tags)),
@@ -105,15 +76,15 @@ class Balancer:
         duration = parse_seconds("eject_for", eject_for)
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda inherited: Traffic(
-                service.target,
+                supply.target,
                 policy,
                 Outliers(after, duration),
-                service.counters.get(),
-                recall=service.recall,
+                supply.counters.get(),
+                recall=supply.recall,
             )
         )
-        service.learnt.add(self._traffic)
-        # A pid, with that process's store and traffic, so that `select` need not look them up.
+        supply.learnt.add(self._traffic)
+        # A pid, with that process's `Latest` and traffic, so that `select` need not look them up.
         self._cached: tuple[int, Any, Any] = -1, None, None
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
@@ -122,18 +93,18 @@ class Balancer:
         A registry that returns from an outage may expire every record before their owners renew
         them. For one `ttl`, the instances from before are therefore used if there is no other.
         """
-        pid, store, traffic = self._cached  # the first lines of `_plan` again, to spare a call
+        pid, latest, traffic = self._cached  # the first lines of `_plan` again, to spare a call
         plan: Plan
         if not (
             pid == KNOWN_PID[0]
             and (plan := traffic.latest) is not None
-            and plan.snapshot is store.snapshot
+            and plan.snapshot is latest.snapshot
             and plan.expires_at == inf
-            and not store.closed
+            and not latest.closed
             and max_age is None
         ):
             traffic, plan = self._plan(max_age)
-            if not plan.best and self._service.began_in_outage:
+            if not plan.best and self._supply.began_in_outage:
                 traffic, plan = self._plan(max_age, wait_until=inf)
             self._require_instances(plan, max_age)
         if key is None:
@@ -154,7 +125,7 @@ class Balancer:
         """
         deadline = deadline_after(timeout)
         if timeout is not None:
-            self._await_first_sync(deadline)
+            self._supply.await_first_sync(deadline)
         traffic, plan = self._plan(max_age, wait_until=deadline)
         self._require_instances(plan, max_age)
         if key is not None:
@@ -174,7 +145,7 @@ class Balancer:
         traffic, plan = self._plan(None)
         source = ", from before an outage" if plan.outage else ""
         used = f"{len(plan.best)} of {len(plan.eligible.snapshot)} instances are used{source}"
-        summary = f"{self._service.target}: {used}{self._remarks()}"
+        summary = f"{self._supply.target}: {used}{self._remarks()}"
         standings = tuple(traffic.standings(plan))
         return Explanation(summary if plan.best else str(self._no_instances(plan)), standings)
 
@@ -188,25 +159,15 @@ class Balancer:
 
     def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
         """`wait_until` limits a young watch's wait for an empty service to fill."""
-        pid, store, traffic = self._cached
-        if pid == KNOWN_PID[0] and store.snapshot and not store.closed and max_age is None:
-            return traffic, traffic.plan(store.snapshot)
+        pid, latest, traffic = self._cached
+        if pid == KNOWN_PID[0] and latest.snapshot and not latest.closed and max_age is None:
+            return traffic, traffic.plan(latest.snapshot)
         # The pid is read first: under gevent, this call may end in a forked child.
-        pid, watch, traffic = Process().pid, self._watch(), self._traffic.get()
-        snapshot = self._watcher.snapshot(max_age)
-        if not snapshot and not self._service.recall():
-            self._service.await_instance(wait_until)
-            snapshot = self._watcher.snapshot()
-        if watch.started_at is not None:  # or each call must try again to start it
-            self._cached = pid, watch.store, traffic
+        pid, latest, traffic = Process().pid, self._supply.latest(), self._traffic.get()
+        snapshot = self._supply.snapshot(max_age, wait_until)
+        if latest is not None:
+            self._cached = pid, latest, traffic
         return traffic, traffic.plan(snapshot)
-
-    def _await_first_sync(self, deadline: float) -> None:
-        """Only if the deadline comes before that of the watcher's own wait."""
-        watch = self._watch()
-        patience = (watch.started_at or 0.0) + self._service.ready_timeout
-        if watch.store.snapshot is None and deadline < patience:
-            self._watcher.wait_ready(max(0.0, deadline - now()))
 
     def _require_instances(self, plan: Plan, max_age: float | None) -> None:
         oldest = inf if max_age is None else parse_seconds("max_age", max_age)
@@ -217,7 +178,7 @@ class Balancer:
         listed = len(plan.snapshot)
         draining = sum(instance.draining for instance in plan.snapshot.values())
         if not listed:
-            skipped = self._watcher.status.skipped
+            skipped = self._supply.status.skipped
             reason = "none can be read" if skipped else "none is registered and healthy"
         elif draining == listed:
             reason = f"all {listed} are draining"
@@ -229,11 +190,11 @@ class Balancer:
             filtered = listed - draining
             reason = f"of {listed}, {draining} are draining and {filtered} are filtered out"
         return NoInstances(
-            f"{self._service.target} has no instance to select: {reason}{self._remarks()}"
+            f"{self._supply.target} has no instance to select: {reason}{self._remarks()}"
         )
 
     def _remarks(self) -> str:
-        status = self._watcher.status
+        status = self._supply.status
         unreadable = f". Unreadable records: {status.skipped}" if status.skipped else ""
         stale = f". The snapshot is {status.age:.0f} s old" if status.state is State.STALE else ""
         return unreadable + stale

@@ -1,64 +1,50 @@
-"""What a service's balancers have in common."""
+"""A watched service, as its balancers see it."""
 
-import threading
-import weakref
 from collections.abc import Callable
-from typing import Any
-
-import attrs
 
 from .._config import Settings
-from .._model import Instance, Service
-from .._threads import PerProcess
-from .._watch import Watch
+from .._model import Instance, Service, Snapshot, Status
+from .._threads import now
+from .._watch import Watch, Watcher
 from .outage import OutageMemory
+from .supply import Latest, Supply
 
 
-@attrs.frozen(kw_only=True)
-class TrafficCounts:
-    """What all of a service's balancers have seen in this process. A retry is a request too."""
-
-    requests: int = 0
-    failures: int = 0
-    retries: int = 0
-    ejections: int = 0
-
-
-class Counters:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._counts = dict.fromkeys(attrs.fields_dict(TrafficCounts), 0)
-
-    def add(self, name: str) -> None:
-        with self._lock:
-            self._counts[name] += 1
-
-    def read(self) -> TrafficCounts:
-        with self._lock:
-            return TrafficCounts(**self._counts)
-
-
-class ServiceState(OutageMemory):
-    """What all balancers of one service share: its watch, its counters and its last outage."""
-
+class WatchedService(OutageMemory, Supply):
     def __init__(
         self,
+        watcher: Watcher[Instance],
         target: Service,
         settings: Settings,
         watch: Callable[[], Watch[Instance]],
         started: Callable[[], Watch[Instance]],
     ) -> None:
-        super().__init__(settings, watch)
-        self.target = target
-        self.started = started
-        """Returns the service's watch, after starting it if necessary."""
-        self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
-        self.learnt: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
-        """State that is reset on a move to another registry, such as each balancer's ejections."""
+        """`started` returns the same as `watch`, after starting it if necessary."""
+        OutageMemory.__init__(self, settings, watch)
+        Supply.__init__(self, target)
+        self._watcher = watcher
+        self._started = started
 
     @property
-    def ready_timeout(self) -> float:
-        return self._settings.ready_timeout
+    def status(self) -> Status:
+        return self._watcher.status
+
+    def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
+        snapshot = self._watcher.snapshot(max_age)
+        if snapshot or self.recall():
+            return snapshot
+        self.await_instance(wait_until)
+        return self._watcher.snapshot()
+
+    def latest(self) -> Latest | None:
+        watch = self._started()
+        return None if watch.started_at is None else watch.store
+
+    def await_first_sync(self, deadline: float) -> None:
+        watch = self._started()
+        patience = (watch.started_at or 0.0) + self._settings.ready_timeout
+        if watch.store.snapshot is None and deadline < patience:
+            self._watcher.wait_ready(max(0.0, deadline - now()))
 
     def moved(self, settings: Settings) -> None:
         super().moved(settings)

@@ -19,7 +19,7 @@ from .outliers import Outliers
 from .policy import RAMP_STEPS, Eligible, Policy
 from .ring import Ring
 from .rotation import rotation
-from .service import Counters
+from .supply import Counters
 
 log = logging.getLogger("discovery")
 
