@@ -51,7 +51,9 @@ class MemberSource(Source):
                     self._leaderless = roster
                     raise Unavailable(f"{link.endpoint} knows no leader: there is no quorum")
         except Exception as error:
-            if is_over() or isinstance(error, AccessDenied | Refused | Overloaded):
+            if is_over():
+                return 0.0
+            if isinstance(error, AccessDenied | Refused | Overloaded):
                 raise
             return self._interval if self._failed_everywhere(as_discovery_error(error)) else 0.0
         self._failures, self._leaderless = 0, None

@@ -1,6 +1,5 @@
 """Telling an outage of the registry from a relay that alone cannot reach it."""
 
-import contextlib
 import math
 
 from .._config import Settings
@@ -24,22 +23,24 @@ class Doubt:
         self._backoff = Backoff(reset_after=math.inf, longest=10 * settings.ttl)
         self._is_trusted = False
         self._try_at = -math.inf
-        self._reached_at = math.inf
+        self._successes = 0  # in a row
 
     def consider(self, error: DiscoveryError | None, *, is_answered: bool) -> None:
         """Take in how the relay's heartbeat is doing. Raise `Unwelcome` to leave the relay."""
         self._is_trusted |= is_answered and not isinstance(error, Unavailable)
         if self._is_trusted or not isinstance(error, Unavailable):
             return
-        if now() > self._reached_at + self._grace:
+        if self._successes == 2:
             raise Unwelcome(f"this process reaches the registry, but the relay does not: {error}")
         if now() >= self._try_at:
             self._try_at = math.inf
             self._pool.submit(self._try)
 
     def _try(self) -> None:
-        with contextlib.suppress(Exception):
+        try:
             self._failover.ask(lambda connection: connection.ping())
-            self._reached_at = now()
-            return
-        self._try_at = now() + self._backoff.failed(now())
+        except Exception:
+            self._successes, pause = 0, self._backoff.failed(now())
+        else:
+            self._successes, pause = self._successes + 1, self._grace
+        self._try_at = now() + pause

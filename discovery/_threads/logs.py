@@ -49,10 +49,12 @@ _backlogs: PerProcess[_Backlog] = PerProcess(lambda parent: _Backlog())
 
 def defer_log_record(record: logging.LogRecord) -> bool:
     """A filter for the library's logger. A record that it holds back is handled a moment later."""
-    if not any(map(is_own_thread, PUNCTUAL_THREADS)):
+    backlog = _backlogs.get()
+    would_overtake = backlog.thread and is_own_thread() and not is_own_thread("log")
+    if not (would_overtake or any(map(is_own_thread, PUNCTUAL_THREADS))):
         return True
     try:
-        _backlogs.get().add(record)
+        backlog.add(record)
     except Unavailable:  # a shortage of threads is news that must get out
         return True
     return False

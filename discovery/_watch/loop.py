@@ -67,6 +67,7 @@ class WatchLoop:
         error, delay = as_discovery_error(exception), self._backoff.failed(now())
         traceback.clear_frames(exception.__traceback__)  # or the status would keep what was read
         if isinstance(error, Overloaded) or not isinstance(error, Unavailable | HistoryGone):
-            self._not_before = now() + delay  # an answered heartbeat would not mean that it is over
+            # `registry_answered` must not cut this short: the registry was answering all along.
+            self._not_before = now() + delay
         self._store.apply(Failed(error))
         return delay

@@ -4,12 +4,17 @@
                                                   v
     RESUME -> FOLLOW_RESUMED -> AUDIT_VALUES -> FOLLOW <-> AUDIT
 
-After an error in any step the watch backs off, takes whichever endpoint is then current, and
-starts again at RESUME. It starts at READ if there is no copy yet, or the copy cannot be continued.
-It also goes to RESUME, instead of an audit, when a preferred endpoint has recovered.
+    any step --the connection fails-----------------------------------------------> RESUME
+    any step --a compaction (`HistoryGone`), or the copy is wrong (its `Diverged`)--> READ
+
+A watch begins at READ. Its *cursor* is the revision up to which it has every change, and RESUME
+goes on from there. After an error, loop.py reports it and backs off, and the next step is taken on
+whichever endpoint is then current. A watch also goes to RESUME, instead of an audit, when a
+preferred endpoint has recovered.
 
 A stream that is silent looks the same as one that is dead, so this thread never judges its own.
-The freshness checker does, and interrupts the stream with the reason.
+The freshness checker does, through a `Follower`: the watch for as long as it keeps one connection.
+The checker interrupts the follower's stream when an audit is due, and ends it when a proof fails.
 """
 
 import enum

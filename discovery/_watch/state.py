@@ -18,7 +18,7 @@ class Changed(NamedTuple):
     """When the result was known to be current. An event from a stream proves nothing."""
     is_resync: bool = False
     unless_restored_after: float = math.inf
-    """It is dropped if a restored snapshot is being served whose proof is later than this."""
+    """A source that may be behind sets this, so that it replaces no newer restored snapshot."""
 
 
 class Proved(NamedTuple):

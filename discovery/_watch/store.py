@@ -167,6 +167,9 @@ class Store(Generic[V]):
         elif state.snapshot is not None and before.snapshot is None:
             self.listeners.begin_with(state.snapshot)
         self.snapshot, self.state = state.snapshot, state  # in this order, no age is understated
+        if state.from_cache and before.snapshot is None and state.snapshot is not None:
+            for observer in self._observers:  # under the lock, or the first sync could overtake it
+                observer.restored(state.snapshot)
         self._changed.notify_all()
 
     def _report(
@@ -174,9 +177,6 @@ class Store(Generic[V]):
     ) -> None:
         """Tell the observers, the log and the listeners what is new."""
         batch = event.batch if isinstance(event, Changed) and after.position else None
-        if after.from_cache and before.snapshot is None and after.snapshot is not None:
-            for observer in self._observers:
-                observer.restored(after.snapshot)
         if batch:
             for observer in self._observers:
                 observer.committed(change, batch.complete)

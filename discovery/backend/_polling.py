@@ -25,8 +25,9 @@ class _SharedProbe:
             return self._revision
 
 
-_probes: "PerProcess[weakref.WeakKeyDictionary[Connection, _SharedProbe]]" = PerProcess(
-    lambda parent: weakref.WeakKeyDictionary()
+# By the connection's id. Its streams keep both alive.
+_probes: "PerProcess[weakref.WeakValueDictionary[int, _SharedProbe]]" = PerProcess(
+    lambda parent: weakref.WeakValueDictionary()
 )
 
 
@@ -43,6 +44,7 @@ class PollingStream(Stream):
         self._target = target
         self._revision = revision
         self._interval = interval
+        self._probe = _probes.get().setdefault(id(connection), _SharedProbe())
         self._closed = threading.Event()
 
     def __iter__(self) -> Iterator[Batch]:
@@ -65,6 +67,5 @@ class PollingStream(Stream):
     def _is_unchanged(self) -> bool:
         if not self._connection.has_one_revision:
             return False
-        probe = _probes.get().setdefault(self._connection, _SharedProbe())
         recently = now() - self._interval / 2
-        return probe.since(recently, self._connection, self._target) == self._revision
+        return self._probe.since(recently, self._connection, self._target) == self._revision

@@ -1,5 +1,6 @@
 """What a backend must write, and what it may add."""
 
+import dataclasses
 from importlib import metadata
 
 import pytest
@@ -94,3 +95,19 @@ def test_a_connect_that_fails_does_not_make_register_raise(minimal, connect, mon
     monkeypatch.setattr(MinimalBackend, "connect", fail)
     registration = connect(minimal).register(Instance("a", "h", 1))
     assert "no certificate yet" in str(eventually(lambda: registration.status.last_error))
+
+
+def test_a_connection_that_cannot_be_hashed_can_share_its_polls():
+    @dataclasses.dataclass
+    class Counting(Connection):
+        has_one_revision = True
+        revision: int = 1
+
+        def read(self, target):
+            self.revision += 1
+            return Batch(self.revision, [], complete=True)
+
+        def follow(self, target, revision):
+            return PollingStream(self, target, revision, 0.01)
+
+    assert next(iter(Counting().follow(Service("a"), 1))).revision > 1

@@ -5,6 +5,7 @@ from unittest.mock import MagicMock, Mock
 import pytest
 
 from discovery import Unavailable
+from discovery._config import Settings
 from discovery._registration.agents import AgentPublisher
 
 KEY = ("web", "a")
@@ -23,12 +24,14 @@ class AgentThatWasLeft:
         desired = Mock(take_other_copies=lambda *_: {"there"}, get=lambda key: None)
         scheduler = Mock(after=lambda delay, task: self.timers.append(task))
         pool = Mock(submit=lambda task: task())
-        self._publisher = AgentPublisher(desired, failover, 10, scheduler, pool)
+        self._publisher = AgentPublisher(
+            desired, failover, Settings(url=None, options={}), scheduler, pool
+        )
 
     def leave_copy(self, number):
         self.copies[KEY] = number
         record = Mock(key=KEY, owns=lambda listing: listing == number)
-        self._publisher.confirm(Mock(), Mock(), [Mock(record=record, wanted=None)])
+        self._publisher._confirm(Mock(), Mock(), [Mock(record=record, wanted=None)])
 
     def listings(self, keys):
         listed = dict(self.copies)

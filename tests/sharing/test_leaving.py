@@ -1,15 +1,19 @@
 """A relay is never worse than watching directly: a bad one is left, and replaced."""
 
+import itertools
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import trustme
 
 import discovery
-from discovery import AccessDenied, State
+from discovery import AccessDenied, State, Unavailable
+from discovery._sharing import doubt
+from discovery.backend import Settings
 from testbed.cable import Cable
 from testbed.etcd import Etcd
 from tests.support.sharing import Worker, goes
@@ -94,3 +98,14 @@ def test_the_applications_modules_do_not_shadow_a_relays(etcd, share, name, tmp_
     etcd.put(name, b"1")
     reaches(watcher := share(etcd).watch_prefix(name), {name: b"1"})
     assert watcher.status.shared
+
+
+def test_a_registry_that_answers_a_worker_only_once_is_no_reason_to_leave(monkeypatch):
+    clock, failover = itertools.count(step=3), mock.Mock()
+    failover.ask.side_effect = itertools.cycle([None, Unavailable("down again")])
+    monkeypatch.setattr(doubt, "now", lambda: next(clock))
+    pool = mock.Mock(submit=lambda task: task())
+    worker = doubt.Doubt(Settings(url=None, options={}), failover, pool)
+    for _ in range(20):
+        worker.consider(Unavailable("down"), is_answered=False)
+    assert failover.ask.call_count > 4
