@@ -340,11 +340,12 @@ def test_a_port_that_is_not_bound_is_advertised_only_while_something_listens(
     ],
 )
 def test_the_applications_files_and_prints_do_not_stop_the_registration(
-    etcd, keep, connect, configure, name, tmp_path, file, code
+    etcd, keep, connect, configure, name, tmp_path, monkeypatch, file, code
 ):
     (tmp_path / "site").mkdir()
     (tmp_path / file).write_text(code)
     (tmp_path / "plain.py").write_text("def app(environ, start): pass")
     command = gunicorn("plain:app", configure(), f"--chdir={tmp_path}")
-    WebServer(keep, command, etcd.url, PYTHONPATH=str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    WebServer(keep, command, etcd.url)
     reaches(connect(etcd).watch_service(name), {"a"})
