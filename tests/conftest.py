@@ -3,6 +3,7 @@ import os
 import signal
 import stat
 import threading
+import types
 import uuid
 
 import hypothesis
@@ -16,6 +17,7 @@ pytest.register_assert_rewrite("testbed", "tests.support")
 from testbed.consul import Consul  # noqa: E402
 from testbed.etcd import Etcd  # noqa: E402
 from testbed.host import Host  # noqa: E402
+from tests.support.clock import time_from  # noqa: E402
 from tests.support.registries import KINDS  # noqa: E402
 from tests.support.waiting import TTL, eventually  # noqa: E402
 
@@ -164,3 +166,11 @@ def single(request, keep):
 def trio(request, keep):
     """A three-node cluster of each kind."""
     return keep(KINDS[request.param](3))
+
+
+@pytest.fixture
+def clock():
+    """The library's time is `clock.now`, and stands still until the test sets it."""
+    clock = types.SimpleNamespace(now=0.0)
+    with time_from(lambda: clock.now):
+        yield clock

@@ -12,7 +12,7 @@ from types import MappingProxyType
 import attrs
 
 from .._model import Instance, Snapshot
-from .._threads import Clock, now
+from .._threads import now
 from .explanation import Standing
 from .outage import Outage
 from .outliers import Outliers
@@ -51,7 +51,6 @@ class Traffic:
         policy: Policy,
         outliers: Outliers,
         counters: Counters,
-        clock: Clock = now,
         recall: Callable[[], Outage | None] = lambda: None,
     ) -> None:
         self.in_flight: dict[str, int] = {}
@@ -61,7 +60,6 @@ class Traffic:
         self._ejected: Mapping[str, float] = {}
         self._policy = policy
         self._outliers = outliers
-        self._clock = clock
         self._recall = recall
         self._listed: Eligible | None = None
         self._lock = threading.RLock()
@@ -107,12 +105,12 @@ class Traffic:
             if not self.in_flight[address]:
                 del self.in_flight[address]
             if failed is False:
-                self._outliers.succeeded(address, self._clock())
+                self._outliers.succeeded(address, now())
             elif failed and self.latest and address in self.eligible:
                 self._failures[address] = self._failures.get(address, 0) + 1
-                ejected_for = self._outliers.failed(address, self._clock())
+                ejected_for = self._outliers.failed(address, now())
                 if ejected_for:
-                    self._ejected = {**self._ejected, address: self._clock() + ejected_for}
+                    self._ejected = {**self._ejected, address: now() + ejected_for}
                     self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
         if failed:
             self._counters.add("failures")
@@ -127,7 +125,7 @@ class Traffic:
             return [self._standing(plan, instance) for instance in plan.eligible.snapshot.values()]
 
     def _standing(self, plan: Plan, instance: Instance) -> Standing:
-        address, moment = plan.eligible.key_of(instance), self._clock()
+        address, moment = plan.eligible.key_of(instance), now()
         chosen = plan.eligible.by_address.get(address)
         used = chosen == instance and address in plan.tiers[0]
         share = RAMP_STEPS
@@ -156,7 +154,7 @@ class Traffic:
 
     def _holds(self, plan: Plan, snapshot: Snapshot[Instance]) -> bool:
         lasting = plan.expires_at == math.inf
-        return plan.snapshot is snapshot and (lasting or self._clock() < plan.expires_at)
+        return plan.snapshot is snapshot and (lasting or now() < plan.expires_at)
 
     def _ring_of(self, plan: Plan) -> Ring:
         """The ring has every eligible instance, even ejected ones, so all processes agree on it."""
@@ -169,7 +167,7 @@ class Traffic:
             return self._ring[1]
 
     def _make_plan(self, snapshot: Snapshot[Instance], old: Plan | None) -> Plan:
-        moment = self._clock()
+        moment = now()
         eligible, outage = self._find_eligible(snapshot, old)
         if not (old and old.eligible is eligible):
             self.eligible = MappingProxyType(eligible.by_address)

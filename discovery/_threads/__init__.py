@@ -4,7 +4,7 @@
 """
 
 from .backoff import MAX_DELAY, Backoff, jitter
-from .clock import Clock, deadline_after, now
+from .clock import deadline_after, now
 from .closing import closes_aside
 from .condition import Condition
 from .forks import Audience
@@ -22,7 +22,6 @@ __all__ = [
     "Audience",
     "Backoff",
     "CallbackPool",
-    "Clock",
     "Condition",
     "PerProcess",
     "Process",

@@ -1,4 +1,4 @@
-"""The clock by which ages are measured."""
+"""The one clock, by which ages are measured and timers are set."""
 
 import functools
 import math
@@ -8,13 +8,11 @@ from collections.abc import Callable
 
 from .._model import parse_seconds
 
-Clock = Callable[[], float]
-
 if sys.platform == "linux":
     # Unlike time.monotonic, this one runs on while the machine is suspended.
-    now: Clock = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
+    now: Callable[[], float] = functools.partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 else:
-    now = time.monotonic
+    now = functools.partial(time.monotonic)
 
 
 def deadline_after(timeout: object) -> float:

@@ -22,7 +22,7 @@ from .._model import (
     replace,
     state_of,
 )
-from .._threads import CallbackPool, Clock, Condition, Process, Scheduler, StateNotifier, now
+from .._threads import CallbackPool, Condition, Process, Scheduler, StateNotifier, now
 from ..backend import Position
 from .index import KeyIndex
 from .listeners import ChangeListeners
@@ -64,7 +64,6 @@ class Store(Generic[V]):
         scheduler: Scheduler,
         pool: CallbackPool,
         parent: "Store[V] | None" = None,
-        clock: Clock = now,
     ) -> None:
         """`parent` is the parent process's. Its locks may be held for ever, so none is taken."""
         self.state: WatchState = parent.state.for_a_child() if parent else WatchState()
@@ -75,7 +74,6 @@ class Store(Generic[V]):
         self.index = KeyIndex(target, settings)
         self._target = target
         self._ttl = settings.ttl
-        self._clock = clock
         self._process = Process()
         self._changed = Condition()
         self._observers: list[Observer] = []
@@ -90,7 +88,7 @@ class Store(Generic[V]):
     def status(self) -> Status:
         # The age is worked out on the caller's thread, so a watch that is stuck cannot look LIVE.
         held = self.state
-        age = self._clock() - held.proven_at
+        age = now() - held.proven_at
         ttl = 0.0 if held.from_cache else self._ttl  # a snapshot from the cache is never LIVE
         state = state_of(age, ttl, known=held.snapshot is not None, closed=self.closed)
         resumes, resyncs, repairs = held.recoveries
@@ -111,7 +109,7 @@ class Store(Generic[V]):
     def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Block until `condition` holds, the store is closed, or the deadline has passed."""
         with self._changed:
-            while not (self.closed or condition()) and (left := deadline - self._clock()) > 0:
+            while not (self.closed or condition()) and (left := deadline - now()) > 0:
                 self._changed.wait(min(left, 3600))
 
     def wake_waiters(self) -> None:
@@ -163,7 +161,7 @@ class Store(Generic[V]):
     def _publish(self, state: WatchState) -> None:
         before = self.state
         if state.position and not before.position:
-            self.first_sync_at = self._clock()
+            self.first_sync_at = now()
         elif state.snapshot is not None and before.snapshot is None:
             self.listeners.begin_with(state.snapshot)
         self.snapshot, self.state = state.snapshot, state  # in this order, no age is understated

@@ -114,15 +114,12 @@ def test_least_requests_avoids_the_busy_in_proportion_to_weight(service, keep):
     assert collections.Counter(instance.host for instance in held) == {"a": 6, "b": 3}
 
 
-def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not():
-    time = [0.0]
-    traffic = Traffic(
-        "api", Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), Counters(), lambda: time[0]
-    )
+def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not(clock):
+    traffic = Traffic("api", Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), Counters())
     old, new = Instance("api", "old", 80), Instance("api", "new", 80)
     traffic.plan(Snapshot({"old": old}, 1))
     both = Snapshot({"old": old, "new": new}, 2)
-    for time[0], tenths in [(0, 1), (9, 1), (45, 5), (89, 9), (90, 10), (1000, 10)]:
+    for clock.now, tenths in [(0, 1), (9, 1), (45, 5), (89, 9), (90, 10), (1000, 10)]:
         plan = traffic.plan(both)
         picks = collections.Counter(plan.best[plan.pick()] for _ in range(10 + tenths))
         assert picks == {old: 10, new: tenths}

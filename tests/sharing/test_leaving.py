@@ -100,12 +100,11 @@ def test_the_applications_modules_do_not_shadow_a_relays(etcd, share, name, tmp_
     assert watcher.status.shared
 
 
-def test_a_registry_that_answers_a_worker_only_once_is_no_reason_to_leave(monkeypatch):
-    clock, failover = itertools.count(step=3), mock.Mock()
+def test_a_registry_that_answers_a_worker_only_once_is_no_reason_to_leave(clock):
+    failover = mock.Mock()
     failover.ask.side_effect = itertools.cycle([None, Unavailable("down again")])
-    monkeypatch.setattr(doubt, "now", lambda: next(clock))
     pool = mock.Mock(submit=lambda task: task())
     worker = doubt.Doubt(Settings(url=None, options={}), failover, pool)
-    for _ in range(20):
+    for clock.now in range(0, 60, 3):
         worker.consider(Unavailable("down"), is_answered=False)
     assert failover.ask.call_count > 4

@@ -12,11 +12,11 @@ from discovery._watch.follower import Follower
 from discovery._watch.proof import LARGE, Mark, Proof, Verdict
 from discovery.backend import Batch, Entry, Malformed, Service
 
+pytestmark = pytest.mark.usefixtures("clock")
 
-def new_store(clock=lambda: 0):
-    return Store(
-        Service("test"), Settings(url=None, options={}), mock.Mock(), mock.Mock(), clock=clock
-    )
+
+def new_store():
+    return Store(Service("test"), Settings(url=None, options={}), mock.Mock(), mock.Mock())
 
 
 @pytest.mark.parametrize(
@@ -32,15 +32,14 @@ def test_a_watch_is_stuck_only_if_it_stands_still_below_the_mark(revisions, verd
     assert [mark.judge(each) for each in revisions] == [Verdict[v] for v in verdicts.split()]
 
 
-def test_only_proofs_keep_a_store_live():
-    time = [0.0]
-    store = new_store(clock=lambda: time[0])
+def test_only_proofs_keep_a_store_live(clock):
+    store = new_store()
     assert (store.status().state, store.status().age) == (State.STARTING, math.inf)
     store.apply(Changed(Batch(1, [], complete=True), proven_at=0))
-    time[0] = 9.9
+    clock.now = 9.9
     store.apply(Changed(Batch(2, [Entry("a", b"1", 2)])))  # an event may have been long on its way
     assert store.status().state is State.LIVE
-    time[0] = 10
+    clock.now = 10
     assert (store.status().state, store.status().age) == (State.STALE, 10)
     store.apply(Proved(at=8))
     store.apply(Proved(at=3))
@@ -69,8 +68,8 @@ def test_a_record_that_turns_malformed_leaves_the_snapshot_but_is_still_counted(
     assert (store.status().skipped, store.state.position.size) == (0, 0)
 
 
-def test_late_events_undo_a_confirmation_that_had_skipped_them():
-    store = new_store(clock=lambda: 20)
+def test_late_events_undo_a_confirmation_that_had_skipped_them(clock):
+    store, clock.now = new_store(), 20
     store.apply(Changed(Batch(1, [], complete=True), proven_at=0))
     store.apply(Proved(15, store.state.position, 3))
     assert store.status().state is State.LIVE
@@ -80,17 +79,18 @@ def test_late_events_undo_a_confirmation_that_had_skipped_them():
 
 @pytest.mark.parametrize("duration", [0.0, 1.0, 3.3])
 @pytest.mark.parametrize("size", [1, LARGE])
-def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duration, monkeypatch):
-    time, ages = [0.0], []
-    monkeypatch.setattr(freshness, "now", lambda: time[0])
+def test_a_slow_confirmation_within_its_deadline_never_reads_stale(
+    size, duration, clock, monkeypatch
+):
+    ages = []
     monkeypatch.setattr(freshness, "jitter", lambda seconds: seconds)
-    store = new_store(clock=lambda: time[0])
+    store = new_store()
     store.apply(
         Changed(Batch(1, [Entry(str(n), b"") for n in range(size)], complete=True), proven_at=0)
     )
 
     def confirm(held):
-        time[0] += duration
+        clock.now += duration
         ages.append(store.status().age)
         return [position.revision + 1 for _, position in held]
 
@@ -103,9 +103,9 @@ def test_a_slow_confirmation_within_its_deadline_never_reads_stale(size, duratio
     failover = mock.Mock(has_better_than=lambda link: False)
     checker = freshness.FreshnessChecker(2.5, failover, scheduler=mock.Mock())
     checker.check(follower)
-    while time[0] < 100:
+    while clock.now < 100:
         delay = checker._step()
-        time[0] += delay
+        clock.now += delay
     assert max(ages) < 10
     if not duration:
         assert len(ages) == (40 if size == 1 else 20)

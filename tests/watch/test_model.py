@@ -19,6 +19,7 @@ from discovery._threads import backoff
 from discovery._watch import Store, freshness, loop, recovery
 from discovery.backend import Batch, Entry, Prefix, Stream
 from discovery_backends.memory.backend import MemoryConnection
+from tests.support.clock import time_from
 
 TTL, AUDIT_INTERVAL, TICK = 8.0, 30.0, 0.25
 WRITES = st.dictionaries(st.sampled_from(["k/a", "k/b", "k/c", "other"]), st.booleans(), min_size=1)
@@ -55,10 +56,8 @@ class World(RuleBasedStateMachine):
         self.truth = [(0.0, {})]  # since when, what
         self.copy = {}
         self.patches = contextlib.ExitStack()
+        self.patches.enter_context(time_from(lambda: self.time))
         for target, name, value in [
-            (loop, "now", lambda: self.time),
-            (recovery, "now", lambda: self.time),
-            (freshness, "now", lambda: self.time),
             (backoff, "_random", mock.Mock(random=lambda: 0.0)),
             (MemoryConnection, "follow", lambda _, target, revision: SteppedStream(self, revision)),
         ]:
@@ -66,9 +65,7 @@ class World(RuleBasedStateMachine):
         options = {"ttl": TTL, "audit_interval": AUDIT_INTERVAL}
         backend = load_backend(f"memory://{uuid.uuid4().hex}", options)
         self.store = backend.store
-        self.held = Store(
-            Prefix("k/"), backend.settings, mock.Mock(), mock.Mock(), clock=lambda: self.time
-        )
+        self.held = Store(Prefix("k/"), backend.settings, mock.Mock(), mock.Mock())
         self.held.listeners.add(self, self.replay)
         failover = Failover(backend)
         self.checker = freshness.FreshnessChecker(backend.settings.period, failover, mock.Mock())
