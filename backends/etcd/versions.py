@@ -8,8 +8,6 @@ _FAULTS = {
     " freshness proof.": ((3, 4, 42), (3, 5, 28), (3, 6, 9)),
     "A watch that resumes at a compaction can lose a delete. This client avoids that, but others"
     " may not.": ((3, 4, 36), (3, 5, 18)),
-    "A leader that was frozen can revoke leases that are still renewed, and so take a lock from"
-    " its holder.": ((3, 4, 31), (3, 5, 13)),
 }
 
 

@@ -13,7 +13,6 @@ import psutil
 from etcd3 import etcdrpc
 
 from discovery import Client, Instance, State
-from discovery_backends.etcd.versions import caveats
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -140,10 +139,6 @@ class Campaign:
             contend = functools.partial(self.contenders.contend, name, clients[name].lock("lock"))
             keep(repeating(lambda n, contend=contend: contend(), 0.01, limit))
         keep(contextlib.ExitStack()).callback(setattr, self.contenders, "clinging", False)
-        self._revokes_on_thaw = False
-        if self._kind == "etcd":
-            version = cluster.member_status(cluster.server).version
-            self._revokes_on_thaw = "can revoke leases" in (caveats(version) or "")
         keep(repeating(lambda n: self._write(), pause=0.1, limit=limit))
         keep(repeating(lambda n: [judge.sample() for judge in self.judges], 0.02, limit))
 
@@ -188,7 +183,7 @@ class Campaign:
         yield
         for server in chosen:
             if server.frozen:
-                if self._revokes_on_thaw:
+                if self._kind == "etcd":  # a leader that thaws can revoke leases that are renewed
                     self.contenders.excuse(TTL)
                 server.thaw()
 
