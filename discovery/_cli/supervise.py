@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import queue
+import shutil
 import signal
 import subprocess
 import sys
@@ -104,8 +105,11 @@ def _start(command: Sequence[str], variables: dict[str, str]) -> "subprocess.Pop
             command, env=os.environ | variables, start_new_session=True, preexec_fn=_end_with_parent
         )
     except OSError as error:
-        click.echo(printable(f"Error: cannot run {command[0]!r}: {error.strerror}"), err=True)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        # A folder in PATH that may not be searched makes a missing command look forbidden.
+        is_unknown = "/" not in command[0] and not shutil.which(command[0], os.F_OK)
+        reason = "there is no such command" if is_unknown else error.strerror
+        click.echo(printable(f"Error: cannot run {command[0]!r}: {reason}"), err=True)
+        sys.exit(127 if is_unknown or isinstance(error, FileNotFoundError) else 126)
 
 
 def _end_with_parent() -> None:

@@ -138,6 +138,13 @@ def test_exit_statuses(arguments, status, cause):
     assert cause in result.stderr and "Traceback" not in result.stderr
 
 
+def test_an_odd_folder_in_the_path_does_not_make_a_missing_command_look_forbidden(tmp_path):
+    (tmp_path / "no-such-command").mkdir()  # it is denied, as a locked folder is to all but root
+    arguments = ["127.0.0.1:80", "--check=none", "--", "no-such-command"]
+    result = run("register", "--url=memory://", "web", *arguments, env={"PATH": str(tmp_path)})
+    assert result.returncode == 127 and "no such command" in result.stderr
+
+
 def test_a_bare_port_means_this_host(real, keep, connect, name):
     port = keep(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
     options = ["--advertise=127.0.0.0/8", "--port=grpc=9000", "--json", f"--url={real.url}"]
