@@ -23,7 +23,7 @@ from .messages import etcdrpc
 
 MIN_REPLY_LIMIT = 4 * 2**20  # a small max_bytes must leave room for the other requests' replies
 
-# Makes a member without a quorum fail requests and end watches, instead of falling silent.
+# Makes a member without a quorum fail a request at once, instead of falling silent.
 _HAS_LEADER = (b"hasleader", b"true")
 
 

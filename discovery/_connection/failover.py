@@ -89,9 +89,8 @@ class Failover:
             # connection limit, and would then refuse a new one.
             stay = isinstance(error, Overloaded) and len(self) == 1
             # An unexpected exception may have left the connection in any state.
-            if (
-                isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
-            ) and not stay:
+            is_suspect = isinstance(error, Unavailable) or not isinstance(error, DiscoveryError)
+            if is_suspect and not stay:
                 self.move_on(link)
             raise
         finally:

@@ -18,7 +18,7 @@ from typing import Any
 from .._threads import now
 
 POLL = 0.02
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # uWSGI does not ignore that signal
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # uWSGI does not ignore that signal
 
 
 class Helper:
@@ -39,7 +39,7 @@ class Helper:
 
     def send(self, message: object, timeout: float) -> None:
         self._channel.settimeout(timeout)
-        self._channel.sendall(json.dumps(message).encode() + b"\n", _NO_SIGPIPE)
+        self._channel.sendall(json.dumps(message).encode() + b"\n", NO_SIGPIPE)
 
     def await_reply(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> Any:
         """What it has given to `send_reply`. Raises `ChildProcessError` if nothing comes."""

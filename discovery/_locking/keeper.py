@@ -108,13 +108,12 @@ class LockKeeper:
         with self._changed:
             entry = self._entries.get(claim)
             # Only the first call acts, since the session may go on to another claim.
-            if entry is None or entry.stage is not Stage.OPEN:
-                entry = None
-            else:
+            is_first = entry is not None and entry.stage is Stage.OPEN
+            if entry and is_first:
                 entry.stage, entry.due_at = Stage.LEAVING, math.inf
                 entry.give_up_at = now() + LEAVE_FOR * self.ttl
         lost, had_its_key = claim.end(reason).ended, None
-        if entry is None:
+        if not is_first:
             return lost
         try:
             if wait and not lost and claim.tenure.session:

@@ -87,7 +87,7 @@ class Feed(Observer):
             self._subscribers[peer], self.unused_since = subscriber, None
             peer.send([frame(report := self.report())])
             self._advance(peer, subscriber)
-        if isinstance(self._store.state.error, AccessDenied | Refused):  # it may have been mended
+        if self._is_denied:  # it may have been mended
             self._retried_at = now()
             self._watch.loop.retry()
         if report.version and report.proven_at < subscriber.proven_since:
@@ -128,6 +128,10 @@ class Feed(Observer):
             entries = None if self._snapshot is None else len(self._snapshot)
             counts = len(self._subscribers), entries, len(self._malformed)
             return FeedDescription(self.report(), self._watches.settings.ttl, *counts)
+
+    @property
+    def _is_denied(self) -> bool:
+        return isinstance(self._store.state.error, AccessDenied | Refused)
 
     # From the watch
 
@@ -202,11 +206,9 @@ class Feed(Observer):
 
     def _send_whole(self, peer: Peer, subscriber: _Subscriber) -> bool:
         whole, report = self._whole, self.report()
+        # A first state is withheld after a denial, as it would be from a new client.
         if not subscriber.version and (
-            report.proven_at < subscriber.proven_since
-            or isinstance(
-                self._store.state.error, AccessDenied | Refused
-            )  # as a new client would be
+            report.proven_at < subscriber.proven_since or self._is_denied
         ):
             return False
         if whole and whole.report.version != report.version:

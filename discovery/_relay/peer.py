@@ -5,7 +5,8 @@ import socket
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-from .._sharing import MAX_REQUEST, NO_SIGPIPE, REQUESTS, FrameReader, Request
+from .._helpers import NO_SIGPIPE
+from .._sharing import MAX_REQUEST, REQUESTS, FrameReader, Request
 from .._threads import now
 
 

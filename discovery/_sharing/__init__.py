@@ -5,7 +5,7 @@
 imports this package.
 """
 
-from .address import NO_SIGPIPE, RelayAddress, access_digest, check_peer, check_private, directory
+from .address import RelayAddress, access_digest, check_peer, check_private, directory
 from .channel import Channel, explain_failure
 from .link import RelayLink
 from .protocol import (
@@ -40,7 +40,6 @@ from .starter import RelayStarter
 __all__ = [
     "FRAME_BYTES",
     "MAX_REQUEST",
-    "NO_SIGPIPE",
     "REQUESTS",
     "AskTime",
     "Channel",

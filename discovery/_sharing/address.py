@@ -21,7 +21,6 @@ from .protocol import VERSION, to_bytes
 
 NAME_LENGTH = 16
 MAX_PATH = 107 if sys.platform == "linux" else 103  # bytes in a socket's address
-NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # uWSGI does not ignore that signal
 
 
 @attrs.frozen

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
+from .._helpers import NO_SIGPIPE
 from .._threads import Process, now
-from .address import NO_SIGPIPE, check_peer
+from .address import check_peer
 from .protocol import (
     MAX_REPLY,
     REPLIES,

@@ -65,15 +65,14 @@ def _resume_soon() -> None:
     def on_a_thread() -> None:
         time.sleep(SETTLE)
         _resume_if(patched=False)
-        if patched_gevent() and not gevent:
+        if not patched_gevent():
+            return
+        if not gevent:
             log.warning(
                 "listeners hear nothing in this process until it reads their watcher's status,"
                 " because gevent was first imported after the fork. Import it before."
             )
-        if (
-            patched_gevent()
-        ):  # `threading` now has another id for this thread, and its end would fail
-            never.acquire()
+        never.acquire()  # `threading` now has another id for this thread, so its end would fail
 
     if not _resumes:
         return

@@ -27,7 +27,7 @@ from .._config import Settings
 from .._connection import Failover, Link
 from .._model import Batch, Diverged, HistoryGone, Refused, Target, Unavailable
 from .._threads import jitter, now
-from ..backend import Connection, Position
+from ..backend import Connection
 from .follower import Follower
 from .freshness import FreshnessChecker
 from .loop import Source
@@ -113,7 +113,7 @@ class RegistrySource(Source):
                 self._read(link.connection)
                 return Step.FOLLOW
             case Step.RESUME:
-                self._audit(link.connection, values=False)
+                self._audit(follower, values=False)
                 self._store.apply(Recovered(resumes=1))
                 return Step.FOLLOW_RESUMED
             case Step.FOLLOW:
@@ -126,7 +126,7 @@ class RegistrySource(Source):
                 follower.end(None)
                 return Step.RESUME
             case Step.AUDIT | Step.AUDIT_VALUES:
-                self._audit(link.connection, values=step is Step.AUDIT_VALUES)
+                self._audit(follower, values=step is Step.AUDIT_VALUES)
                 self._audit_at = self._next_audit()
                 return Step.FOLLOW
 
@@ -135,9 +135,9 @@ class RegistrySource(Source):
         batch = connection.read(self._target)
         self._store.apply(Changed(batch, asked, is_resync=True))
 
-    def _audit(self, connection: Connection, *, values: bool) -> None:
+    def _audit(self, follower: Follower, *, values: bool) -> None:
         """Compare the copy with the registry, and raise `Diverged` if they disagree."""
-        position, asked = self._position, now()
+        connection, position, asked = follower.link.connection, follower.position, now()
         batch = connection.audit(self._target, position.revision, values=values)
         if batch.revision > position.revision:  # a registry without history offers the present
             self._store.apply(Changed(batch, asked))
@@ -153,7 +153,7 @@ class RegistrySource(Source):
     def _follow(self, follower: Follower) -> None:
         """Apply the stream's batches. Return when an audit is due, or the follower has ended."""
         link = follower.link
-        stream = link.connection.follow(self._target, self._position.revision)
+        stream = link.connection.follow(self._target, follower.position.revision)
         ends_itself = stream.end_within(self._audit_at - now())
         follower.follow(stream, math.inf if ends_itself else self._audit_at)
         self._checker.check(follower)
@@ -161,10 +161,10 @@ class RegistrySource(Source):
             for batch in stream if follower.stream is stream else ():
                 if follower.stream is not stream:
                     break
-                self._receive(link.connection, batch)
+                self._receive(follower, batch)
                 if follower.wants_audit:
                     with follower.auditing():
-                        self._audit(link.connection, values=True)
+                        self._audit(follower, values=True)
             if follower.stream is stream and not ends_itself:
                 raise Unavailable(f"{link.endpoint} ended the watch stream")
         except Unavailable:
@@ -174,26 +174,20 @@ class RegistrySource(Source):
             follower.interrupt()
             stream.close()  # a follower that had already ended has not taken it
 
-    def _receive(self, connection: Connection, batch: Batch) -> None:
+    def _receive(self, follower: Follower, batch: Batch) -> None:
         if not batch.complete:
             self._store.apply(Changed(batch))
             return
-        position = self._position
+        position = follower.position
         # A server that lags, or is replaying its log, can send an older or an empty state.
         doubtful = batch.revision < position.revision or (position.size and not batch.entries)
         if doubtful or now() < self._suspect_until:
             asked = now()
-            self._store.apply(Changed(connection.read(self._target), asked))
+            self._store.apply(Changed(follower.link.connection.read(self._target), asked))
         else:
             self._store.apply(Changed(batch))
         if batch.revision <= position.revision:
             time.sleep(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
-
-    @property
-    def _position(self) -> Position:
-        position = self._store.state.position
-        assert position is not None  # every step but READ comes after a sync
-        return position
 
     def _next_audit(self) -> float:
         """Early enough for a repair to be over within the interval."""

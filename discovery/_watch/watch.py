@@ -46,7 +46,7 @@ class Watch(Generic[V]):
         self.started_at = self.started_at or now()
         self.store.notifier.check()
         late = min(1.0, settings.ready_timeout / 2)
-        if inherited:
+        if inherited := self.store.state.inherited:  # it was too old to be served at once
             scheduler.after(late, functools.partial(self.store.apply, inherited))
         elif self._cache:
             scheduler.after(late, self._cache.restore_soon)
