@@ -26,7 +26,6 @@ from . import (
 )
 from .bench import FULL, QUICK, Bench
 from .checkpoint import Checkpoint
-from .plots import plot
 from .registries import KINDS
 from .report import report
 
@@ -95,6 +94,8 @@ def main(
 
 def _write(bench: Bench, out: Path) -> None:
     if bench.results.samples:
+        from .plots import plot  # matplotlib takes a second to load
+
         bench.results.save(out / "results.json")
         (out / "results.md").write_text(tables := report(bench.results), encoding="utf-8")
         plot(bench.results, out)

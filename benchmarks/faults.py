@@ -14,10 +14,10 @@ from functools import partial
 import attrs
 
 import discovery
-from discovery._cli.local import Server
 from discovery.testing._waiting import eventually
 from discovery.toolkit import Harness
 from testbed.cable import Cable
+from testbed.cluster import Server
 from testbed.meddlers import ConsulMeddler, EtcdMeddler, meddler_for
 
 from . import worker

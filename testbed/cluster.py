@@ -2,14 +2,44 @@
 
 import abc
 import shutil
+import signal
 from collections.abc import Mapping
 from typing import Any
 
-from discovery._cli.local import Cluster, Server
+from discovery._cli import local
 
 
-class RealCluster(Cluster):
+class Server(local.Server):
+    frozen = False
+
+    @property
+    def running(self) -> bool:
+        return super().running and not self.frozen
+
+    def kill(self) -> None:
+        super().kill()
+        self.frozen = False
+
+    def freeze(self) -> None:
+        assert self.process is not None
+        self.process.send_signal(signal.SIGSTOP)
+        self.frozen = True
+
+    def thaw(self) -> None:
+        assert self.process is not None
+        self.process.send_signal(signal.SIGCONT)
+        self.frozen = False
+
+
+class RealCluster(local.Cluster):
     """What can be done to the processes of either kind."""
+
+    servers: list[Server]  # type: ignore[assignment]
+
+    def new_server(self) -> Server:
+        plain = super().new_server()
+        self.servers[-1] = Server(plain.name, plain.folder, plain.port, plain.peer_ports)
+        return self.servers[-1]
 
     @abc.abstractmethod
     def transact(self, values: Mapping[Any, bytes | None]) -> object:

@@ -6,14 +6,14 @@ import uuid
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from discovery._cli.local import ConsulCluster, Server
+from discovery._cli import local
 from discovery._cli.local.http import request
 from discovery.testing._waiting import eventually
 
-from .cluster import RealCluster
+from .cluster import RealCluster, Server
 
 
-class Consul(RealCluster, ConsulCluster):
+class Consul(RealCluster, local.ConsulCluster):
     def __init__(self, size: int = 1, **settings: Any) -> None:
         super().__init__(size)
         self.settings = settings
@@ -36,11 +36,11 @@ class Consul(RealCluster, ConsulCluster):
         self.last_token = json.loads(self.http("PUT", "/v1/acl/token", body))
         return self.last_token["SecretID"]
 
-    def is_ready(self, server: Server) -> bool:
+    def is_ready(self, server: local.Server) -> bool:
         path = f"/v1/health/node/{server.name}?consistent"
         return b'"passing"' in request(server.port, path, headers=self.headers)[1]
 
-    def config(self, server: Server) -> dict[str, Any]:
+    def config(self, server: local.Server) -> dict[str, Any]:
         return super().config(server) | self.settings
 
     def http(

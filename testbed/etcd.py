@@ -6,13 +6,13 @@ from typing import Any
 import grpc
 from etcd3 import etcdrpc
 
-from discovery._cli.local import EtcdCluster, Server
+from discovery._cli import local
 from discovery.testing._waiting import eventually
 
-from .cluster import RealCluster
+from .cluster import RealCluster, Server
 
 
-class Etcd(RealCluster, EtcdCluster):
+class Etcd(RealCluster, local.EtcdCluster):
     def __init__(self, size: int = 1, flags: Sequence[str] = (), tls: bool = False) -> None:
         """With `tls`, a single server also listens at `tls_url`. `flags` name its certificate."""
         super().__init__(size)
@@ -20,7 +20,7 @@ class Etcd(RealCluster, EtcdCluster):
         self.flags = ["--bcrypt-cost=4", *flags]
         self.secured = False
 
-    def configure(self, server: Server) -> None:
+    def configure(self, server: local.Server) -> None:
         super().configure(server)
         server.command += self.flags
         if self.tls_url:

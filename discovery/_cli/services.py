@@ -23,7 +23,8 @@ _COLOURS = {"serving": None, "draining": "yellow", "failing": "red", "unreadable
 def services(url: str | None, as_json: bool) -> None:
     """Print each service, with how many instances serve, drain, fail and cannot be read."""
     log_to_stderr(logging.WARNING)  # such as that ACLs hide some
-    output, counts = Output(as_json), ask(Client(url, share=False), _count)
+    with Client(url, share=False) as client:
+        output, counts = Output(as_json), ask(client, _count)
     width = max(map(len, ["SERVICE", *counts]))
     if not counts:
         output.note("(empty)")

@@ -16,14 +16,14 @@ PATIENCE = 30.0  # for what has no promised time, such as an election
 
 
 def eventually(condition: Callable[[], T | None], within: float = PATIENCE) -> T:
-    """Return the condition's first true result."""
-    deadline = time.monotonic() + within
+    """Return the condition's first true result. It is asked less often as the wait gets long."""
+    started = time.monotonic()
     while True:
-        late = time.monotonic() > deadline
+        waited = time.monotonic() - started
         if result := condition():
             return result
-        assert not late, f"not true within {within:g} s"
-        time.sleep(0.01)
+        assert waited < within, f"not true within {within:g} s"
+        time.sleep(min(0.01 + waited / 20, 0.05, within - waited))
 
 
 def throughout(seconds: float, condition: Callable[[], object]) -> None:

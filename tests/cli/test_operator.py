@@ -16,19 +16,19 @@ from discovery_backends.etcd import pages
 from testbed.cable import CountingCable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
-from tests.support.commands import run
+from tests.support.commands import invoke
 from tests.support.registries import File
 from tests.support.waiting import TTL, Recorder, becomes, crash, eventually, reaches, throughout
 
 
 def lines(registry, *arguments):
-    result = run(*arguments, "--json", f"--url={registry.url}")
+    result = invoke(*arguments, "--json", f"--url={registry.url}")
     assert result.returncode == 0, result.stderr
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def refusal(url, *arguments):
-    result = run(*arguments, f"--url={url}")
+    result = invoke(*arguments, f"--url={url}")
     assert result.returncode == 1, result.stdout
     return result.stderr
 
@@ -70,7 +70,7 @@ def test_each_record_is_counted_and_listed_with_its_reason(real, connect, name):
     assert (found["bad"]["condition"], found["bad"]["value"]) == ("unreadable", None)
     assert "port" in found["bad"]["reason"]
     assert not failing or "OSError: disk \x1b[2J full" in found["sick"]["reason"]
-    text = run("list", name, "--all", f"--url={real.url}").stdout
+    text = invoke("list", name, "--all", f"--url={real.url}").stdout
     assert "\\x07" in text and all(line.isprintable() for line in text.splitlines())
 
 
@@ -114,7 +114,7 @@ def test_denied_is_never_shown_as_empty(kind, keep, connect):
 def test_a_mistyped_name_gets_the_nearest(single):
     single.add_instance("payments", "first")
     for command in (["list"], ["list", "--all"], ["doctor", "--service"]):
-        result = run(*command, "Paymnets", f"--url={single.url}")
+        result = invoke(*command, "Paymnets", f"--url={single.url}")
         assert (
             result.returncode == 0 and "Did you mean 'payments'?" in result.stderr + result.stdout
         )
@@ -182,7 +182,7 @@ def test_an_instances_own_draining_and_an_operators_are_apart(real, connect, nam
     registration.wait_ready()
     watcher = connect(real).watch_service(name)
     assert lines(real, "drain", name, "a")[0]["changed"]
-    assert "own process keeps it" in run("undrain", name, "a", f"--url={real.url}").stdout
+    assert "own process keeps it" in invoke("undrain", name, "a", f"--url={real.url}").stdout
     assert watcher.snapshot()["a"].draining
     lines(real, "drain", name, "a")
     registration.update(draining=False)
@@ -193,7 +193,7 @@ def test_an_instances_own_draining_and_an_operators_are_apart(real, connect, nam
 def test_draining_the_last_instance_that_serves_is_warned_of(real, connect, name):
     for id in "ab":
         connect(real).register(Instance(name, "h", 80, id=id)).wait_ready()
-    results = [run("drain", name, id, f"--url={real.url}") for id in "ab"]
+    results = [invoke("drain", name, id, f"--url={real.url}") for id in "ab"]
     assert [(each.returncode, "no instance" in each.stderr) for each in results] == [
         (0, False),
         (0, True),
@@ -225,7 +225,7 @@ def test_drain_needs_the_consul_agent_that_has_the_record(keep, connect):
     holder, other, _ = cluster.servers
     connect(cluster.url_of(holder)).register(Instance("web", "h", 80, id="a")).wait_ready()
     assert f"agent on {holder.name}" in refusal(cluster.url_of(other), "drain", "web", "a")
-    assert run("drain", "web", "a", f"--url={cluster.url_of(other, holder)}").returncode == 0
+    assert invoke("drain", "web", "a", f"--url={cluster.url_of(other, holder)}").returncode == 0
 
 
 @pytest.mark.parametrize("from_the_start", [False, True])
@@ -245,7 +245,7 @@ def test_on_consul_a_failing_check_is_critical_with_its_reason(
     eventually(lambda: heartbeat() == [("critical", "OSError: the disk is full")], within=TTL)
     reaches(watcher := client.watch_service(name), {})
     assert registration.status.state is Is.UNHEALTHY
-    assert "list --all" in run("list", name, f"--url={consul.url}").stderr
+    assert "list --all" in invoke("list", name, f"--url={consul.url}").stderr
     version = consul.version(name)
     throughout(TTL * 1.2, lambda: consul.version(name) == version)
 
@@ -299,7 +299,7 @@ def test_on_etcd_a_drain_takes_rights_on_its_own_service_only(keep, connect):
         client.register(Instance(name, "h", 80, id="a")).wait_ready()
     lease = etcd.get("/services/web/a").lease
     for command, draining in [("drain", True), ("undrain", False)]:
-        result = run(command, "web", "a", f"--url={etcd.url_for('operator')}")
+        result = invoke(command, "web", "a", f"--url={etcd.url_for('operator')}")
         assert result.returncode == 0, result.stderr
         assert client.registrations["web", "a"].instance.draining is draining
     assert etcd.get("/services/web/a").lease == lease

@@ -43,9 +43,9 @@ def test_no_request_is_lost(setup, keep, host, connect, tmp_path):
 
     def footprint():
         """The least that each worker has had over a moment, which leaves out passing ones."""
-        samples = []
+        samples, workers = [], server.children()
         for _ in range(20):
-            samples.append([(w.num_threads(), len(w.net_connections())) for w in server.children()])
+            samples.append([(worker.num_threads(), worker.num_fds()) for worker in workers])
             time.sleep(0.03)
         return [max(min(s[w][n] for s in samples) for w in range(2)) for n in range(2)]
 
@@ -80,12 +80,12 @@ def test_no_request_is_lost(setup, keep, host, connect, tmp_path):
     with repeating(get, pause=0.02) as first, repeating(get, pause=0.02) as second:
         eventually(lambda: list(tmp_path.glob("*.snapshot")))
         freeze(meanwhile=recycle)  # the new workers boot from the cache
-        threads, sockets = footprint()
+        threads, descriptors = footprint()
         for _ in range(3):
             roll()
         freeze(meanwhile=lambda: None)
         # Two requests at a time may or may not have opened a second connection to an upstream.
-        eventually(lambda: (now := footprint())[0] <= threads + 2 and now[1] <= sockets + 3, 15)
+        eventually(lambda: (now := footprint())[0] <= threads + 2 and now[1] <= descriptors + 3, 15)
     assert len(first) + len(second) > 200
     assert "Traceback" not in server.log + host.log
     if share:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from discovery import ConfigError, Instance, State
-from tests.support.commands import run
+from tests.support.commands import invoke
 from tests.support.registries import File
 from tests.support.waiting import TTL, eventually, reaches, repeating, throughout
 
@@ -27,7 +27,7 @@ def test_a_wildcard_that_another_program_has_registered_is_skipped(real, connect
     with repeating(lambda n: real.add_instance(f"{name}-other", name, n + 1), pause=0.1):
         throughout(TTL / 2, lambda: watcher.status.state is State.LIVE)
     assert (watcher.status.skipped, watcher.status.resyncs) == (len(WILDCARDS), 0)
-    listed = run("list", name, "--all", f"--url={real.url}").stdout
+    listed = invoke("list", name, "--all", f"--url={real.url}").stdout
     assert listed.count("which no other host can dial") == len(WILDCARDS)
 
 

@@ -9,7 +9,7 @@ from discovery import Client, ConfigError, Instance
 from discovery._formats.records import Malformed, decode_instance
 from discovery.backend import Service
 from testbed.etcd import Etcd
-from tests.support.commands import run
+from tests.support.commands import invoke
 from tests.support.waiting import reaches
 
 KRATOS = {"id": "a", "name": "api", "version": "v1", "metadata": None}
@@ -165,7 +165,7 @@ def test_each_layout_is_watched_listed_and_found_by_doctor(keep, connect):
         )
         reaches(watcher, {"7": expected})
         assert client.services() == ["api", "api2"]
-        found = run("doctor", "--service=api", f"--url={etcd.url}?root=/elsewhere").stdout
+        found = invoke("doctor", "--service=api", f"--url={etcd.url}?root=/elsewhere").stdout
         assert f"With layout={layout if layout != 'dubbo-go' else 'default'}, it has 1" in found
         with pytest.raises(ConfigError, match="only for reading"):
             client.register(api())

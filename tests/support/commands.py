@@ -2,11 +2,17 @@
 
 import contextlib
 import json
+import logging
 import subprocess
 import sys
 import textwrap
 import threading
 from pathlib import Path
+from unittest import mock
+
+from click.testing import CliRunner
+
+from discovery._cli import main
 
 from .waiting import eventually
 
@@ -17,6 +23,14 @@ def run(*arguments, **options):
     return subprocess.run(
         [*DISCOVERY, *arguments], capture_output=True, text=True, timeout=60, **options
     )
+
+
+def invoke(*arguments):
+    """As `run`, but in this process, which is ten times as quick."""
+    with mock.patch("signal.signal"), mock.patch.multiple(logging.root, handlers=[], level=0):
+        result = CliRunner().invoke(main, arguments, prog_name="discovery", catch_exceptions=False)
+    logging.root.setLevel(logging.root.level)  # this clears what loggers have cached
+    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
 
 @contextlib.contextmanager

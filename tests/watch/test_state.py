@@ -22,29 +22,33 @@ from discovery.backend import Batch, Diverged, Position
 times, revisions = st.integers(0, 9).map(float), st.integers(1, 6)
 snapshots = st.builds(lambda n: {"key": n}, st.integers(0, 3))
 restorations = st.builds(Restored, snapshots, times, st.booleans())
+batches = st.builds(Batch, revisions, st.just([]), st.booleans())
+events = (
+    st.builds(Changed, batches, st.none() | times, st.booleans(), st.just(math.inf) | times)
+    | st.builds(Proved, times, st.integers(-3, 0), revisions)
+    | st.builds(Failed, st.sampled_from([Unavailable("down"), Diverged("wrong")]))
+    | restorations
+    | st.builds(Connected, st.sampled_from([None, "a"]), st.none() | st.booleans())
+    | st.builds(Recovered, st.integers(0, 1), st.just(0), st.just(0))
+    | st.builds(Aged, times)
+)
 
 
-@st.composite
-def steps(draw):
-    """Each state of a random history, with the event that follows and the state after that."""
-    state, history, positions = WatchState(inherited=draw(st.none() | restorations)), [], []
-    batches = st.builds(Batch, revisions, st.just([]), st.booleans())
-    limits = st.just(math.inf) | times
-    for _ in range(draw(st.integers(1, 12))):
-        event = draw(
-            st.builds(Changed, batches, st.none() | times, st.booleans(), limits)
-            | st.builds(Proved, times, st.sampled_from([None, *positions[-3:]]), revisions)
-            | st.builds(Failed, st.sampled_from([Unavailable("down"), Diverged("wrong")]))
-            | restorations
-            | st.builds(Connected, st.sampled_from([None, "a"]), st.none() | st.booleans())
-            | st.builds(Recovered, st.integers(0, 1), st.just(0), st.just(0))
-            | st.builds(Aged, times)
-        )
-        is_change = isinstance(event, Changed)
-        result = Position(event.batch.revision, draw(snapshots), 1) if is_change else None
+def play(inherited, steps):
+    """Each state of a history, with the event that follows and the state after that."""
+    state, history, positions = WatchState(inherited=inherited), [], [None] * 3
+    for event, snapshot in steps:
+        if isinstance(event, Proved):  # of one of the last three positions, or of none
+            event = event._replace(position=positions[event.position])
+        result = Position(event.batch.revision, snapshot, 1) if isinstance(event, Changed) else None
         history.append((state, event, state := advance(state, event, result)))
-        positions += [state.position] if state.position else []
+        positions.append(state.position)
     return history
+
+
+histories = st.builds(
+    play, st.none() | restorations, st.lists(st.tuples(events, snapshots), min_size=4, max_size=12)
+)
 
 
 def is_proof(event, before):
@@ -57,7 +61,7 @@ def is_proof(event, before):
 
 
 @settings(max_examples=200)
-@given(steps())
+@given(histories)
 def test_no_order_of_events_makes_a_snapshot_seem_fresher_than_it_was_proven(history):
     for before, event, after in history:
         if after.proven_at > before.proven_at and before.snapshot is not None:
@@ -70,7 +74,7 @@ def test_no_order_of_events_makes_a_snapshot_seem_fresher_than_it_was_proven(his
 
 
 @settings(max_examples=200)
-@given(steps())
+@given(histories)
 def test_only_a_change_replaces_a_snapshot_and_nothing_takes_it_away(history):
     for before, event, after in history:
         if before.snapshot is not None and not isinstance(event, Changed):
@@ -85,7 +89,7 @@ def test_only_a_change_replaces_a_snapshot_and_nothing_takes_it_away(history):
         assert all(new >= old for new, old in zip(after.recoveries, before.recoveries, strict=True))
 
 
-@given(steps())
+@given(histories)
 def test_a_child_inherits_the_snapshot_with_its_age_and_nothing_else(history):
     parent = history[-1][2]
     child = advance(parent.for_a_child(), Failed(Unavailable("down")))

@@ -4,7 +4,6 @@ import abc
 import contextlib
 import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -38,7 +37,6 @@ class Server:
     peer_ports: tuple[int, ...]
     command: list[str] = attrs.Factory(list)
     process: "subprocess.Popen[bytes] | None" = None
-    frozen: bool = False
 
     @property
     def address(self) -> str:
@@ -50,7 +48,7 @@ class Server:
 
     @property
     def running(self) -> bool:
-        return self.process is not None and not self.frozen
+        return self.process is not None
 
     def start(self) -> None:
         # The user's own settings must not point this server at a real cluster.
@@ -64,17 +62,7 @@ class Server:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
-        self.process, self.frozen = None, False
-
-    def freeze(self) -> None:
-        assert self.process is not None
-        self.process.send_signal(signal.SIGSTOP)
-        self.frozen = True
-
-    def thaw(self) -> None:
-        assert self.process is not None
-        self.process.send_signal(signal.SIGCONT)
-        self.frozen = False
+        self.process = None
 
 
 class Cluster(abc.ABC):
@@ -105,7 +93,6 @@ class Cluster(abc.ABC):
         name = f"{self.kind}{len(self.servers) + 1}"
         server = Server(name, self.folder / name, self.port(), (self.port(), self.port()))
         self.servers.append(server)
-        self._cleanup.callback(server.kill)
         return server
 
     def port(self) -> int:
@@ -145,9 +132,11 @@ class Cluster(abc.ABC):
                 self.configure(server)
             self.start()
         except BaseException:
-            self._cleanup.close()
+            self.__exit__()
             raise
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        self._cleanup.close()
+        with self._cleanup:
+            for server in self.servers:
+                server.kill()
