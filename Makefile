@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BACKEND ?= memory
-JOBS ?= 6
+JOBS ?= 10
 
 EXAMPLE := docs/examples/sqlite_backend
 BIN := $(VENV)/bin
@@ -40,8 +40,10 @@ $(VENV)/for-%:
 demo: $(VENV)/for-$(BACKEND)
 	@$(WITH_SERVERS) $(filter-out memory,$(BACKEND)) -- $(BIN)/discovery demo --backend $(BACKEND)
 
+# The first line compiles the tests, which each of the processes would otherwise do for itself.
 test: $(VENV)/for-dev
-	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+	@$(BIN)/python -m pytest --collect-only >/dev/null || true
+	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 # Each `name>=version` of setup.cfg is pinned to that version.
 test-oldest:

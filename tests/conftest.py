@@ -1,7 +1,9 @@
 import contextlib
+import gc
 import os
 import signal
 import stat
+import sys
 import threading
 import types
 import uuid
@@ -37,6 +39,10 @@ for variable in list(os.environ):  # no test may reach a registry that it did no
 # line can land between them. With the second, every child compiles the library again.
 for variable in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
     os.environ.pop(variable, None)
+sys.dont_write_bytecode = False
+
+# With these, etcd and Consul spend a third less CPU on the little work that a test gives them.
+os.environ.update(GOGC="400", GOMAXPROCS="1")
 
 
 def pytest_addoption(parser):
@@ -45,6 +51,10 @@ def pytest_addoption(parser):
         metavar="MODULE:CLASS",
         help="Run tests/test_contract.py on this registry alone. See docs/backends.md.",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection in a test would walk through all that has been imported
 
 
 def python_threads():

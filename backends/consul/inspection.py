@@ -63,6 +63,7 @@ def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
             api.index(reply)
             if not (elements := api.decode(reply, list[msgspec.Raw])):
                 rights.require_service(api, name)
+                rights.require_nodes(api)
             if rights.is_filtered(reply):
                 reason = f"Consul's ACLs hide a part of it. The token needs {right}."
                 yield Inspection.of(name, Entry("hidden by ACLs", Malformed(reason)))

@@ -64,8 +64,8 @@ class Query(abc.ABC):
             entries.append(Entry("hidden by ACLs", Malformed(reason)))
         return Batch(index, entries, complete=True)
 
-    def require_unfiltered(self, reply: Reply) -> None:
-        """Raise `AccessDenied` if an empty reply is empty because ACLs hide its entries."""
+    def require_visible(self, reply: Reply) -> None:
+        """Raise `AccessDenied` if an empty reply is empty because ACLs hide the target."""
         if rights.is_filtered(reply):
             raise AccessDenied(
                 f"{self.api.name} hides all of {self._target} from this token. The token needs"
@@ -103,12 +103,13 @@ class ServiceQuery(Query):
             return table_index
         return max(map(self.api.index, replies))
 
+    def require_visible(self, reply: Reply) -> None:
+        super().require_visible(reply)
+        rights.require_service(self.api, self._name)
+
     def entries(self, reply: Reply) -> list[Entry]:
         # Each reply repeats every instance. Only those whose bytes have changed are decoded.
         elements = self.api.decode(reply, list[msgspec.Raw])
-        if not elements:
-            self.require_unfiltered(reply)
-            rights.require_service(self.api, self._name)
         digests, before = list(map(hash, map(bytes, elements))), self._known.get
         found = [
             before(digest) or read_health(raw)
@@ -117,7 +118,7 @@ class ServiceQuery(Query):
         self._known = dict(zip(digests, found, strict=True))
         entries = {each.entry.key: each.entry for each in found if each.entry}
         if len(entries) < len(found):  # several nodes may have one id, and the best is offered
-            ranked = sorted(found, key=lambda each: each.rank)
+            ranked = sorted(found[::-1], key=lambda each: each.rank)
             entries = {each.entry.key: each.entry for each in ranked if each.entry}
         return list(entries.values())
 
@@ -144,11 +145,12 @@ class PrefixQuery(Query):
         index = self.api.index(replies[0])
         return max(index, table_index) if replies[0].code == 404 else index
 
+    def require_visible(self, reply: Reply) -> None:
+        super().require_visible(reply)
+        rights.require_prefix(self.api, self._prefix)
+
     def entries(self, reply: Reply) -> list[Entry]:
         pairs = [] if reply.code == 404 else self.api.decode(reply, list[_Pair])
-        if not pairs:
-            self.require_unfiltered(reply)
-            rights.require_prefix(self.api, self._prefix)
         return [Entry(pair.key, pair.value or b"") for pair in pairs]
 
 
@@ -162,10 +164,18 @@ class Queries:
         self._filtered: set[Target] = set()
 
     def read(self, targets: Sequence[Target]) -> list[Batch]:
+        """Only this tells denied from empty. When a stream empties a target, the core reads it."""
         queries = [self[target] for target in targets]
         replies = self._api.send_all([query.full(CONSISTENT) for query in queries])
-        pairs = zip(queries, replies, strict=True)
-        return [query.batch(reply, consistent=True) for query, reply in pairs]
+        batches, needs_nodes = [], False
+        for query, reply in zip(queries, replies, strict=True):
+            batches.append(query.batch(reply, consistent=True))
+            if not batches[-1].entries and self._is_empty(reply):
+                query.require_visible(reply)
+                needs_nodes |= isinstance(query, ServiceQuery)
+        if needs_nodes:
+            rights.require_nodes(self._api)
+        return batches
 
     def probe(self, targets: Sequence[Target]) -> list[int]:
         queries = [self[target] for target in targets]
@@ -189,6 +199,9 @@ class Queries:
                 else ServiceQuery(self._api, target, self._filtered)
             )
         return query
+
+    def _is_empty(self, reply: Reply) -> bool:
+        return reply.code == 404 or not self._api.decode(reply, list[msgspec.Raw])
 
     def _send(self, requests: Iterable[Request]) -> Mapping[Request, Reply]:
         """Send each distinct request once."""

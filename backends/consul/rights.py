@@ -23,7 +23,6 @@ def require_service(api: Api, name: str) -> None:
         # This endpoint answers a denial with 403. Its 429 and 503 only report instances' health.
         path = f"/v1/agent/health/service/name/{name}"
         api.request("GET", path, right=f"service:read on {name!r}", expected=(200, 404, 429, 503))
-        require_nodes(api)
 
 
 def require_nodes(api: Api) -> None:

@@ -7,7 +7,8 @@ import pytest
 
 from discovery import State
 from discovery._watch import proof
-from discovery.backend import Service
+from discovery.backend import Position, Service
+from testbed.consul import Consul
 from testbed.meddlers import ConsulMeddler
 from tests.support.waiting import TTL, Recorder, eventually, reaches, repeating, throughout
 
@@ -163,3 +164,16 @@ def test_a_probe_moves_with_every_kind_of_change(consul, connect, name):
             indexes.append(connection.probe(Service(name)))
             assert indexes[-1] == connection.read(Service(name)).revision
     assert indexes == sorted(set(indexes))
+
+
+def test_empty_services_share_one_look_at_the_nodes_and_streams_take_none(keep, connect):
+    consul = keep(Consul.secured())
+    token = consul.token('service_prefix "" { policy = "read" } node_prefix "" { policy = "read" }')
+    proxy = keep(ConsulMeddler(consul.server))
+    targets = [Service(f"empty-{n}") for n in range(8)]
+    with connect(proxy, token=token)._runtime.get().failover.use() as link:
+        held = [(target, Position(1, {}, 0)) for target in targets]
+        assert None not in link.connection.confirm_many(held)
+        with contextlib.closing(link.connection.follow(targets[0], 1)) as stream:
+            assert next(iter(stream)).entries == []
+    assert sum("/catalog/nodes" in line for line in proxy.requests) == 1

@@ -1,10 +1,12 @@
 """Nothing that the application does on the library's threads delays a renewal."""
 
+import contextlib
 import logging
+import threading
 
 import pytest
 
-from discovery import Check, Instance, State
+from discovery import Balancer, Check, Instance, State
 from discovery import RegistrationState as Is
 from tests.support.waiting import eventually, throughout
 
@@ -53,3 +55,26 @@ def test_a_log_handler_that_blocks_costs_no_lock_and_no_record(stays_well, gate,
     check()
     gate.set()
     eventually(lambda: sum("its check fails" in each for each in messages) == 5)
+
+
+@pytest.mark.parametrize("hanging", ["change listener", "election listener", "where", "log filter"])
+def test_nor_does_other_code_of_the_application_that_hangs(stays_well, gate, name, hanging, keep):
+    def hang(argument):
+        called.set()
+        return gate.wait(30)
+
+    (client, check), called = stays_well, threading.Event()
+    watcher = client.watch_service(name)
+    if hanging == "change listener":
+        watcher.subscribe(hang)
+    elif hanging == "election listener":
+        client.election(f"{name}-e").subscribe(hang)
+    elif hanging == "where":
+        threading.Thread(target=Balancer(watcher, where=hang).select).start()
+    else:
+        (log := logging.getLogger("discovery")).addFilter(hang)
+        keep(contextlib.ExitStack()).callback(log.removeFilter, hang)
+    client.register(Instance(name, "b", 80))
+    client.register(Instance(name, "c", 80), Check(lambda: False, fall=1))
+    assert called.wait(10)
+    check()
