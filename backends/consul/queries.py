@@ -118,8 +118,8 @@ class ServiceQuery(Query):
         self._known = dict(zip(digests, found, strict=True))
         entries = {each.entry.key: each.entry for each in found if each.entry}
         if len(entries) < len(found):  # several nodes may have one id, and the best is offered
-            ranked = sorted(found[::-1], key=lambda each: each.rank)
-            entries = {each.entry.key: each.entry for each in ranked if each.entry}
+            ranked = sorted(found, key=lambda each: each.rank, reverse=True)  # of equals, the first
+            entries = {each.entry.key: each.entry for each in reversed(ranked) if each.entry}
         return list(entries.values())
 
 
