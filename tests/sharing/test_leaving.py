@@ -54,7 +54,8 @@ def test_a_worker_leaves_a_relay_that_alone_cannot_reach_the_registry(
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     real.put(name, b"1")
     goes(watcher := share(real).watch_prefix(name), "direct")
-    assert watcher.snapshot() == {name: b"1"} and "but the relay does not" in caplog.text
+    assert watcher.snapshot() == {name: b"1"}
+    eventually(lambda: "but the relay does not" in caplog.text)
 
 
 def test_a_worker_that_starts_in_an_outage_stays_with_its_relay(etcd, keep, share, name, caplog):

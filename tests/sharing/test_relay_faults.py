@@ -115,7 +115,7 @@ def test_a_relay_that_cannot_start(
     real.put(name, b"1")
     watcher = connect(real, share=host.folder).watch_prefix(name)
     assert watcher.snapshot() == {name: b"1"} and not watcher.status.shared
-    (warning,) = [line for line in caplog.messages if "directly" in line]
+    (warning,) = eventually(lambda: [line for line in caplog.messages if "directly" in line])
     if obstacle == "crash":
         assert ".log" in warning and "broken" in host.log
     monkeypatch.undo()

@@ -60,7 +60,8 @@ def test_a_directory_that_is_not_private_is_not_used(etcd, share, host, flaw, mo
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     goes(share(etcd).watch_prefix("k"), "direct")
-    assert flaw in caplog.text and list(host.folder.iterdir()) == []
+    eventually(lambda: flaw in caplog.text)
+    assert list(host.folder.iterdir()) == []
     with pytest.raises(AccessDenied, match=flaw):
         relay.statuses(host.folder)
 
@@ -70,7 +71,7 @@ def test_a_worker_does_not_trust_another_users_socket(etcd, share, monkeypatch, 
     monkeypatch.setattr(address, "check_private", lambda folder: None)
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     goes(share(etcd).watch_prefix("k"), "direct")
-    assert f"belongs to the user {os.getuid()}" in caplog.text
+    eventually(lambda: f"belongs to the user {os.getuid()}" in caplog.text)
 
 
 def test_a_relay_does_not_serve_another_user(etcd, host, monkeypatch, caplog):
@@ -119,7 +120,7 @@ def test_another_token_under_the_same_path_is_not_served(
         Path, "read_bytes", lambda p, read=Path.read_bytes: b"x" if p == token else read(p)
     )
     goes(share(consul, token_file=token).watch_prefix("k"), "direct")
-    assert "other credentials" in caplog.text
+    eventually(lambda: "other credentials" in caplog.text)
 
 
 def test_loopback_in_another_network_namespace_is_another_registry(host, monkeypatch):
