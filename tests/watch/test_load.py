@@ -135,13 +135,15 @@ def test_on_a_slow_link_consul_is_asked_to_compress(consul, keep, connect, name)
     assert cable.downloaded < 1_000_000 and len(watcher.snapshot()) == 4
 
 
-def test_audits_use_up_none_of_an_agents_connections(keep, connect):
-    consul = keep(Consul(limits={"http_max_conns_per_client": 40}))
+def test_audits_use_up_none_of_an_agents_connections(keep, connect, caplog):
+    """Beside its watches' own, a client may have 10 idle ones, 8 for proofs and 1 to renew."""
+    consul = keep(Consul(limits={"http_max_conns_per_client": 50}))
     cable = keep(Cable("consul", consul.server))
     client = connect(cable, audit_interval=2)
     watchers = started([client.watch_service(f"s{n}") for n in range(30)])
-    throughout(5, all_live(watchers))
-    assert cable.accepted <= 40
+    at_first = cable.accepted
+    throughout(5, all_live(watchers))  # in which there are over 60 audits
+    assert cable.accepted - at_first < 20 and "turns new connections away" not in caplog.text
     assert {watcher.status.resumes for watcher in watchers} == {0}
 
 
