@@ -144,7 +144,7 @@ def test_nothing_that_its_process_does_undoes_a_drain(single, connect):
     sick.clear()
     reaches(watcher, {"a"})
     single.wipe()
-    eventually(lambda: single.version("web"))
+    reaches(connect(single).watch_service("web"), {"a"})
     (again,) = lines(single, "drain", "web", "a", "--reason=another")
     assert (again["changed"], again["reason"]) == (False, "disk")
     assert all(each.draining for change in recorder.changes for each in change.snapshot.values())

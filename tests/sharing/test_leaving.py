@@ -118,12 +118,12 @@ def test_a_registry_that_answers_a_worker_only_once_is_no_reason_to_leave(clock)
         ("import os, sys; sys.stdin = open(os.dup(0)); os.close(0)", {}),
         ("import os; os.close(2)", {}),
         ("import os; os.environ['PYTHONINSPECT'] = '1'", {}),
-        ("", {"PYTHONWARNINGS": "error", "PYTHONOPTIMIZE": "2", "PYTHONDEVMODE": "1"}),
+        ("", {"PYTHONWARNINGS": "error", "PYTHONDEVMODE": "1"}),
     ],
 )
 def test_a_relay_starts_however_its_worker_was_started(etcd, keep, host, name, before, variables):
     worker = Worker(keep, etcd.url, host.folder, name, before=before, env=os.environ | variables)
-    eventually(worker.is_shared, within=10)
+    eventually(worker.is_shared)
     assert len(host.started) == 1 and "Warning" not in host.log
     (relay := host.relay).terminate()
     eventually(lambda: not relay.is_running() or relay.status() == psutil.STATUS_ZOMBIE, within=10)

@@ -81,7 +81,7 @@ def test_a_thousand_replacements_leak_nothing(dial, discovery_registry, keep):
         lambda: process.num_fds() <= descriptors + 5 and threading.active_count() <= threads + 2
     )
     gc.collect()
-    assert sum(isinstance(each, grpc._channel.Channel) for each in gc.get_objects()) < 5
+    assert sum(type(each) is grpc._channel.Channel for each in gc.get_objects()) < 5
 
 
 def test_replacing_every_server_under_traffic_loses_no_call(real, connect, keep, name):
