@@ -23,6 +23,7 @@ from . import (
     speed,
     stalls,
     stress,
+    unwell,
 )
 from .bench import FULL, QUICK, Bench
 from .checkpoint import Checkpoint
@@ -40,13 +41,14 @@ SECTIONS = {
     "memory": memory.run,
     "routing": routing.run,
     "calls": calls.run,
+    "unwell": unwell.run,
     "locks": locks.run,
     "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,
     "bulk": bulk.run,
 }
-SLOW = ("sharing", "faults", "stress", "bulk")
+SLOW = ("unwell", "sharing", "faults", "stress", "bulk")
 
 
 @click.command()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, idle, locks, routing, sharing, speed
+from . import calls, idle, locks, routing, sharing, speed, unwell
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -122,13 +122,18 @@ TARGETS = [
         _beside(
             calls.PLAIN,
             f"{library}: CPU per request, {n} instances",
-            1.1,
+            limit,
             _ours(calls.HTTP, library, n),
         )
-        for library in ("requests", "httpx")
+        for library, limit in [("requests", 1.1), ("httpx", 1.15)]
         for n in calls.SIZES
     ),
     _beside(calls.PLAIN, "a unary gRPC call", 1.15, _ours(calls.GRPC, "grpc", 3)),
+    *(
+        Target(f"{who}: {each.name}", each.limit, Series(unwell.MEASURE, "any", who, each.name))
+        for who in unwell.OURS
+        for each in unwell.SCENARIOS
+    ),
     *(
         _beside(peer, f"{kind}: {what}", limit, _ours(measure, kind, contenders))
         for what, limit, measure, contenders in [

@@ -106,6 +106,7 @@ def test_the_api_page_names_exactly_what_is_public():
     assert {name for name in listed if "." not in name} == set(discovery.__all__)
     with discovery.Client("memory://") as client:  # some members are made by a constructor
         made = {"ServiceWatcher": client.watch_service("a"), "Check": discovery.Check(bool)}
+        made["Attempt"] = made["ServiceWatcher"].balancer.attempt(discovery.Instance("a", "h", 1))
         for name, members in listed.items():
             if "." in name:
                 assert members == set(importlib.import_module(name).__all__)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -124,7 +125,14 @@ class Client:
 
     def watch_service(self, name: str) -> ServiceWatcher:
         """The instances of a service. The same name gives the same watcher."""
-        return self._watcher(ServiceWatcher, Service(check_service_name(name)))
+        name = check_service_name(name)
+
+        def is_registering() -> bool:
+            records = self._runtime.get().registrations.desired.all()
+            return any(record.key[0] == name and record.wanted for record in records)
+
+        make = functools.partial(ServiceWatcher, is_registering=is_registering)
+        return self._watcher(make, Service(name))
 
     def watch_prefix(self, prefix: str) -> Watcher[bytes]:
         """The keys that start with `prefix`, in full, and their values."""

@@ -1,39 +1,74 @@
 """Reporting how a request went."""
 
+from .._model import Instance
+from .._threads import now
 from .traffic import Traffic
 
 
 class Attempt:
-    """One request to an instance, which is in flight until the first of its methods ends it.
+    """One request to an instance, which is in flight until `succeed`, `fail` or `cancel`.
 
     As a context manager it ends with the block, and an exception is a failure.
+
+    instance: where the request went.
+    retry: whether it followed another attempt of the same call.
+    ok: whether it succeeded. It is None until the end, and after `cancel`.
+    error: why it did not, if that was given or raised.
     """
 
-    def __init__(self, traffic: Traffic, address: str, retry: bool = False) -> None:
+    def __init__(self, traffic: Traffic, address: str, instance: Instance, retry: bool) -> None:
+        self.instance = instance
+        self.retry = retry
+        self.ok: bool | None = None
+        self.error: BaseException | None = None
         self._traffic: Traffic | None = traffic
         self._address = address
-        traffic.begin(address, retry=retry)
+        self._began_at = now()
+        self._answered_at: float | None = None
+        self._ended_at: float | None = None
+        traffic.begin(address, self._began_at, retry)
+
+    @property
+    def seconds(self) -> float:
+        """How long it took, or has taken so far."""
+        return (now() if self._ended_at is None else self._ended_at) - self._began_at
+
+    def answered(self) -> None:
+        """Say that a stream has begun. However long that lasts, the instance is not slow."""
+        if self._traffic and self._answered_at is None:
+            self._answered_at = now()
+            self._traffic.answered(self._address, self._began_at, self._answered_at)
 
     def succeed(self) -> None:
         """End it as a success."""
-        self._end(failed=False)
+        self._end(True, None)
 
-    def fail(self) -> None:
-        """End it as a failure although nothing was raised, as for a status of 503."""
-        self._end(failed=True)
+    def fail(self, error: BaseException | None = None, *, eject: bool = True) -> None:
+        """End it as a failure although nothing was raised, as for a status of 503.
 
-    def cancel(self) -> None:
+        Without `eject` the request may be to blame, as for a 500. It then counts against the
+        instance only if that has more such failures than its peers.
+        """
+        self._end(False, error, eject)
+
+    def cancel(self, error: BaseException | None = None) -> None:
         """End it with an outcome that says nothing about the instance."""
-        self._end(failed=None)
+        self._end(None, error)
 
     def __enter__(self) -> "Attempt":
         return self
 
-    def __exit__(self, exc_type: object, error: object, traceback: object) -> None:
+    def __exit__(self, exc_type: object, error: BaseException | None, traceback: object) -> None:
         interrupted = error is not None and not isinstance(error, Exception)
-        self._end(failed=None if interrupted else error is not None)
+        self._end(None if interrupted else error is None, error)
 
-    def _end(self, *, failed: bool | None) -> None:
+    def __repr__(self) -> str:
+        outcome = f"ok={self.ok}, retry={self.retry}, seconds={self.seconds:.3f}"
+        return f"<Attempt at {self.instance.address}: {outcome}, error={self.error!r}>"
+
+    def _end(self, ok: bool | None, error: BaseException | None, eject: bool = True) -> None:
         traffic, self._traffic = self._traffic, None
         if traffic:
-            traffic.end(self._address, failed=failed)
+            self.ok, self.error, self._ended_at = ok, error, now()
+            times = self._began_at, self._answered_at, self._ended_at
+            traffic.end(self._address, *times, ok, eject)

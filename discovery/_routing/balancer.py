@@ -1,43 +1,37 @@
 """The public face of routing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain, islice
+from itertools import chain
 from math import inf
 from typing import Any, Literal
 
-from .._model import (
-    ConfigError,
-    Instance,
-    NoInstances,
-    State,
-    check_callable,
-    check_meta,
-    check_port_name,
-    check_tags,
-    parse_count,
-    parse_seconds,
-)
+from .._model import ConfigError, Instance, NoInstances, State, parse_seconds
 from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
 from .._watch import Watcher
 from .attempt import Attempt
 from .explanation import Explanation
-from .outliers import Outliers
-from .policy import Policy
+from .plan import Plan
+from .rules import Rules
 from .supply import Supply
-from .traffic import Plan, Traffic
+from .traffic import Traffic
 
 
 class Balancer:
     """Shares requests out among a service's instances. Safe from any thread.
 
+    It compares each instance's attempts with its peers', and avoids one that is slow, hung or
+    failing.
+
     tags, meta, where: use only instances that have all these tags, these meta entries, and for
         which the predicate is true. It is asked when an instance changes, not per request.
     port: use only instances that have a port of this name.
-    zone: prefer instances whose `meta["zone"]` is this, while any of them works.
+    zone: prefer instances whose `meta["zone"]` is this. If those are few, some requests spill over.
+    split: the percent of requests for the instances with each tag. The others get the rest.
     strategy: "round_robin", or "least_requests" in flight. Both respect weights.
     slow_start: seconds over which a newcomer's weight grows from a tenth to the whole.
     eject_after, eject_for: this many failures in a row eject an instance for this many seconds,
-        and twice as long each further time. If all are ejected, all are used.
+        and after that for longer. If all are ejected, all are used.
+    keep_last: seconds for which the last instances are still used after all have left.
     """
 
     def __init__(
@@ -53,37 +47,33 @@ class Balancer:
         eject_after: int = 3,
         eject_for: float = 5.0,
         port: str | None = None,
+        split: Mapping[str, float] | None = None,
+        keep_last: float = 0.0,
     ) -> None:
         # Users make balancers from watchers, and must not see this part of one.
         if not isinstance(supply := getattr(watcher, "_supply", None), Supply):
             raise ConfigError(f"a balancer needs client.watch_service(name), not {watcher!r}")
-        if strategy not in ("round_robin", "least_requests"):
-            raise ConfigError(f"strategy is 'round_robin' or 'least_requests', not {strategy!r}")
-        if where is not None:
-            check_callable(where, "where")
         self._supply = supply
-        ramp = parse_seconds("slow_start", slow_start)
-        self._policy = policy = Policy(
-            frozenset(check_tags(tags)),
-            check_meta(meta or {}),
-            where,
-            zone,
-            ramp,
-            strategy == "least_requests",
-            None if port is None else check_port_name(port),
+        self._rules = Rules(
+            tags=tags,
+            meta=meta,
+            where=where,
+            port=port,
+            zone=zone,
+            split=split,
+            strategy=strategy,
+            slow_start=slow_start,
+            eject_after=eject_after,
+            eject_for=eject_for,
+            keep_last=keep_last,
         )
-        after = parse_count("eject_after", eject_after)
-        duration = parse_seconds("eject_for", eject_for)
         self._traffic: PerProcess[Traffic] = PerProcess(
-            lambda inherited: Traffic(
-                supply.target,
-                policy,
-                Outliers(after, duration),
-                supply.counters.get(),
-                recall=supply.recall,
+            lambda parent: Traffic(
+                supply.target, self._rules, supply.counters.get(), supply.stand_ins
             )
         )
-        supply.learnt.add(self._traffic)
+        supply.traffics[self._traffic] = None
+        supply.remember_for(self._rules.keep_last)
         # A pid, with that process's `Latest` and traffic, so that `select` need not look them up.
         self._cached: tuple[int, Any, Any] = -1, None, None
 
@@ -103,12 +93,10 @@ class Balancer:
             and not latest.closed
             and max_age is None
         ):
-            traffic, plan = self._plan(max_age)
-            if not plan.best and self._supply.began_in_outage:
-                traffic, plan = self._plan(max_age, wait_until=inf)
+            traffic, plan = self._plan(max_age, wait_until=inf)
             self._require_instances(plan, max_age)
         if key is None:
-            return plan.best[plan.pick()]
+            return traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
         return traffic.by_key(plan, key if type(key) is str else _checked(key))  # type: ignore[no-any-return]
 
     def candidates(
@@ -120,8 +108,8 @@ class Balancer:
     ) -> Iterator[Instance]:
         """What `select` would give, and then every other instance once, in order of preference.
 
-        A host that has not been offered yet comes before another port of one that has. A watch
-        that has just started waits a few seconds for an instance, or `timeout`.
+        A host that has not been offered yet comes before another port of one that has. `timeout`
+        limits the wait of a watch that has just started.
         """
         deadline = deadline_after(timeout)
         if timeout is not None:
@@ -129,25 +117,46 @@ class Balancer:
         traffic, plan = self._plan(max_age, wait_until=deadline)
         self._require_instances(plan, max_age)
         if key is not None:
-            return _across_hosts(traffic.fallbacks(plan, _checked(key)), plan)
-        order = _across_hosts(_in_order(plan, first := plan.pick()), plan)
-        # Most calls need only the first, and so never pay for starting and closing the generators.
-        return chain([plan.best[first]], islice(order, 1, None))
+            return traffic.for_key(plan, _checked(key))
+        first = traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
+        return chain([first], traffic.after(plan, first))
 
     def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends."""
         traffic = self._traffic.get()
         key = plan.eligible.key_of(instance) if (plan := traffic.latest) else instance.address
-        return Attempt(traffic, key, retry)
+        return Attempt(traffic, key, instance, retry)
+
+    def may_retry(self) -> bool:
+        """Take one retry from the service's budget, or return False if that is used up.
+
+        The budget is a fifth of the calls, and two a second beside that.
+        """
+        counters = self._supply.counters.get()
+        counts = counters.read()
+        if not (allowed := self._supply.budget.get().take(counts["requests"] - counts["retries"])):
+            counters.add("retries_refused")
+        return allowed
+
+    def update(self, **rules: Any) -> None:
+        """Change any of the rules. What it has learnt about the instances is kept.
+
+        After a `ConfigError`, all the old rules still hold.
+        """
+        self._rules = self._traffic.get().update(rules)
+        self._supply.remember_for(self._rules.keep_last)
 
     def explain(self) -> Explanation:
         """Whether each instance is used now, and why not. It waits for the first sync."""
         traffic, plan = self._plan(None)
-        source = ", from before an outage" if plan.outage else ""
-        used = f"{len(plan.best)} of {len(plan.eligible.snapshot)} instances are used{source}"
-        summary = f"{self._supply.target}: {used}{self._remarks()}"
         standings = tuple(traffic.standings(plan))
-        return Explanation(summary if plan.best else str(self._no_instances(plan)), standings)
+        if not plan.rotations:
+            return Explanation(str(self._no_instances(plan)), standings)
+        source = ""
+        if plan.outage:
+            source = ", kept after they left" if plan.outage.is_kept else ", from before an outage"
+        used = f"{sum(each.used for each in standings)} of {len(standings)} instances are used"
+        return Explanation(f"{self._supply.target}: {used}{source}{self._remarks()}", standings)
 
     @property
     def eligible(self) -> Mapping[str, Instance]:
@@ -171,7 +180,7 @@ class Balancer:
 
     def _require_instances(self, plan: Plan, max_age: float | None) -> None:
         oldest = inf if max_age is None else parse_seconds("max_age", max_age)
-        if not plan.best or (plan.outage and now() - plan.outage.proven_at > oldest):
+        if not plan.rotations or (plan.outage and now() - plan.outage.proven_at > oldest):
             raise self._no_instances(plan)
 
     def _no_instances(self, plan: Plan) -> NoInstances:
@@ -184,7 +193,7 @@ class Balancer:
             reason = f"all {listed} are draining"
         elif not draining:
             first = next(iter(plan.snapshot.values()))
-            example = self._policy.objection(first)
+            example = self._rules.objection(first)
             reason = f"all {listed} are filtered out, such as {first.address}: {example}"
         else:
             filtered = listed - draining
@@ -204,24 +213,3 @@ def _checked(key: str | bytes) -> str | bytes:
     if not isinstance(key, str | bytes):
         raise ConfigError(f"a key must be str or bytes, not {type(key).__name__}: use str(key)")
     return key
-
-
-def _in_order(plan: Plan, first: int) -> Iterator[Instance]:
-    size = len(plan.best)
-    yield from (plan.best[(first + step) % size] for step in range(size))
-    for tier in plan.tiers[1:]:
-        yield from tier.values()
-
-
-def _across_hosts(order: Iterable[Instance], plan: Plan) -> Iterator[Instance]:
-    """Each host's first, then each host's second, and so on. The ejected stay last."""
-    offered: dict[str, int] = {}
-    later: list[tuple[bool, int, int, Instance]] = []
-    for instance in order:
-        rank = offered[instance.host] = offered.get(instance.host, -1) + 1
-        ejected = plan.eligible.key_of(instance) in plan.ejected
-        if offered == {instance.host: 0} or not (rank or ejected):
-            yield instance
-        else:
-            later.append((ejected, rank, len(later), instance))
-    yield from (each[-1] for each in sorted(later))

@@ -1,10 +1,15 @@
 """What a balancer makes of each instance."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import attrs
 
 from .._model import Instance, printable
+from .health import Health
+from .lanes import Lane
+from .peers import Fault
+from .plan import Plan
+from .rules import RAMP_STEPS, Rules
 
 
 @attrs.frozen(kw_only=True)
@@ -44,3 +49,52 @@ class Explanation:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join([printable(self.summary), *(table if self.standings else ())])
+
+
+def standings(
+    plan: Plan, rules: Rules, health: Health, arrivals: Mapping[str, float], now: float
+) -> list[Standing]:
+    """`arrivals` has the instances that may be starting slowly."""
+    lanes = {address: each.lane for each in plan.rotations for address in each.lane.members}
+    suspects, found = health.suspects, []
+    for instance in plan.eligible.snapshot.values():
+        address = plan.eligible.key_of(instance)
+        lane = lanes.get(address) if plan.eligible.by_address.get(address) == instance else None
+        used = lane is not None and lane.share > 0 and address not in suspects
+        tenths = rules.ramp(arrivals[address], now)[0] if address in arrivals else RAMP_STEPS
+        if instance.draining:
+            reason = "it is draining"
+        elif plan.eligible.by_address.get(address) != instance:
+            reason = rules.objection(instance) or "another instance has its address"
+        elif lane is None or address in plan.ejected:
+            reason = f"it is ejected for another {max(0.0, plan.ejected[address] - now):.1f} s"
+            reason += ", but so are all the others" if lane else ""
+        elif fault := suspects.get(address):
+            trickle = "" if fault is Fault.HUNG else ", and gets only a trickle"
+            reason = f"it {fault.value}{trickle}"
+        elif waiting := health.backlog.stalled_with(address):
+            reason = f"it is passed over until it answers one of {waiting} requests"
+        else:
+            reason = "it is starting slowly" if used and tenths < RAMP_STEPS else _of(lane, rules)
+        found.append(
+            Standing(
+                instance=instance,
+                used=used,
+                reason=reason,
+                weight=instance.weight * tenths / RAMP_STEPS if used else 0.0,
+                in_flight=health.in_flight.get(address, 0),
+                failures=health.failures.get(address, 0),
+            )
+        )
+    return found
+
+
+def _of(lane: Lane, rules: Rules) -> str:
+    """What is special about the lane's share."""
+    labels = []
+    if lane.group is not None or (rules.split and lane.is_near and not lane.share):
+        labels.append(f"has the tag {lane.group!r}" if lane.group else "has no tag of the split")
+    if not lane.is_near:
+        labels.append(f"is not in the zone {rules.zone!r}")
+    share = f", and such instances get {100 * lane.share:.3g}%" if lane.share else ""
+    return f"it {' and '.join(labels)}{share}" if labels else ""

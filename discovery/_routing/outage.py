@@ -20,6 +20,8 @@ class Outage(NamedTuple):
     expires_records: bool = False
     forget_at: float = math.inf
     """That is `ttl` after the recovery."""
+    is_kept: bool = False
+    """Whether it is the instances that have lost the registry, and `keep_last` that keeps them."""
 
 
 def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
@@ -40,12 +42,18 @@ class OutageMemory(Observer):
         self._watch = watch
         self._current: Outage | None = None
         self._last: Outage | None = None
-        self.began_in_outage = False
-        """Whether the registry was down before the watch had any snapshot."""
+        self._failed_at_first = False
+
+    @property
+    def began_in_outage(self) -> bool:
+        """Whether the registry was down, or frozen, before the watch had any snapshot."""
+        watch = self._watch()
+        took = watch.store.first_sync_at - (watch.started_at or 0.0)
+        return self._failed_at_first or self._settings.period < took < math.inf
 
     def moved(self, settings: Settings) -> None:
         self._settings, self._current, self._last = settings, None, None
-        self.began_in_outage = False
+        self._failed_at_first = False
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
         self._current = Outage(snapshot, self._watch().store.state.proven_at, expires_records=True)
@@ -70,7 +78,7 @@ class OutageMemory(Observer):
         elif isinstance(error, Unavailable) and (before := self.recall()):
             self._current = before._replace(expires_records=True, forget_at=math.inf)
         elif isinstance(error, Unavailable) and snapshot is None:
-            self.began_in_outage = True
+            self._failed_at_first = True
 
     def refreshed(self) -> None:
         if (current := self._current) and self._watch().store.state.error is None:

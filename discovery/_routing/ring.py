@@ -41,6 +41,21 @@ def locate(key: str | bytes) -> tuple[int, int]:
     return hashed % RINGS, hashed & _POSITION
 
 
+def group_for(key: str | bytes, shares: Mapping[str | None, int]) -> str | None:
+    """The group of a split that gets the key.
+
+    Each tag has a lottery of its own, so no key leaves a group when that group's share rises.
+    """
+    data = key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key
+    left = sum(shares.values())
+    for tag, share in shares.items():
+        if tag is not None:
+            if _hash(f"split {tag} ".encode(errors="surrogatepass") + data) * left < share << 64:
+                return tag
+            left -= share
+    return None
+
+
 class _WeightGroup:
     """The rings of the addresses that have one weight.
 

@@ -1,12 +1,15 @@
 """A watched service, as its balancers see it."""
 
+import math
 from collections.abc import Callable
 
 from .._config import Settings
-from .._model import Instance, Service, Snapshot, Status
+from .._model import Change, Instance, Service, Snapshot, Status
 from .._threads import now
 from .._watch import Watch, Watcher
-from .outage import OutageMemory
+from .departures import Departures
+from .outage import Outage, OutageMemory
+from .rules import Rules
 from .supply import Latest, Supply
 
 
@@ -18,12 +21,18 @@ class WatchedService(OutageMemory, Supply):
         settings: Settings,
         watch: Callable[[], Watch[Instance]],
         started: Callable[[], Watch[Instance]],
+        is_registering: Callable[[], bool],
     ) -> None:
-        """`started` returns the same as `watch`, after starting it if necessary."""
+        """`started` returns the same as `watch`, after starting it if necessary.
+
+        `is_registering` says whether this client itself registers an instance of the service.
+        """
         OutageMemory.__init__(self, settings, watch)
         Supply.__init__(self, target)
         self._watcher = watcher
         self._started = started
+        self._is_registering = is_registering
+        self._departures = Departures()
 
     @property
     def status(self) -> Status:
@@ -31,7 +40,7 @@ class WatchedService(OutageMemory, Supply):
 
     def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
         snapshot = self._watcher.snapshot(max_age)
-        if snapshot or self.recall():
+        if snapshot or self.recall() or not (self.began_in_outage or self._is_registering()):
             return snapshot
         self.await_instance(wait_until)
         return self._watcher.snapshot()
@@ -46,7 +55,29 @@ class WatchedService(OutageMemory, Supply):
         if watch.store.snapshot is None and deadline < patience:
             self._watcher.wait_ready(max(0.0, deadline - now()))
 
+    def stand_ins(self, rules: Rules) -> Outage | None:
+        if (outage := self.recall()) or not rules.keep_last:
+            return outage
+        # Providers that lose the registry at one moment expire within one `ttl`.
+        last = self._departures.last(rules.allows, self._settings.ttl, rules.keep_last)
+        return last if last and now() < last.forget_at else None
+
+    def remember_for(self, seconds: float) -> None:
+        self._departures.keep_for = max(seconds, self._departures.keep_for)
+
+    def committed(self, change: Change[Instance] | None, complete: bool) -> None:
+        super().committed(change, complete)
+        if change:
+            self._departures.note(change, now())
+
+    def refreshed(self) -> None:
+        super().refreshed()
+        self._departures.forget(before=now() - self._settings.ttl)
+
     def moved(self, settings: Settings) -> None:
         super().moved(settings)
-        for each in [self.counters, *self.learnt]:
-            each.renew()
+        self._departures.forget(before=math.inf)
+        self.counters.renew()
+        self.budget.renew()
+        for traffic in self.all_traffics():
+            traffic.renew()

@@ -1,15 +1,19 @@
 """What a balancer needs: a snapshot and a status, wherever they come from."""
 
 import abc
+import collections
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 import attrs
 
 from .._model import Instance, Service, Snapshot, Status
 from .._threads import PerProcess
+from .budget import RetryBudget
 from .outage import Outage
+from .rules import Rules
 
 
 @attrs.frozen(kw_only=True)
@@ -20,20 +24,24 @@ class TrafficCounts:
     failures: int = 0
     retries: int = 0
     ejections: int = 0
+    retries_refused: int = 0
+    """By the retry budget."""
+    avoided: Mapping[str, int] = attrs.field(factory=dict, eq=False)
+    """How many instances are "ejected", "failing", "slow" and "hung" right now."""
 
 
 class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts = dict.fromkeys(attrs.fields_dict(TrafficCounts), 0)
+        self._counts: collections.Counter[str] = collections.Counter()
 
     def add(self, name: str) -> None:
         with self._lock:
             self._counts[name] += 1
 
-    def read(self) -> TrafficCounts:
+    def read(self) -> collections.Counter[str]:
         with self._lock:
-            return TrafficCounts(**self._counts)
+            return self._counts.copy()
 
 
 class Latest(Protocol):
@@ -46,14 +54,17 @@ class Latest(Protocol):
 class Supply(abc.ABC):
     """One service's instances, and what all of its balancers share."""
 
-    began_in_outage = False
-    """Whether an empty service may only be waiting for its instances to register again."""
-
     def __init__(self, target: Service) -> None:
         self.target = target
         self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
-        self.learnt: weakref.WeakSet[PerProcess[Any]] = weakref.WeakSet()
-        """State that is reset on a move to another registry, such as each balancer's ejections."""
+        self.budget: PerProcess[RetryBudget] = PerProcess(lambda parent: RetryBudget(target))
+        self.traffics: weakref.WeakKeyDictionary[PerProcess[Any], None]
+        self.traffics = weakref.WeakKeyDictionary()
+        """Each balancer's `Traffic`."""
+
+    def all_traffics(self) -> list[PerProcess[Any]]:
+        """Unlike a loop over the table, this is safe while another thread makes a balancer."""
+        return [each for reference in self.traffics.keyrefs() if (each := reference())]
 
     @property
     @abc.abstractmethod
@@ -61,7 +72,7 @@ class Supply(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
-        """As `Watcher.snapshot`. `wait_until` limits its wait for an empty service to fill."""
+        """As `Watcher.snapshot`. If instances are about to register, it may wait `wait_until`."""
 
     @abc.abstractmethod
     def latest(self) -> Latest | None:
@@ -72,5 +83,9 @@ class Supply(abc.ABC):
         """Raise `NotReady` at the deadline, if `snapshot` would wait for longer."""
 
     @abc.abstractmethod
-    def recall(self) -> Outage | None:
-        """The outage whose instances may stand in for those that are missing now."""
+    def stand_ins(self, rules: Rules) -> Outage | None:
+        """The earlier instances that may be used while none is left that the rules allow."""
+
+    @abc.abstractmethod
+    def remember_for(self, seconds: float) -> None:
+        """Have the instances that leave at hand for `keep_last`."""

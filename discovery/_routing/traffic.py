@@ -1,24 +1,29 @@
-"""A balancer's state in one process: its plan, the requests in flight, and the ejections."""
+"""A balancer's state in one process: its plan, and the health that the plan is made from."""
 
+import collections
 import functools
 import itertools
 import logging
 import math
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
+from typing import Any
 
 import attrs
 
 from .._model import Instance, Snapshot
 from .._threads import now
-from .explanation import Standing
+from .eligible import Eligible, find_eligible, with_ports
+from .explanation import Standing, standings
+from .health import Health
+from .lanes import Lane, divide
 from .outage import Outage
-from .outliers import Outliers
-from .policy import RAMP_STEPS, Eligible, Policy
-from .ring import Ring
-from .rotation import rotation
+from .plan import Plan
+from .ring import Ring, group_for
+from .rotation import Rotation, rotation
+from .rules import RAMP_STEPS, WHOLE, Rules
 from .supply import Counters
 
 log = logging.getLogger("discovery")
@@ -26,135 +31,151 @@ log = logging.getLogger("discovery")
 BRIDGE_STEP = 1.0  # seconds for which a plan that bridges an outage holds
 
 
-@attrs.frozen
-class Plan:
-    """How to share out requests, until the snapshot changes or `expires_at` comes."""
-
-    snapshot: Snapshot[Instance]
-    eligible: Eligible
-    outage: Outage | None
-    """Set if the snapshot has nothing to select, and `eligible` is from before this outage."""
-    tiers: list[dict[str, Instance]]
-    best: tuple[Instance, ...]
-    pick: Callable[[], int]
-    """The index in `best` for the next request."""
-    expires_at: float
-    ejected: Mapping[str, float]
+def _new_turns() -> Iterator[int]:
+    """Each worker starts somewhere else, or all would send their first request to one instance."""
+    return itertools.count(random.SystemRandom().randrange(2**20))
 
 
 class Traffic:
-    """Selecting reads an immutable plan, and takes the lock only to make the next one."""
+    """Selecting reads an immutable plan. It takes the lock to make the next, or if `is_wary`."""
 
     def __init__(
         self,
         subject: object,
-        policy: Policy,
-        outliers: Outliers,
+        rules: Rules,
         counters: Counters,
-        recall: Callable[[], Outage | None] = lambda: None,
+        recall: Callable[[Rules], Outage | None] = lambda rules: None,
     ) -> None:
-        self.in_flight: dict[str, int] = {}
+        self.rules = rules
+        self.latest: Plan | None = None
+        self.eligible: Mapping[str, Instance] = MappingProxyType({})
+        self.is_wary = False
+        """Whether some instance may have to be passed over."""
         self._subject = subject
         self._counters = counters
-        self._failures: dict[str, int] = {}
-        self._ejected: Mapping[str, float] = {}
-        self._policy = policy
-        self._outliers = outliers
         self._recall = recall
-        self._listed: Eligible | None = None
         self._lock = threading.RLock()
-        self.latest: Plan | None = None
+        self._health = Health(counters, self._skip_a_turn)
+        self._listed: Eligible | None = None
         self._ring: tuple[Eligible, Ring] | None = None
-        self.eligible: Mapping[str, Instance] = MappingProxyType({})
         self._arrivals: dict[str, float] = {}
-        # Each worker starts somewhere else, or all would send their first request to one instance.
-        self._turns = itertools.count(random.SystemRandom().randrange(2**20))
+        self._turns: dict[object, Iterator[int]] = collections.defaultdict(_new_turns)
+
+    def update(self, changes: Mapping[str, Any]) -> Rules:
+        with self._lock:
+            self.rules, self._listed = self.rules.updated(changes), None
+            self._expire_plan()
+            return self.rules
+
+    # Selecting
 
     def plan(self, snapshot: Snapshot[Instance]) -> Plan:
         plan = self.latest
-        if plan is None or not self._holds(plan, snapshot):
+        if plan is None or not _holds(plan, snapshot):
             with self._lock:
                 plan = self.latest
-                if plan is None or not self._holds(plan, snapshot):
+                if plan is None or not _holds(plan, snapshot):
                     plan = self.latest = self._make_plan(snapshot, plan)
+            self._log_news()
         return plan
+
+    def pick_warily(self, plan: Plan) -> Instance:
+        with self._lock:
+            instance = plan.pick_admitted(functools.partial(self._health.admits, now()))
+            self._take_in_changes()
+        self._log_news()
+        return instance
+
+    def after(self, plan: Plan, first: Instance) -> Iterator[Instance]:
+        return plan.after(first, self._health.is_avoided)
 
     def by_key(self, plan: Plan, key: str | bytes) -> Instance:
         built = self._ring  # the first lines of `_ring_of` again, to spare a call
         ring = built[1] if built and built[0] is plan.eligible else self._ring_of(plan)
-        instance = plan.tiers[0].get(ring.first(key))
-        return instance or next(self.fallbacks(plan, key))
+        return plan.home.get(ring.first(key)) or next(self.for_key(plan, key))
 
-    def fallbacks(self, plan: Plan, key: str | bytes) -> Iterator[Instance]:
-        ring = self._ring_of(plan)
-        for tier in plan.tiers:
-            yield from (tier[address] for address in ring.walk(key) if address in tier)
+    def for_key(self, plan: Plan, key: str | bytes) -> Iterator[Instance]:
+        group = group_for(key, self.rules.group_shares())
+        return plan.for_key(group, functools.partial(self._ring_of(plan).walk, key))
 
-    def begin(self, address: str, *, retry: bool = False) -> None:
+    # Attempts
+
+    def begin(self, address: str, moment: float, is_retry: bool) -> None:
         self._counters.add("requests")
-        if retry:
+        if is_retry:
             self._counters.add("retries")
         with self._lock:
-            self.in_flight[address] = self.in_flight.get(address, 0) + 1
+            self._health.began(address, moment)
+            self.is_wary = self._health.is_wary
 
-    def end(self, address: str, *, failed: bool | None) -> None:
-        """`failed=None` means that the outcome says nothing about the instance."""
-        ejected_for = 0.0
+    def answered(self, address: str, began_at: float, moment: float) -> None:
         with self._lock:
-            self.in_flight[address] -= 1
-            if not self.in_flight[address]:
-                del self.in_flight[address]
-            if failed is False:
-                self._outliers.succeeded(address, now())
-            elif failed and self.latest and address in self.eligible:
-                self._failures[address] = self._failures.get(address, 0) + 1
-                ejected_for = self._outliers.failed(address, now())
-                if ejected_for:
-                    self._ejected = {**self._ejected, address: now() + ejected_for}
-                    self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
-        if failed:
+            self._health.backlog.ended(address, began_at, moment, is_answered=True)
+
+    def end(
+        self,
+        address: str,
+        began_at: float,
+        answered_at: float | None,
+        moment: float,
+        ok: bool | None,
+        may_eject: bool,
+    ) -> None:
+        health = self._health
+        with self._lock:
+            health.ended(address)
+            if answered_at is None:
+                health.backlog.ended(address, began_at, moment, is_answered=ok or not may_eject)
+            if address in self.eligible:
+                delay = (moment if answered_at is None else answered_at) - began_at
+                health.compare(address, ok, delay, moment, len(self.eligible))
+                if ok:
+                    health.ejections.succeeded(address, moment)
+                elif ok is False and may_eject:
+                    health.consider_ejecting(address, self.rules, self.eligible, moment)
+            self._take_in_changes()
+        if ok is False:
             self._counters.add("failures")
-        if ejected_for:
-            self._counters.add("ejections")
-            log.warning(
-                "%s: %s keeps failing, and is ejected for %g s", self._subject, address, ejected_for
-            )
+        if health.news:
+            self._log_news()
+
+    # Reporting
 
     def standings(self, plan: Plan) -> list[Standing]:
         with self._lock:
-            return [self._standing(plan, instance) for instance in plan.eligible.snapshot.values()]
+            return standings(plan, self.rules, self._health, self._arrivals, now())
 
-    def _standing(self, plan: Plan, instance: Instance) -> Standing:
-        address, moment = plan.eligible.key_of(instance), now()
-        chosen = plan.eligible.by_address.get(address)
-        used = chosen == instance and address in plan.tiers[0]
-        share = RAMP_STEPS
-        if address in self._arrivals:
-            share, _ = self._policy.ramp(self._arrivals[address], moment)
-        if instance.draining:
-            reason = "it is draining"
-        elif chosen != instance:
-            reason = self._policy.objection(instance) or "another instance has its address"
-        elif address in self._ejected:
-            reason = f"it is ejected for another {self._ejected[address] - moment:.1f} s"
-            if used:
-                reason += ", but so are all the others"
-        elif not used:
-            reason = f"it is not in the zone {self._policy.zone!r}"
-        else:
-            reason = "it is starting slowly" if share < RAMP_STEPS else ""
-        return Standing(
-            instance=instance,
-            used=used,
-            reason=reason,
-            weight=instance.weight * share / RAMP_STEPS if used else 0.0,
-            in_flight=self.in_flight.get(address, 0),
-            failures=self._failures.get(address, 0),
-        )
+    def avoided(self) -> dict[str, str]:
+        """Why each of the instances is avoided, in a word."""
+        with self._lock:
+            faults = {a: fault.name.lower() for a, fault in self._health.suspects.items()}
+            return faults | dict.fromkeys(self._health.ejections.ejected(now()), "ejected")
 
-    def _holds(self, plan: Plan, snapshot: Snapshot[Instance]) -> bool:
-        lasting = plan.expires_at == math.inf
-        return plan.snapshot is snapshot and (lasting or now() < plan.expires_at)
+    def _take_in_changes(self) -> None:
+        self.is_wary = self._health.is_wary
+        if self._health.has_changed:
+            self._expire_plan()
+
+    def _log_news(self) -> None:
+        """Not under the lock, since a log handler may be slow."""
+        while True:
+            try:
+                level, line = self._health.news.popleft()
+            except IndexError:
+                return
+            log.log(level, "%s: %s", self._subject, line)
+
+    # Planning
+
+    def _expire_plan(self) -> None:
+        self._health.has_changed = False
+        if self.latest:
+            self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
+
+    def _skip_a_turn(self) -> None:
+        """A caller whose every fifth request is bad would send them all to one of five."""
+        for turns in self._turns.values():
+            next(turns)
 
     def _ring_of(self, plan: Plan) -> Ring:
         """The ring has every eligible instance, even ejected ones, so all processes agree on it."""
@@ -170,67 +191,72 @@ class Traffic:
         moment = now()
         eligible, outage = self._find_eligible(snapshot, old)
         if not (old and old.eligible is eligible):
-            self.eligible = MappingProxyType(eligible.by_address)
-            self._outliers.keep_only(eligible.by_address)
-            self._failures = {a: n for a, n in self._failures.items() if a in eligible.by_address}
-            if self._policy.slow_start and old:
-                newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()
-                self._arrivals.update(dict.fromkeys(newcomers, moment))
-        before, ejected = self._ejected, self._outliers.ejected(moment)
-        self._ejected = ejected
-        for address in before.keys() - ejected.keys():
-            if address in eligible.by_address:
-                log.info("%s: %s is back from its ejection", self._subject, address)
-        tiers = self._policy.tiers(eligible.by_address, ejected)
-        weights, ramp_at = self._weigh(tiers[0], moment)
-        pick: Callable[[], int] = rotation(weights, self._turns).__next__
-        if self._policy.least_requests:
-            pick = functools.partial(_least_busy, pick, list(tiers[0]), weights, self.in_flight)
+            self._take_in_members(eligible, old, moment)
+        working = eligible.by_address
+        ejected = self._health.ejected(working, moment)
+        if 0 < len(ejected) < len(working):
+            working = {address: each for address, each in working.items() if address not in ejected}
+        suspects, (ramps, ramp_at) = self._health.suspects, self._ramps(moment)
+        lanes = divide(self.rules, working, suspects)
+        rotations = [self._rotation(lane, ramps, suspects) for lane in lanes]
         expires_at = min([ramp_at, *ejected.values()])
         if outage:
             expires_at = min(expires_at, outage.forget_at, moment + BRIDGE_STEP)
-        elif not eligible.by_address:  # there may yet be an outage to bridge
+        elif not working:  # there may yet be an outage to bridge
             expires_at = -math.inf
-        best = tuple(tiers[0].values())
-        return Plan(snapshot, eligible, outage, tiers, best, pick, expires_at, ejected)
+        shares = [round(lane.share * WHOLE) for lane in lanes]
+        next_rotation = map(rotations.__getitem__, rotation(shares, self._turns["lanes"])).__next__
+        pick = rotations[0].pick_any if len(rotations) == 1 else lambda: next_rotation().pick_any()
+        home = lanes[0].members if lanes and not self.rules.split else {}
+        return Plan(
+            snapshot, eligible, outage, rotations, next_rotation, pick, home, ejected, expires_at
+        )
 
     def _find_eligible(
         self, snapshot: Snapshot[Instance], old: Plan | None
     ) -> tuple[Eligible, Outage | None]:
-        if self._listed is None or self._listed.snapshot is not snapshot:
-            self._listed = self._policy.eligible(snapshot, self._listed)
-        if not self._listed.by_address and (outage := self._recall()):
-            if old and old.snapshot is snapshot and old.outage is outage:
+        has_same_input = self._listed is not None and self._listed.snapshot is snapshot
+        if self._listed is None or not has_same_input:
+            self._listed = find_eligible(self.rules, snapshot, self._listed)
+        if not self._listed.by_address and (outage := self._recall(self.rules)):
+            if has_same_input and old and old.outage == outage:
                 return old.eligible, outage
             # What is listed now wins, so an instance that has returned drained stays so.
             merged = Snapshot({**outage.snapshot, **snapshot}, snapshot.revision)
-            if (bridged := self._policy.eligible(merged)).by_address:
+            if (bridged := find_eligible(self.rules, merged)).by_address:
                 return bridged, outage
         return self._listed, None
 
-    def _weigh(self, tier: dict[str, Instance], moment: float) -> tuple[list[int], float]:
-        ramps = {address: self._policy.ramp(at, moment) for address, at in self._arrivals.items()}
-        shares = {address: share for address, (share, _) in ramps.items() if share < RAMP_STEPS}
-        self._arrivals = {address: self._arrivals[address] for address in shares}
-        if not shares:
-            return [each.weight for each in tier.values()], math.inf
-        weights = [each.weight * shares.get(address, RAMP_STEPS) for address, each in tier.items()]
-        return weights, min(at for _, at in ramps.values())
+    def _take_in_members(self, eligible: Eligible, old: Plan | None, moment: float) -> None:
+        @functools.cache
+        def listed() -> set[str]:
+            instances = list(eligible.snapshot.values())
+            return {each.address for each in instances}.union(map(with_ports, instances))
+
+        self.eligible = MappingProxyType(eligible.by_address)
+        # What is known of an instance outlasts a filter or a drain, but not its record.
+        self._health.keep_only(lambda address: address in self.eligible or address in listed())
+        self.is_wary = self._health.is_wary
+        if self.rules.slow_start and old:
+            newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()
+            self._arrivals.update(dict.fromkeys(newcomers, moment))
+
+    def _ramps(self, moment: float) -> tuple[dict[str, int], float]:
+        """The newcomers' shares in tenths, and when one of those next grows."""
+        ramps = {address: self.rules.ramp(at, moment) for address, at in self._arrivals.items()}
+        tenths = {address: share for address, (share, _) in ramps.items() if share < RAMP_STEPS}
+        self._arrivals = {address: self._arrivals[address] for address in tenths}
+        return tenths, min((at for _, at in ramps.values()), default=math.inf)
+
+    def _rotation(self, lane: Lane, ramps: dict[str, int], suspects: Mapping[str, Any]) -> Rotation:
+        if ramps:
+            weights = [each.weight * ramps.get(a, RAMP_STEPS) for a, each in lane.members.items()]
+        else:
+            weights = [each.weight for each in lane.members.values()]
+        in_flight = self._health.in_flight if self.rules.strategy == "least_requests" else None
+        return Rotation(lane, weights, self._turns[lane.group, lane.is_near], suspects, in_flight)
 
 
-def _least_busy(
-    in_turn: Callable[[], int],
-    addresses: Sequence[str],
-    weights: Sequence[int],
-    in_flight: Mapping[str, int],
-) -> int:
-    """Ties go by round robin, so that weights count even when nothing is in flight."""
-    start = best = in_turn()
-    least = math.inf
-    for index in range(start - len(addresses), start):
-        load = in_flight.get(addresses[index], 0) / weights[index]
-        if load < least:
-            best, least = index, load
-            if not load:
-                break
-    return best
+def _holds(plan: Plan, snapshot: Snapshot[Instance]) -> bool:
+    lasting = plan.expires_at == math.inf
+    return plan.snapshot is snapshot and (lasting or now() < plan.expires_at)

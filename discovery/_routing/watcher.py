@@ -1,5 +1,6 @@
 """The watcher of a service, which comes with a default balancer."""
 
+import collections
 from collections.abc import Callable
 
 from .._model import Instance, Service
@@ -8,15 +9,22 @@ from .balancer import Balancer
 from .service import WatchedService
 from .supply import TrafficCounts
 
+AVOIDED = ("ejected", "failing", "slow", "hung")
+
 
 class ServiceWatcher(Watcher[Instance]):
     """`balancer` is what `select` and the HTTP adapters use. Make a `Balancer` for other rules."""
 
     def __init__(
-        self, target: Service, manager: Callable[[], WatchManager], on_close: Callable[[], object]
+        self,
+        target: Service,
+        manager: Callable[[], WatchManager],
+        on_close: Callable[[], object],
+        is_registering: Callable[[], bool],
     ) -> None:
+        settings = manager().settings
         self._supply = WatchedService(
-            self, target, manager().settings, lambda: self._watch.get(), self._started
+            self, target, settings, lambda: self._watch.get(), self._started, is_registering
         )
         super().__init__(target, manager, on_close, [self._supply])
         self.balancer = Balancer(self)
@@ -24,7 +32,11 @@ class ServiceWatcher(Watcher[Instance]):
     @property
     def traffic(self) -> TrafficCounts:
         """The attempts of all its balancers in this process. Asking starts nothing."""
-        return self._supply.counters.get().read()
+        reasons: dict[str, str] = {}
+        for traffic in self._supply.all_traffics():
+            reasons |= traffic.get().avoided()
+        avoided = dict.fromkeys(AVOIDED, 0) | collections.Counter(reasons.values())
+        return TrafficCounts(**self._supply.counters.get().read(), avoided=avoided)
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
         """An instance by weighted round robin, or by consistent hashing of `key`.

@@ -1,115 +1,217 @@
-"""Choosing an instance, retrying and ejecting: the rules of the HTTP and gRPC clients."""
+"""Choosing an instance, retrying and reporting: what the HTTP and gRPC clients have in common."""
 
 import enum
+import inspect
+import itertools
+import logging
+import time
 from collections.abc import Callable, Hashable, Iterator
 from typing import Generic, TypeVar
 
 import attrs
 
-from discovery import Balancer, Client, ConfigError, Instance, NoInstances
-from discovery.toolkit import PerProcess, parse_count, parse_seconds
+from discovery import (
+    Attempt,
+    Balancer,
+    Client,
+    Closed,
+    ConfigError,
+    Instance,
+    NoInstances,
+    ServiceWatcher,
+)
+from discovery.toolkit import parse_count, parse_seconds
 
-from ._pool import Lease, Pool
+from ._pool import Key, Lease, Pool
+
+log = logging.getLogger("discovery")
 
 C = TypeVar("C")
+OnAttempt = Callable[[Attempt], object]
 
 
 class Fault(enum.Enum):
     NOT_SENT = enum.auto()
-    MAYBE_SENT = enum.auto()
+    BROKEN = enum.auto()
+    """The connection was closed or reset before any answer."""
+    SILENT = enum.auto()
+    """No answer came in time."""
+    UNABLE = enum.auto()
+    """The instance said that it cannot serve, or its answer broke off."""
+    ERROR = enum.auto()
+    """It answered with an error for which the request may be to blame."""
 
 
 @attrs.frozen
-class Rules:
+class Options:
     port: str | int | None
     attempts: int
     max_age: float | None
+    on_attempt: OnAttempt | None
 
     @classmethod
     def of(
-        cls, client: Client, port: str | int | None, attempts: int, max_age: float | None
-    ) -> "Rules":
+        cls,
+        client: Client,
+        port: str | int | None,
+        attempts: int,
+        max_age: float | None,
+        on_attempt: OnAttempt | None,
+    ) -> "Options":
         if not isinstance(client, Client):
             raise ConfigError(f"expected a discovery.Client, not {client!r}")
         if isinstance(port, str) and not port.strip().isdecimal():
             Instance("checked", "host", 1, ports={port: 1})  # raises if it is no name for a port
         elif port is not None:
             port = parse_count("port", port, 65535)
+        is_plain = callable(on_attempt) and not inspect.iscoroutinefunction(on_attempt)
+        if on_attempt is not None and not is_plain:
+            raise ConfigError(f"on_attempt must be a plain function, not {on_attempt!r}")
         oldest = None if max_age is None else parse_seconds("max_age", max_age)
-        return cls(port, parse_count("attempts", attempts), oldest)
-
-    def default_balancer(self, client: Client, service: str) -> Balancer:
-        watcher = client.watch_service(service)
-        return Balancer(watcher, port=self.port) if isinstance(self.port, str) else watcher.balancer
+        return cls(port, parse_count("attempts", attempts), oldest, on_attempt)
 
     def port_of(self, instance: Instance) -> int | None:
         if isinstance(self.port, str):
             return instance.ports.get(self.port)
         return self.port or instance.port
 
+    def report(self, attempt: Attempt) -> None:
+        if self.on_attempt:
+            try:
+                self.on_attempt(attempt)
+            except Exception:
+                log.exception("on_attempt=%r raised", self.on_attempt)
 
-class Route(Generic[C]):
-    """The way to one service. Each process has its own connections, of the type `C`."""
 
-    def __init__(self, rules: Rules, close: Callable[[C], object]) -> None:
-        self.rules = rules
-        self.pools: PerProcess[Pool[C]] = PerProcess(lambda parent: Pool(close))
+class Route:
+    """The way to one service: the application's balancer, or else that of its current watcher."""
 
-    def call(
-        self, balancer: Balancer, key: str | bytes | None, timeout: float | None = None
-    ) -> "Call[C]":
+    def __init__(
+        self, watch: Callable[[], ServiceWatcher], given: Balancer | None, options: Options
+    ) -> None:
+        self.options = options
+        self._watch = watch
+        self._given = given
+        self.balancer = self._find_balancer()
+
+    def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
         """Raises a `DiscoveryError` if there is nothing to call."""
-        candidates = balancer.candidates(key, max_age=self.rules.max_age, timeout=timeout)
-        pool = self.pools.get()
-        pool.keep_only(balancer.eligible, self.rules.port_of)
-        return Call(balancer, self.rules, pool, candidates)
+        try:
+            return self.balancer.candidates(key, max_age=self.options.max_age, timeout=timeout)
+        except Closed:  # someone has closed the watcher, and the client has another
+            self.balancer = self._find_balancer()
+            return self.balancer.candidates(key, max_age=self.options.max_age, timeout=timeout)
+
+    def _find_balancer(self) -> Balancer:
+        if self._given:
+            return self._given
+        watcher, port = self._watch(), self.options.port
+        return Balancer(watcher, port=port) if isinstance(port, str) else watcher.balancer
 
 
 class Call(Generic[C]):
-    """One call, on its way through the candidates. `instance` and `port` are the current try's.
+    """One call, on its way through the candidates, with connections of the type `C`.
 
-    The caller reports each try by `attempt` or `retry`, and at last calls `finish`.
+    Each try starts with `begin`, and ends with `succeed`, `fail` or `retry`. `finish` comes last.
     """
 
     def __init__(
-        self, balancer: Balancer, rules: Rules, pool: Pool[C], candidates: Iterator[Instance]
+        self,
+        route: Route,
+        pool: Pool[C],
+        key: str | bytes | None,
+        timeout: float | None = None,
+        report: Callable[[Attempt], None] | None = None,
     ) -> None:
-        self._balancer = balancer
-        self._rules = rules
+        """Raises a `DiscoveryError` if there is nothing to call."""
+        self._candidates = route.candidates(key, timeout)
+        self._balancer, self._options = route.balancer, route.options
         self._pool = pool
-        self._candidates = candidates
+        self._has_key = key is not None
+        self._report = report or route.options.report
+        self._ahead: list[tuple[Instance, int]] = []
         self._tries = 0
+        self._is_trying = False
+        self._held: dict[Key, Lease[C]] = {}
         self._lease: Lease[C] | None = None
-        if not self._advance():
-            raise NoInstances(f"none of the balancer's instances has a port named {rules.port!r}")
+        self._began_at = self._distrust_before = 0.0
+        pool.keep_only(self._balancer.eligible, self._options.port_of)
+        if not self.peek():
+            port = self._options.port
+            raise NoInstances(f"none of the balancer's instances has a port named {port!r}")
+
+    def peek(self, index: int = 0) -> tuple[Instance, int] | None:
+        """One of the instances that are still to be tried, and its port."""
+        while len(self._ahead) <= index:
+            if (instance := next(self._candidates, None)) is None:
+                return None
+            if port := self._options.port_of(instance):
+                self._ahead.append((instance, port))
+        return self._ahead[index]
+
+    def begin(self, index: int = 0) -> None:
+        """Start a try at what `peek` has given. It sets `instance`, `port` and `attempt`."""
+        self._end_try(None)
+        self.instance, self.port = self._ahead.pop(index)
+        self.attempt = self._balancer.attempt(self.instance, retry=self._tries > 0)
+        self._tries, self._is_trying, self._began_at = self._tries + 1, True, time.monotonic()
+
+    def hold(self, key: Key, connect: Callable[[], C]) -> Lease[C]:
+        """One of the pool's connections. It stays open until its try, or the call, is over."""
+        if key not in self._held:
+            self._held[key] = self._pool.take(key, connect, self._distrust_before)
+        return self._held[key]
 
     def connection(self, variant: Hashable, connect: Callable[[], C]) -> C:
-        """The pool's connection for this try. It stays open until the try is over."""
-        self._lease = self._pool.take(self.instance, self.port, variant, connect)
+        """The one for this try. `variant` tells apart the connections to one port."""
+        self._key = self.instance.address, self.port, variant
+        self._lease = self.hold(self._key, connect)
         return self._lease.connection
 
-    def retry(self, fault: Fault, repeatable: Callable[[], bool]) -> bool:
-        """Count a failure of the instance, and go on to the next if that is safe."""
-        self.attempt.fail()
-        allowed = self._tries < self._rules.attempts
-        return allowed and (fault is Fault.NOT_SENT or repeatable()) and self._advance()
+    def succeed(self) -> None:
+        self.attempt.succeed()
+        if self._lease:
+            self._lease.heard_at = time.monotonic()
 
-    def finish(self) -> None:
-        """A try that has not been reported says nothing about its instance."""
-        self.attempt.cancel()
-        self._release()
+    def fail(self, fault: Fault, error: BaseException) -> bool:
+        """Say whether a connection that had lain idle may be to blame. That one is then dropped."""
+        heard_at = self._lease.heard_at if self._lease else 0.0
+        has_gone_silent = fault is Fault.SILENT and heard_at < self._began_at
+        is_stale = heard_at > 0 and (fault is Fault.BROKEN or has_gone_silent)
+        if self._lease and is_stale:
+            self._pool.discard(self._lease)
+        elif self._lease and fault in (Fault.UNABLE, Fault.ERROR):
+            self._lease.heard_at = time.monotonic()
+        is_excused = fault is Fault.ERROR or (is_stale and fault is Fault.BROKEN)
+        self.attempt.fail(error, eject=not is_excused)
+        return is_stale
 
-    def _advance(self) -> bool:
-        for instance in self._candidates:
-            if port := self._rules.port_of(instance):
-                self._release()
-                self.instance, self.port = instance, port
-                self.attempt = self._balancer.attempt(instance, retry=self._tries > 0)
-                self._tries += 1
-                return True
-        return False
+    def retry(self, fault: Fault, error: BaseException, repeatable: Callable[[], bool]) -> bool:
+        """Count a failure, and say whether another try is safe and within the budget."""
+        is_stale = self.fail(fault, error)
+        if self._tries >= self._options.attempts or not (fault is Fault.NOT_SENT or repeatable()):
+            return False
+        was_closed_idle = is_stale and fault is Fault.BROKEN
+        if is_stale:  # whatever has cut that connection may have cut all the idle ones
+            self._distrust_before = self._began_at
+            if was_closed_idle and self._has_key:
+                self._ahead.insert(0, (self.instance, self.port))
+            else:
+                self._candidates = itertools.chain(self._candidates, [self.instance])
+        adds_no_load = fault is Fault.NOT_SENT or was_closed_idle
+        return self.peek() is not None and (adds_no_load or self._balancer.may_retry())
 
-    def _release(self) -> None:
-        lease, self._lease = self._lease, None
-        if lease:
-            self._pool.give_back(lease)
+    def finish(self, error: BaseException | None = None) -> None:
+        """A try that has had no outcome says nothing about its instance."""
+        self._end_try(error)
+        while self._held:
+            self._pool.give_back(self._held.popitem()[1])
+
+    def _end_try(self, error: BaseException | None) -> None:
+        if self._is_trying:
+            self._is_trying = False
+            self.attempt.cancel(error)
+            if self._lease:
+                self._lease = None
+                self._pool.give_back(self._held.pop(self._key))
+            self._report(self.attempt)

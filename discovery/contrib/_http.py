@@ -1,28 +1,43 @@
-"""What the requests adapter and the httpx transport have in common."""
+"""What the requests adapter and the httpx transports have in common."""
 
+import contextlib
 import re
+import threading
+import time
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import NamedTuple, TypeVar
 
-from discovery import Balancer, Client, Closed, Instance, Refused, ServiceWatcher
+from discovery import (
+    AccessDenied,
+    Balancer,
+    Client,
+    ConfigError,
+    DiscoveryError,
+    Instance,
+    NoInstances,
+    NotReady,
+    Refused,
+    ServiceWatcher,
+    State,
+)
 from discovery.backend import Service
+from discovery.toolkit import PerProcess
 
-from ._calls import Call, Route, Rules
+from ._calls import Fault, Options, Route
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
-FAILING = frozenset({502, 503, 504})  # other errors are about the request, not the instance
 MAX_SERVICES = 256  # a redirect can name any service, and each watch costs a thread
+LISTING_PAUSE = 1.0  # and at least 20 times as long as the last listing of services took
 
 started_by_calls: "weakref.WeakSet[ServiceWatcher]" = weakref.WeakSet()
 
-
-class Closeable(Protocol):
-    def close(self) -> None: ...
-
-
 T = TypeVar("T")
-C = TypeVar("C", bound=Closeable)
+
+
+def fault_of_status(status: int) -> Fault:
+    """For a status of 500 or more."""
+    return Fault.UNABLE if status in (502, 503, 504) else Fault.ERROR
 
 
 class Naming(NamedTuple):
@@ -51,48 +66,86 @@ class Naming(NamedTuple):
             )
 
 
-class Router(Generic[C]):
+class HostRoute(Route):
+    """The way to the service that a URL names. By the time that we get it, that is lower case."""
+
+    def __init__(self, client: Client, name: str, given: Balancer | None, options: Options) -> None:
+        self._client = client
+        self._name = name
+        self._is_settled = given is not None
+        self._listing: PerProcess[threading.Lock] = PerProcess(lambda parent: threading.Lock())
+        self._listed: list[str] = []
+        self._list_at = 0.0
+        super().__init__(self._open_watcher, given, options)
+
+    def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
+        """Without a `timeout`, it may ask the registry how the name is spelled."""
+        name = self._name
+        try:
+            found = super().candidates(key, timeout)
+        except (NoInstances, NotReady, AccessDenied):
+            if self._is_settled or timeout is not None or self._respell() == name:
+                raise
+            found = super().candidates(key, timeout)
+        self._is_settled = True  # a service that empties must not lose its calls to a namesake
+        return found
+
+    def _open_watcher(self) -> ServiceWatcher:
+        if Service(self._name) not in self._client.watchers:
+            started_by_calls.add(self._client.watch_service(self._name))
+        return self._client.watch_service(self._name)
+
+    def _respell(self) -> str:
+        with self._listing.get():
+            lower = self._name.lower()
+            names = {each for each in self._known_names() if each.lower() == lower}
+            if len(names) > 1 and self._name not in names:
+                spellings = " and ".join(map(repr, sorted(names)))
+                raise ConfigError(f"a URL cannot tell {spellings} apart: choose with balancers=")
+            if names and self._name not in names:
+                self._name = names.pop()
+                self.balancer = self._find_balancer()
+            return self._name
+
+    def _known_names(self) -> list[str]:
+        """The registry's, or if that cannot say, those that the application watches."""
+        started = time.monotonic()
+        if started >= self._list_at and self._open_watcher().status.state is State.LIVE:
+            self._listed = []
+            with contextlib.suppress(DiscoveryError):
+                self._listed = self._client.services()
+            self._list_at = started + max(LISTING_PAUSE, 20 * (time.monotonic() - started))
+        watched = (each.name for each in self._client.watchers if isinstance(each, Service))
+        return self._listed or [each for each in watched if each != self._name]
+
+
+class Router:
     """Finds the service in a URL's host, and keeps a route to each."""
 
     def __init__(
-        self, client: Client, suffix: str, balancers: Mapping[str, Balancer] | None, rules: Rules
+        self,
+        client: Client,
+        suffix: str,
+        balancers: Mapping[str, Balancer] | None,
+        options: Options,
     ) -> None:
         self._client = client
         self._suffix = "." + suffix.strip(".").lower() if suffix.strip(".") else ""
         self._given = {name.lower(): each for name, each in (balancers or {}).items()}
-        self._rules = rules
-        self._routes: dict[str, tuple[Balancer, Route[C]]] = {}
+        self._options = options
+        self._routes: dict[str, Route] = {}
 
     def service_of(self, host: str) -> str | None:
         host = host.lower().removesuffix(".")
         return host.removesuffix(self._suffix) or None if host.endswith(self._suffix) else None
 
-    def call(self, service: str, key: str | bytes | None) -> Call[C]:
-        """Raises a `DiscoveryError` if there is nothing to call."""
-        balancer, route = self._routes.get(service) or self._open(service)
-        try:
-            return route.call(balancer, key)
-        except Closed:  # someone has closed the watcher, and the client has another
-            self._routes[service] = (balancer := self._balancer(service)), route
-            return route.call(balancer, key)
-
-    def close(self) -> None:
-        for _, route in list(self._routes.values()):
-            for connection in route.pools.get().drain():
-                connection.close()
-
-    def _open(self, service: str) -> tuple[Balancer, Route[C]]:
+    def route(self, service: str) -> Route:
+        if route := self._routes.get(service):
+            return route
         if service not in self._given and len(self._routes.keys() - self._given) >= MAX_SERVICES:
             raise Refused(f"URLs have named {MAX_SERVICES} services; {service!r} is one too many")
-        route: Route[C] = Route(self._rules, lambda connection: connection.close())
-        return self._routes.setdefault(service, (self._balancer(service), route))
-
-    def _balancer(self, service: str) -> Balancer:
-        if service in self._given:
-            return self._given[service]
-        if Service(service) not in self._client.watchers:
-            started_by_calls.add(self._client.watch_service(service))
-        return self._rules.default_balancer(self._client, service)
+        route = HostRoute(self._client, service, self._given.get(service), self._options)
+        return self._routes.setdefault(service, route)
 
 
 def shallow_copy(value: T) -> T:

@@ -16,6 +16,8 @@ Key = tuple[str, int, Hashable]  # the instance's address, the port that is call
 class Lease(Generic[C]):
     connection: C
     users: int = 0
+    heard_at: float = 0.0
+    """When the instance last answered on it, if ever."""
 
 
 class Pool(Generic[C]):
@@ -32,17 +34,21 @@ class Pool(Generic[C]):
         with self._lock:
             return [lease.connection for lease in self._leases.values()]
 
-    def take(
-        self, instance: Instance, port: int, variant: Hashable, connect: Callable[[], C]
-    ) -> Lease[C]:
-        """`variant` tells apart the connections to one port. `connect` must not block."""
-        key = instance.address, port, variant
+    def take(self, key: Key, connect: Callable[[], C], distrust_before: float = 0.0) -> Lease[C]:
+        """Use it until `give_back`. One that was last heard before that time is replaced.
+
+        `connect` must not block.
+        """
+        if (old := self._leases.get(key)) and 0 < old.heard_at < distrust_before:
+            self.discard(old)
         with self._lock:
-            lease = self._leases.get(key)
-            if lease is None:
+            if (lease := self._leases.get(key)) is None:
                 lease = self._leases[key] = Lease(connect())
             lease.users += 1
             return lease
+
+    def discard(self, lease: Lease[C]) -> None:
+        self.retire(lambda key: self._leases[key] is lease)
 
     def give_back(self, lease: Lease[C]) -> None:
         with self._lock:
@@ -75,3 +81,16 @@ class Pool(Generic[C]):
             leases = [*self._leases.values(), *self._retired]
             self._leases, self._retired = {}, set()
         return [lease.connection for lease in leases]
+
+
+class Pools(dict[str, Pool[C]]):
+    """A pool for each service."""
+
+    def __init__(self, close: Callable[[C], object]) -> None:
+        self._close = close
+
+    def __missing__(self, service: str) -> Pool[C]:
+        return self.setdefault(service, Pool(self._close))
+
+    def drain(self) -> list[C]:
+        return [connection for pool in list(self.values()) for connection in pool.drain()]

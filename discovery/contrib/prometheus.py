@@ -1,13 +1,14 @@
 """Metrics for prometheus_client: `REGISTRY.register(DiscoveryCollector(client))`."""
 
 import collections
+import contextlib
 import enum
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import attrs
 
-from discovery import Client, RegistrationState, ServiceWatcher, State, Status
+from discovery import Client, Closed, RegistrationState, ServiceWatcher, State, Status
 from discovery.relay import status as relay_status
 from discovery.toolkit import Process
 
@@ -32,6 +33,7 @@ _TRAFFIC = {
     "failures": "Attempts that failed",
     "retries": "Attempts that followed a failed one",
     "ejections": "Times that an instance was ejected",
+    "retries_refused": "Retries that were over the budget",
 }
 
 
@@ -92,11 +94,25 @@ class _Report:
         yield shared
 
     def _traffic(self, pid: str) -> Iterator[Metric]:
-        counts = {
-            _labels(target)[1]: watcher.traffic
+        watchers = {
+            _labels(target)[1]: watcher
             for target, watcher in self._client.watchers.items()
             if isinstance(watcher, ServiceWatcher) and watcher.started
         }
+        counts = {service: watcher.traffic for service, watcher in watchers.items()}
+        selectable = GaugeMetricFamily(
+            "discovery_selectable_instances", "Listed, and not draining", labels=["pid", "service"]
+        )
+        avoided = GaugeMetricFamily(
+            "discovery_avoided_instances",
+            "Instances that get few requests or none, by the reason",
+            labels=["pid", "service", "reason"],
+        )
+        for service, watcher in watchers.items():
+            selectable.add_metric([pid, service], _count_selectable(watcher))
+            for reason, count in counts[service].avoided.items():
+                avoided.add_metric([pid, service, reason], count)
+        yield from (selectable, avoided)
         for field, text in _TRAFFIC.items():
             metric = CounterMetricFamily(f"discovery_{field}", text, labels=["pid", "service"])
             for service, traffic in counts.items():
@@ -142,6 +158,13 @@ class _Report:
             for state in RegistrationState:
                 metric.add_metric([pid, service, state.value], by_state[state])
         return metric
+
+
+def _count_selectable(watcher: ServiceWatcher) -> int:
+    with contextlib.suppress(Closed):
+        if watcher.status.entries:  # or `snapshot` might wait for the first sync
+            return sum(not instance.draining for instance in watcher.snapshot().values())
+    return 0
 
 
 def _labels(target: Any) -> tuple[str, str]:

@@ -1,15 +1,17 @@
 """Call services by name with `requests`: `session(client).get("http://api.service/users")`."""
 
-import ssl
+import contextvars
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 from urllib.parse import SplitResult, urlsplit
 
 from discovery import Balancer, Client, DiscoveryError, Instance
+from discovery.toolkit import PerProcess
 
-from ._calls import Call, Fault, Rules
+from ._calls import Call, Fault, OnAttempt, Options
 from ._extras import needing
-from ._http import FAILING, IDEMPOTENT, Naming, Router, shallow_copy
+from ._http import IDEMPOTENT, Naming, Router, fault_of_status, shallow_copy
+from ._pool import Pools
 
 with needing("requests", is_extra=True):
     import requests
@@ -18,11 +20,9 @@ with needing("requests", is_extra=True):
 
 __all__ = ["ServiceAdapter", "ServiceUnavailable", "session"]
 
-_NOT_SENT = (
-    urllib3.exceptions.ConnectTimeoutError,  # which includes a refused connection
-    urllib3.exceptions.ClosedPoolError,
-    ssl.SSLCertVerificationError,
-)
+# An error's type does not tell whether it came during a TLS handshake, or after the request.
+_is_dialing = contextvars.ContextVar("is_dialing", default=False)
+
 _INSTANCE_FAULTS = (
     requests.ConnectionError,
     requests.Timeout,
@@ -63,12 +63,12 @@ class ServiceAdapter(HTTPAdapter):
         tls: Callable[[Instance], object] | None = None,
         timeout: float | tuple[float, float] = (3.05, 30.0),
         pool_maxsize: int = 10,
+        on_attempt: OnAttempt | None = None,
     ) -> None:
         super().__init__(pool_maxsize=pool_maxsize)
-        rules = Rules.of(client, port, attempts, max_age)
-        self._new_router: Callable[[], Router[_InstanceAdapter]]
-        self._new_router = lambda: Router(client, suffix, balancers, rules)
-        self._router = self._new_router()
+        options = Options.of(client, port, attempts, max_age, on_attempt)
+        self._router = Router(client, suffix, balancers, options)
+        self._pools = _new_pools()
         self._key = key
         self._naming = Naming(server_name, host_header, tls)
         self._timeout = timeout
@@ -87,17 +87,14 @@ class ServiceAdapter(HTTPAdapter):
         service = self._router.service_of(host := url.hostname or "")
         if service is None:
             return super().send(request, stream, timeout, verify, cert, proxies)
+        key = self._key(request) if self._key else None
         try:
-            call = self._router.call(service, self._key(request) if self._key else None)
+            call = Call(self._router.route(service), self._pools.get()[service], key)
         except DiscoveryError as error:
             raise ServiceUnavailable(error, request=request) from error
-
-        def repeatable() -> bool:
-            return (request.method or "").upper() in IDEMPOTENT and _rewind(request)
-
         try:
             while True:
-                adapter, outgoing = self._prepare(call, request, url, host)
+                adapter, outgoing = self._begin(call, request, url, host)
                 try:
                     response = adapter.send(
                         outgoing, stream, timeout or self._timeout, verify, cert
@@ -105,42 +102,44 @@ class ServiceAdapter(HTTPAdapter):
                     if not stream:  # read here, so that a reply that breaks off is retried
                         _ = response.content
                 except _INSTANCE_FAULTS as error:
-                    if call.retry(_fault(error), repeatable):
+                    if call.retry(_fault(error), error, lambda: _is_repeatable(request)):
                         continue
                     raise
-                if response.status_code not in FAILING or not call.retry(
-                    Fault.MAYBE_SENT, repeatable
-                ):
+                if response.status_code < 500 or not _retries_reply(call, request, response):
                     break
                 response.close()
-            call.attempt.succeed()  # unless it has just been counted as a failure
-        finally:
-            call.finish()
+        except BaseException as error:
+            call.finish(error)
+            raise
+        call.succeed()  # unless it has just been counted as a failure
+        call.finish()
         self._naming.mend_redirect(response.headers, url.netloc.rpartition("@")[2])
         response.request, response.connection, response.url = request, self, request.url or ""
         return response
 
     def close(self) -> None:
         super().close()
-        self._router.close()
+        for adapter in self._pools.get().drain():
+            adapter.close()
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ServiceAdapter":
         """The copy has the same client and balancers, and connections of its own."""
         twin = shallow_copy(self)
-        vars(twin).update(_router=self._new_router())
+        vars(twin).update(_pools=_new_pools())
         HTTPAdapter.__init__(twin, pool_maxsize=self._maxsize, max_retries=self.max_retries)
         return twin
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("a ServiceAdapter cannot be pickled: make one in each process")
 
-    def _prepare(
+    def _begin(
         self,
         call: "Call[_InstanceAdapter]",
         request: requests.PreparedRequest,
         url: SplitResult,
         host: str,
     ) -> tuple["_InstanceAdapter", requests.PreparedRequest]:
+        call.begin()
         instance, outgoing = call.instance, shallow_copy(request)
         headers = outgoing.headers = request.headers.copy()
         names = dict(headers.lower_items())
@@ -173,7 +172,11 @@ class _InstanceAdapter(HTTPAdapter):
         settings, pool = self._latest
         if settings != (verify, cert):
             pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
+            is_secure = isinstance(pool, urllib3.HTTPSConnectionPool)
+            pool.ConnectionCls = _HttpsConnection if is_secure else _HttpConnection
             self._latest = (verify, cert), pool
+        if _is_dialing.get():  # an earlier request's dial has failed
+            _is_dialing.set(False)
         return pool
 
     def build_connection_pool_key_attributes(
@@ -191,16 +194,45 @@ class _InstanceAdapter(HTTPAdapter):
         super().close()
 
 
+class _HttpConnection(urllib3.connection.HTTPConnection):
+    def connect(self) -> None:
+        _is_dialing.set(True)
+        super().connect()
+        _is_dialing.set(False)
+
+
+class _HttpsConnection(_HttpConnection, urllib3.connection.HTTPSConnection):
+    pass
+
+
+def _new_pools() -> PerProcess[Pools[_InstanceAdapter]]:
+    return PerProcess(lambda parent: Pools(_InstanceAdapter.close))
+
+
 def _fault(error: Exception) -> Fault:
     reason = error.args[0] if error.args else None
-    if isinstance(reason, urllib3.exceptions.MaxRetryError):
-        reason = reason.reason
-    if isinstance(reason, urllib3.exceptions.SSLError) and reason.args:
-        reason = reason.args[0]
-    return Fault.NOT_SENT if isinstance(reason, _NOT_SENT) else Fault.MAYBE_SENT
+    if _is_dialing.get() or isinstance(reason, urllib3.exceptions.ClosedPoolError):
+        return Fault.NOT_SENT
+    if isinstance(error, requests.Timeout):
+        return Fault.SILENT
+    is_in_body = isinstance(reason, urllib3.exceptions.ReadTimeoutError)
+    if is_in_body or isinstance(error, requests.exceptions.ChunkedEncodingError):
+        return Fault.UNABLE
+    return Fault.BROKEN
 
 
-def _rewind(request: requests.PreparedRequest) -> bool:
+def _retries_reply(
+    call: Call[_InstanceAdapter], request: requests.PreparedRequest, reply: requests.Response
+) -> bool:
+    text = f"{call.instance.address} answered with the status {reply.status_code}"
+    fault, error = fault_of_status(reply.status_code), requests.HTTPError(text, response=reply)
+    return call.retry(fault, error, lambda: fault is Fault.UNABLE and _is_repeatable(request))
+
+
+def _is_repeatable(request: requests.PreparedRequest) -> bool:
+    """It also rewinds the body."""
+    if (request.method or "").upper() not in IDEMPOTENT:
+        return False
     if request.body is None or isinstance(request.body, str | bytes):
         return True
     try:

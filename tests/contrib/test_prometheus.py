@@ -64,3 +64,15 @@ def test_two_clients_are_told_apart_and_two_collectors_are_refused(discovery_reg
     assert sum(line.startswith("discovery_watch_entries{client=") for line in lines) == 2
     with pytest.raises(ValueError, match="Duplicated"):
         registry.register(DiscoveryCollector(clients["eu"]))
+
+
+def test_a_metric_shows_how_many_instances_can_be_selected(discovery_registry):
+    client, registry = discovery_registry.client(), CollectorRegistry()
+    registry.register(DiscoveryCollector(client))
+    client.watch_service("api").wait_ready()
+    labels, seen = {"pid": str(os.getpid()), "service": "api"}, []
+    for draining in (False, True):
+        for host in "ab":
+            discovery_registry.add("api", f"{host}:80", draining=draining)
+            seen.append(registry.get_sample_value("discovery_selectable_instances", labels))
+    assert seen == [1, 2, 1, 0]

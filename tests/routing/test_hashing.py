@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from discovery import Instance, Snapshot
 from discovery._model import edit
-from discovery._routing.outliers import Outliers
-from discovery._routing.policy import Policy
 from discovery._routing.ring import Ring
+from discovery._routing.rules import Rules
 from discovery._routing.supply import Counters
 from discovery._routing.traffic import Traffic
 
@@ -98,7 +97,7 @@ def test_a_balancer_that_has_lived_through_changes_hashes_like_a_new_one(steps):
     """Most rings miss several changes before a key needs them, and ids may share an address."""
 
     def new_traffic():
-        return Traffic("api", Policy(frozenset(), {}, None, None, 0), Outliers(3, 5), Counters())
+        return Traffic("api", Rules(), Counters())
 
     def instance(number, weight):
         return Instance("api", f"h{number % 55}", 80, id=str(number), weight=weight)
@@ -113,6 +112,6 @@ def test_a_balancer_that_has_lived_through_changes_hashes_like_a_new_one(steps):
             traffic.by_key(traffic.plan(snapshot), key)
     fresh = new_traffic()
     for key in KEYS[:40]:
-        assert list(traffic.fallbacks(traffic.plan(snapshot), key)) == list(
-            fresh.fallbacks(fresh.plan(snapshot), key)
+        assert list(traffic.for_key(traffic.plan(snapshot), key)) == list(
+            fresh.for_key(fresh.plan(snapshot), key)
         )

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from discovery import Balancer, Closed, ConfigError, Instance, NoInstances, Snapshot, State
 from discovery._model.snapshot import edit
 from discovery._routing import outage
-from discovery._routing.outliers import Outliers
-from discovery._routing.policy import Policy
+from discovery._routing.ejections import Ejections
+from discovery._routing.eligible import find_eligible
 from discovery._routing.rotation import rotation
+from discovery._routing.rules import Rules
 from discovery._routing.supply import Counters
 from discovery._routing.traffic import Traffic
 from testbed.cable import Cable
@@ -115,38 +116,34 @@ def test_least_requests_avoids_the_busy_in_proportion_to_weight(service, keep):
 
 
 def test_a_newcomer_ramps_up_but_those_found_at_the_start_do_not(clock):
-    traffic = Traffic("api", Policy(frozenset(), {}, None, None, 90), Outliers(3, 5), Counters())
+    traffic = Traffic("api", Rules(slow_start=90), Counters())
     old, new = Instance("api", "old", 80), Instance("api", "new", 80)
     traffic.plan(Snapshot({"old": old}, 1))
     both = Snapshot({"old": old, "new": new}, 2)
     for clock.now, tenths in [(0, 1), (9, 1), (45, 5), (89, 9), (90, 10), (1000, 10)]:
         plan = traffic.plan(both)
-        picks = collections.Counter(plan.best[plan.pick()] for _ in range(10 + tenths))
+        picks = collections.Counter(plan.pick() for _ in range(10 + tenths))
         assert picks == {old: 10, new: tenths}
 
 
 def test_ejection_grows_and_is_forgiven_only_after_a_while():
-    outliers, time = Outliers(after=3, duration=5), 0
+    ejections, rules, time = Ejections(), Rules(eject_after=3, eject_for=5), 0
+
+    def failed(now):
+        return ejections.failed("a", rules, now) and ejections.eject("a", rules, now)
+
     for _ in range(3):
-        assert [outliers.failed("a", 0), outliers.failed("a", 0)] == [0, 0]
-        outliers.succeeded("a", 0)
-    assert [outliers.failed("a", 0) for _ in range(4)] == [0, 0, 5, 0]
-    for last, expected in [
-        (5, 10),
-        (10, 20),
-        (20, 40),
-        (40, 80),
-        (80, 160),
-        (160, 320),
-        (320, 320),
-    ]:
+        assert [failed(0), failed(0)] == [0, 0]
+        ejections.succeeded("a", 0)
+    assert [failed(0) for _ in range(4)] == [0, 0, 5, 0]
+    for last, expected in [(5, 10), (10, 20), (20, 20)]:
         time += last
-        assert outliers.ejected(time - 0.1) and not outliers.ejected(time)
-        assert outliers.failed("a", time) == expected
-    outliers.succeeded("a", time + 321)
-    assert [outliers.failed("a", time + 322) for _ in range(3)] == [0, 0, 320]
-    outliers.succeeded("a", time + 1000)
-    assert [outliers.failed("a", time + 1000) for _ in range(3)] == [0, 0, 5]
+        assert ejections.ejected(time - 0.1) and not ejections.ejected(time)
+        assert failed(time) == expected
+    ejections.succeeded("a", time + 21)
+    assert [failed(time + 22) for _ in range(3)] == [0, 0, 20]
+    ejections.succeeded("a", time + 1000)
+    assert [failed(time + 1000) for _ in range(3)] == [0, 0, 5]
 
 
 def test_failing_instances_are_ejected_but_never_all_and_they_return(service):
@@ -328,16 +325,15 @@ def test_bad_arguments_are_refused(service, discovery_registry):
             make()
 
 
-def test_a_watch_that_starts_into_a_mass_expiry_waits_a_moment_for_an_instance(memory, connect):
-    watcher = connect(memory, ttl=60, ready_timeout=30).watch_service("api")
-    assert not watcher.snapshot()
-    returning = threading.Timer(0.2, memory.add_instance, ["api", "a"])
-    returning.start()
-    assert [instance.id for instance in watcher.balancer.candidates()] == ["a"]
-    returning.join()
+def test_a_new_watch_of_an_empty_service_waits_only_for_its_own_clients_instance(memory, connect):
+    client = connect(memory, ttl=3600, ready_timeout=900)
+    with pytest.raises(NoInstances):  # a wait would run into the test's timeout
+        client.watch_service("api").balancer.candidates()
+    client.register(Instance("api", "a", 80))
+    assert [each.host for each in client.watch_service("api").balancer.candidates()] == ["a"]
 
 
-def test_that_wait_counts_from_the_first_sync_however_long_that_took(memory, connect):
+def test_a_first_sync_that_was_long_in_coming_counts_as_an_outage(memory, connect):
     watcher = connect(memory, ttl=6).watch_service("api")
     with memory.store.changed:  # frozen, for less than a request's deadline
         assert watcher.status.age
@@ -359,8 +355,8 @@ def test_that_wait_counts_from_the_first_sync_however_long_that_took(memory, con
     )
 )
 def test_who_is_eligible_does_not_depend_on_the_way_there(steps):
-    policy = Policy(frozenset(), {}, lambda instance: instance.weight < 3, None, 0)
-    eligible = policy.eligible(Snapshot({}, 0))
+    rules = Rules(where=lambda instance: instance.weight < 3)
+    eligible = find_eligible(rules, Snapshot({}, 0))
     for step in steps:
         edits = {
             id: fields
@@ -368,8 +364,8 @@ def test_who_is_eligible_does_not_depend_on_the_way_there(steps):
             for id, fields in step.items()
         }
         if change := edit(eligible.snapshot, edits, 1):
-            eligible = policy.eligible(change.snapshot, eligible)
-            assert eligible == policy.eligible(change.snapshot)
+            eligible = find_eligible(rules, change.snapshot, eligible)
+            assert eligible == find_eligible(rules, change.snapshot)
 
 
 def test_a_change_costs_no_look_at_the_other_instances(service, discovery_registry):

@@ -3,9 +3,16 @@
 import http.client
 import socket
 import ssl
+import time
+
+import httpx
+import requests
 
 from testbed.cable import Listener
 from testbed.meddlers import http_reply
+
+URL = "http://api.service/"
+FAILURE = (requests.RequestException, httpx.TransportError)
 
 
 class Upstream(Listener):
@@ -15,6 +22,8 @@ class Upstream(Listener):
         super().__init__()
         self.behaviour = behaviour
         self.moved_to = "/there"
+        self.delay = 0.0
+        self._era, self._forgotten = 0, None
         self.requests, self.headers = [], []
         self._tls = certificate and ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         if certificate:
@@ -24,6 +33,10 @@ class Upstream(Listener):
     def connections(self):
         return len(self._open)
 
+    def forget(self, behaviour):
+        """The connections that it has now behave so, as if a NAT on the way had forgotten them."""
+        self._era, self._forgotten = self._era + 1, behaviour
+
     def serve(self, client):
         if not self._tls:
             return self._converse(client)
@@ -31,19 +44,22 @@ class Upstream(Listener):
             return self._converse(secure)
 
     def _converse(self, client):
+        era = self._era
         with client.makefile("rb") as file:
             while line := file.readline().decode():
                 headers = http.client.parse_headers(file)
                 self.requests.append((line.split()[:2], headers["Host"], _body(file, headers)))
                 self.headers.append(headers)
-                if self.behaviour == "hang":
+                behaviour = self.behaviour if era == self._era else self._forgotten
+                time.sleep(self.delay)
+                if behaviour == "hang":
                     continue
-                if self.behaviour == "break off":
+                if behaviour == "break off":
                     client.sendall(http_reply(200, b"whole")[:-2])
-                if isinstance(self.behaviour, str):
+                if isinstance(behaviour, str):
                     return client.shutdown(socket.SHUT_RDWR)
                 moved = [("Location", self.moved_to)] if "/moved" in line else []
-                status = 307 if moved else self.behaviour
+                status = 307 if moved else behaviour
                 client.sendall(http_reply(status, b"%d" % self.port, moved))
         return None
 

@@ -8,7 +8,7 @@ import grpc
 from discovery import Balancer, Client, ConfigError, Instance
 from discovery.toolkit import PerProcess
 
-from .._calls import Rules
+from .._calls import OnAttempt, Options
 from ._instances import Instances
 from ._invocation import Invocation, Method
 from ._monitor import Monitor
@@ -31,19 +31,18 @@ def channel(
     max_age: float | None = None,
     options: Sequence[tuple[str, Any]] = (),
     compression: grpc.Compression | None = None,
+    on_attempt: OnAttempt | None = None,
 ) -> grpc.Channel:
     """A channel that balances each call over the service's instances. It starts nothing yet.
 
     The options are described in docs/grpc.md.
     """
-    rules = Rules.of(client, port, attempts, max_age)
+    checked = Options.of(client, port, attempts, max_age, on_attempt)
     if not isinstance(credentials, grpc.ChannelCredentials | None):
         raise ConfigError("credentials must be like those of grpc.ssl_channel_credentials()")
     names = [idempotent] if isinstance(idempotent, str) else idempotent
-    watcher = client.watch_service(service)
-    balancer = balancer or rules.default_balancer(client, service)
     instances = Instances(
-        watcher, balancer, rules, credentials, server_name, options or (), compression
+        client, service, balancer, checked, credentials, server_name, options or (), compression
     )
     return _Channel(instances, frozenset(name.strip().lstrip("/") for name in names), key)
 

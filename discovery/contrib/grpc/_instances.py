@@ -1,18 +1,31 @@
-"""The plain channels to a service's instances, and what their errors say about an instance."""
+"""The plain channels to a service's instances, and which of them a call can go by."""
 
 import contextlib
 import functools
-import threading
+import math
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import grpc
 
-from discovery import Balancer, Change, DiscoveryError, Instance, ServiceWatcher, Subscription
-from discovery.toolkit import join_address
+from discovery import (
+    Attempt,
+    Balancer,
+    Change,
+    Client,
+    Closed,
+    DiscoveryError,
+    Instance,
+    Subscription,
+)
+from discovery.toolkit import PerProcess, join_address
 
-from .._calls import Call, Fault, Route, Rules
+from .._calls import Call, Options, Route
+from .._pool import Key, Pool
+from ._subchannel import State, Subchannel
+from ._timers import Timers
 
 _OPTIONS = {
     "grpc.enable_http_proxy": 0,
@@ -20,94 +33,132 @@ _OPTIONS = {
     "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, the timeout of a connect
     "grpc.max_reconnect_backoff_ms": 3000,
 }
-_NO_CONNECTION = ("failed to connect to all addresses", "errors resolving", "DNS resolution failed")
-_STATES = {state.value[0]: state for state in grpc.ChannelConnectivity}  # type: ignore[index,unused-ignore]
+POLL = 0.05  # seconds for which one look at all the connections holds
+MAX_DIALS = 16  # that one call waits for side by side
 
 
 class Instances:
     def __init__(
         self,
-        watcher: ServiceWatcher,
-        balancer: Balancer,
-        rules: Rules,
+        client: Client,
+        service: str,
+        balancer: Balancer | None,
+        options: Options,
         credentials: grpc.ChannelCredentials | None,
         server_name: str | Callable[[Instance], str] | None,
-        options: Sequence[tuple[str, Any]],
+        channel_options: Sequence[tuple[str, Any]],
         compression: grpc.Compression | None,
     ) -> None:
         self.closed = False
-        self._watcher = watcher
-        self._balancer = balancer
-        self._route: Route[grpc.Channel] = Route(rules, _close_soon)
+        self.options = options
+        self.timers: PerProcess[Timers] = PerProcess(lambda parent: Timers())
+        self._watch = functools.partial(client.watch_service, service)
+        self._watch()  # this checks the name
+        self._route = Route(self._watch, balancer, options)
+        self._pools: PerProcess[Pool[Subchannel]]
+        self._pools = PerProcess(lambda parent: Pool(Subchannel.close_soon))
         self._credentials = credentials
         self._server_name = server_name
-        self._options = _OPTIONS | dict(options)
+        self._channel_options = _OPTIONS | dict(channel_options)
         self._compression = compression
         self._subscriptions: list[Subscription] = []  # one, unless first calls have raced
+        self._subscribed_for: Balancer | None = None
+        self._last_look = -math.inf, False
 
-    def call(self, key: str | bytes | None, timeout: float | None) -> Call[grpc.Channel]:
+    def call(
+        self, key: str | bytes | None, timeout: float | None, report: Callable[[Attempt], None]
+    ) -> Call[Subchannel]:
         """Raises a `DiscoveryError` if there is nothing to call."""
         self.require_open()
-        if not self._subscriptions:
-            self._subscribe()
-        return self._route.call(self._balancer, key, timeout)
+        call = Call(self._route, self._pools.get(), key, timeout, report)
+        self._subscribe()
+        return call
 
-    def channel(self, call: Call[grpc.Channel]) -> grpc.Channel:
-        instance, authority = call.instance, self._authority(call.instance)
-        return call.connection(
-            authority, lambda: self._connect(instance.host, call.port, authority)
-        )
+    def choose(self, call: Call[Subchannel], patience: float) -> int | None:
+        """The first of the call's candidates whose dial is over, or None if it has to wait.
+
+        After `patience` seconds of one's dialing, the next is dialed beside it.
+        """
+        for index in range(MAX_DIALS):
+            if not (candidate := call.peek(index)):
+                break
+            lease = call.hold(*self._way_to(*candidate))
+            state = lease.connection.state(try_to_connect=True)
+            if state is State.READY:
+                lease.heard_at = lease.heard_at or time.monotonic()
+            if state in (State.READY, State.TRANSIENT_FAILURE):
+                return index
+            if time.monotonic() - (lease.connection.dialing_since or 0.0) < patience:
+                break
+        return None
+
+    def subchannel(self, call: Call[Subchannel]) -> Subchannel:
+        (*_, authority), connect = self._way_to(call.instance, call.port)
+        return call.connection(authority, connect)
 
     def require_open(self) -> None:
         if self.closed:
             raise ValueError("Cannot invoke RPC on closed channel!")  # as gRPC's own says
 
-    def states(self, *, try_to_connect: bool) -> list[grpc.ChannelConnectivity]:
-        states = []
-        for channel in self._route.pools.get().connections():
-            with contextlib.suppress(ValueError):  # it has just been closed
-                states.append(_state(channel, try_to_connect))
-        return states
-
-    def open_one_more(self) -> None:
-        """Open a channel to an instance that has none yet.
-
-        Raises a `DiscoveryError` if there is no instance.
-        """
+    def state(self, *, try_to_connect: bool) -> State:
+        """The service is READY if any instance is. Raises a `DiscoveryError` if there is none."""
         self.require_open()
-        pool, rules = self._route.pools.get(), self._route.rules
-        if not self._subscriptions:
+        pool = self._pools.get()
+        if try_to_connect:
+            candidates = self._route.candidates(None, 0)
+            pool.keep_only(self._route.balancer.eligible, self.options.port_of)
             self._subscribe()
-        before = len(pool.connections())
-        for instance in self._balancer.candidates(max_age=rules.max_age, timeout=0):
-            if port := rules.port_of(instance):
-                authority = self._authority(instance)
-                connect = functools.partial(self._connect, instance.host, port, authority)
-                pool.give_back(pool.take(instance, port, authority, connect))
-                if len(pool.connections()) > before:
-                    return
+        states = [each.state(try_to_connect=try_to_connect) for each in pool.connections()]
+        if State.READY in states:
+            return State.READY
+        for instance in candidates if try_to_connect else ():
+            if port := self.options.port_of(instance):
+                pool.give_back(pool.take(*self._way_to(instance, port)))
+                if len(pool.connections()) > len(states):  # one more each time
+                    break
+        if State.CONNECTING in states:
+            return State.CONNECTING
+        if states and State.IDLE not in states:
+            return State.TRANSIENT_FAILURE
+        return State.CONNECTING if try_to_connect else State.IDLE
+
+    def is_worth_trying(self) -> bool:
+        """For calls that wait for any instance. All of them share one look."""
+        looked_at, is_worth = self._last_look
+        if time.monotonic() - looked_at >= POLL:
+            try:
+                is_worth = self.state(try_to_connect=True) is State.READY
+            except DiscoveryError as error:
+                is_worth = isinstance(error, Closed)  # so that they end
+            self._last_look = time.monotonic(), is_worth
+        return is_worth
 
     def close(self) -> None:
         self.closed = True
         for subscription in self._subscriptions:
             subscription.close()
-        for channel in self._route.pools.get().drain():
-            channel.close()
+        for subchannel in self._pools.get().drain():
+            subchannel.channel.close()
 
-    def _authority(self, instance: Instance) -> str | None:
-        return self._server_name(instance) if callable(self._server_name) else self._server_name
+    def _way_to(self, instance: Instance, port: int) -> tuple[Key, Callable[[], Subchannel]]:
+        name = self._server_name(instance) if callable(self._server_name) else self._server_name
+        return (instance.address, port, name), lambda: self._connect(instance.host, port, name)
 
-    def _connect(self, host: str, port: int, authority: str | None) -> grpc.Channel:
+    def _connect(self, host: str, port: int, authority: str | None) -> Subchannel:
         self.require_open()
         target = f"dns:///{join_address(host, port)}"  # or a host named `unix` would be a path
         named = {"grpc.default_authority": authority} if authority else {}
-        options = list({**self._options, **named}.items())
+        options = list({**self._channel_options, **named}.items())
         if self._credentials is None:
-            return grpc.insecure_channel(target, options, self._compression)
-        return grpc.secure_channel(target, self._credentials, options, self._compression)
+            return Subchannel(grpc.insecure_channel(target, options, self._compression))
+        return Subchannel(
+            grpc.secure_channel(target, self._credentials, options, self._compression)
+        )
 
     def _subscribe(self) -> None:
         """Calls retire channels too, but there may be none for a long time."""
+        if self._subscribed_for is self._route.balancer:  # another comes with another watcher
+            return
         retire = weakref.WeakMethod(self._retire_removed)  # so that a dropped channel is collected
 
         def listener(change: Change[Instance]) -> None:
@@ -115,36 +166,11 @@ class Instances:
                 method(change)
 
         with contextlib.suppress(DiscoveryError):  # the next call tries again
-            subscription = self._watcher.subscribe(listener)
+            subscription = self._watch().subscribe(listener)
             self._subscriptions.append(subscription)
+            self._subscribed_for = self._route.balancer
             weakref.finalize(self, subscription.close).atexit = False
 
     def _retire_removed(self, change: Change[Instance]) -> None:
         if gone := {instance.address for instance in change.removed.values()}:
-            self._route.pools.get().retire(lambda key: key[0] in gone)
-
-
-def fault_of(error: Any, call: Call[grpc.Channel], channel: grpc.Channel) -> Fault:
-    """For an error with the code UNAVAILABLE.
-
-    Its text alone proves nothing, since a server may pass on the error of a call of its own. That
-    one names another address, and leaves this channel connected.
-    """
-    details = error.details() or ""
-    ours = call.instance.host in details or f":{call.port}:" in details
-    if details.startswith(_NO_CONNECTION) and ours:
-        with contextlib.suppress(ValueError):
-            if _state(channel, False) is grpc.ChannelConnectivity.TRANSIENT_FAILURE:
-                return Fault.NOT_SENT
-    return Fault.MAYBE_SENT
-
-
-def _state(channel: Any, try_to_connect: bool) -> grpc.ChannelConnectivity:
-    """The public way, `subscribe`, answers later, on a thread that it starts for each channel."""
-    return _STATES[channel._channel.check_connectivity_state(try_to_connect)]  # noqa: SLF001
-
-
-def _close_soon(channel: grpc.Channel) -> None:
-    """A close waits for the channel's own thread, and may be asked for on that thread."""
-    with contextlib.suppress(RuntimeError):  # without a thread, the garbage collector closes it
-        threading.Thread(target=channel.close, name="discovery-grpc-close", daemon=True).start()
+            self._pools.get().retire(lambda key: key[0] in gone)

@@ -9,17 +9,16 @@ import grpc
 
 from discovery import DiscoveryError
 
-from ._instances import Instances
+from ._instances import POLL, Instances
 
 log = logging.getLogger("discovery")
 
-POLL = 0.05
 State = grpc.ChannelConnectivity
 Callback = Callable[[State], None]
 
 
 class Monitor:
-    """The service is READY if any instance is. Its thread runs while anyone is subscribed."""
+    """Its thread runs while anyone is subscribed."""
 
     def __init__(self, instances: Instances) -> None:
         self._instances = instances
@@ -57,16 +56,7 @@ class Monitor:
             time.sleep(POLL)
 
     def _look(self) -> State:
-        states = self._instances.states(try_to_connect=self._connecting)
-        if State.READY in states:
-            return State.READY
-        if self._connecting:
-            try:
-                self._instances.open_one_more()
-            except (DiscoveryError, ValueError):
-                return State.TRANSIENT_FAILURE
-        if State.CONNECTING in states:
-            return State.CONNECTING
-        if states and State.IDLE not in states:
+        try:
+            return self._instances.state(try_to_connect=self._connecting)
+        except (DiscoveryError, ValueError):
             return State.TRANSIENT_FAILURE
-        return State.CONNECTING if self._connecting else State.IDLE

@@ -1,7 +1,8 @@
 """A call that does not block: a future, or a stream of responses."""
 
 import contextlib
-import functools
+import contextvars
+import inspect
 import logging
 import math
 import threading
@@ -13,6 +14,7 @@ from typing import Any
 import grpc
 
 from ._errors import ServiceUnavailable
+from ._generated import GeneratedCall
 from ._invocation import Invocation
 
 log = logging.getLogger("discovery")
@@ -28,19 +30,21 @@ class _Tries:
         self.invocation = invocation
         self.changed = threading.Condition()
         self.current: Any = None
-        """None between two rounds of a call that waits for an instance."""
+        """None while it waits for a connection."""
         self.final: Any = None
         self.cancelled = False
         self._how = how
+        self._context = contextvars.copy_context()  # which has the caller's span
         self._callbacks: list[Callable[[], object]] = []
 
     def begin(self) -> None:
         try:
-            self.current = plain = self._start(patient=True)
-        except BaseException:
-            self.invocation.finish()
+            with self.changed:
+                self.current = plain = self._start(patient=True)
+        except BaseException as error:
+            self.invocation.finish(error)
             raise
-        plain.add_done_callback(self.settle)
+        self._follow(plain)
 
     def settle(self, plain: Any) -> None:
         """Act on the end of a plain call, once."""
@@ -48,18 +52,12 @@ class _Tries:
             if plain is not self.current or self.final is not None:
                 return
             following = None
-            if not self.invocation.goes_on(plain, may_retry=not self.cancelled):
-                self.final = plain
-            elif self.invocation.pause > 0:
-                following = self._restart_later()
+            if self.invocation.goes_on(plain, may_retry=not self.cancelled):
+                self.current = following = self._restart()
             else:
-                following = self._restart()
-            self.current = following or self.final
+                self.final = plain
             self.changed.notify_all()
-        if following is not None:
-            following.add_done_callback(self.settle)
-            if self.cancelled:
-                following.cancel()
+        self._follow(following)
         self._run_callbacks()
 
     def cancel(self) -> bool:
@@ -89,6 +87,7 @@ class _Tries:
             with contextlib.suppress(grpc.FutureCancelledError):
                 plain.exception(left)
             self.settle(plain)
+        self.invocation.reports.flush()
         return self.final
 
     def await_current(self, deadline: float = math.inf) -> Any:
@@ -110,39 +109,44 @@ class _Tries:
                 self._callbacks.append(callback)
             return self.final is None
 
+    def _follow(self, plain: Any) -> None:
+        if plain is not None:
+            # A tracer's proxy would give the callback the call that it wraps.
+            plain.add_done_callback(lambda _: self.settle(plain))
+            if self.cancelled:
+                plain.cancel()
+
     def _start(self, *, patient: bool) -> Any:
+        """The next try, or None if that has to wait."""
         try:
-            return self.invocation.start(self._how, patient=patient)
+            if pause := self.invocation.prepare(patient=patient):
+                self.invocation.timers.get().after(pause, self._resume)
+                return None
         except ServiceUnavailable as error:
             return error
+        plain = self.invocation.start(self._how)
+        return GeneratedCall(plain) if inspect.isgenerator(plain) else plain
 
     def _restart(self) -> Any:
-        """Start the next try. An error becomes its outcome, as there is no caller to raise to."""
+        """An error becomes the outcome, as there is no caller to raise to."""
         try:
-            return self._start(patient=False)
+            return self._context.copy().run(self._start, patient=False)
         except Exception as error:
-            self.invocation.finish()
-            failure = ServiceUnavailable(
-                f"the call could not be sent again: {error}", _Code.CANCELLED
-            )
+            self.invocation.finish(error)
+            failure = ServiceUnavailable(f"the call could not be sent: {error}", _Code.CANCELLED)
             failure.__cause__ = error
             return failure
 
-    def _restart_later(self) -> Any:
-        timer = threading.Timer(self.invocation.pause, self._resume)
-        timer.name, timer.daemon = "discovery-grpc-wait", True
-        try:
-            timer.start()
-        except RuntimeError as error:
-            return ServiceUnavailable(f"the call cannot wait: {error}", _Code.RESOURCE_EXHAUSTED)
-        return None
-
     def _resume(self) -> None:
         with self.changed:
-            cancelled = ServiceUnavailable("Locally cancelled by application!", _Code.CANCELLED)
-            self.current = plain = cancelled if self.cancelled else self._restart()
+            if self.cancelled:
+                self.invocation.finish()
+                plain = ServiceUnavailable("Locally cancelled by application!", _Code.CANCELLED)
+            elif (plain := self._restart()) is None:
+                return
+            self.current = plain
             self.changed.notify_all()
-        plain.add_done_callback(self.settle)
+        self._follow(plain)
 
     def _run_callbacks(self) -> None:
         with self.changed:
@@ -159,6 +163,10 @@ class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-a
     """What gRPC's own calls are: a `Call`, a `Future` and, for a stream, an iterator."""
 
     def __init__(self, invocation: Invocation, how: str) -> None:
+        self._reports = invocation.reports
+        if self._reports.are_wanted:
+            self._reports.are_held = True
+            weakref.finalize(self, self._reports.release).atexit = False
         self._tries = tries = _Tries(invocation, how)
         tries.begin()
         # As with a plain channel, a call that nobody holds is cancelled.
@@ -178,6 +186,7 @@ class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-a
                 response = next(plain)
             except (grpc.RpcError, StopIteration):
                 tries.settle(plain)
+                self._reports.flush()
                 if tries.final is plain:
                     raise
             else:
@@ -246,8 +255,12 @@ class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-a
         return self._tries.when_done(callback)
 
     def add_done_callback(self, fn: Callable[[Any], None]) -> None:
-        if not self._tries.when_done(functools.partial(fn, self)):
+        def callback() -> None:
+            self._reports.flush()
             fn(self)
+
+        if not self._tries.when_done(callback):
+            callback()
 
     def _outcome(self, timeout: float | None) -> Any:
         final = None if self._tries.cancelled else self._tries.wait(timeout)

@@ -118,3 +118,19 @@ def test_attempts_are_bounded_and_share_the_deadline(serve, dial, client, kind):
         is Code.DEADLINE_EXCEEDED
     )
     assert len(left) <= 5 and in_flight(client) == 0
+
+
+@pytest.mark.parametrize(("code", "avoided"), [(Code.INTERNAL, 1), (Code.NOT_FOUND, 0)])
+def test_an_instance_with_more_errors_than_its_peers_is_avoided(serve, dial, client, code, avoided):
+    serve(lambda context: context.abort(code, "")), serve(), serve()
+    stub = dial()
+    for _ in range(40):
+        with contextlib.suppress(grpc.RpcError):
+            invoke(stub, "call")
+    assert client.watch_service("api").traffic.avoided["failing"] == avoided
+
+
+def test_retries_do_not_multiply_the_load_when_all_fail(serve, dial, clock):
+    servers, stub = [serve(unavailable()) for _ in range(3)], dial(idempotent="Greet")
+    assert {code_of(invoke, stub, "call") for _ in range(100)} == {Code.UNAVAILABLE}
+    assert sum(len(server.calls) for server in servers) == pytest.approx(130, abs=1)

@@ -1,81 +1,18 @@
-"""The requests adapter and the httpx transport, each held to the same tests."""
+"""The requests adapter and the httpx transports, each held to the same tests."""
 
 import copy
 import io
 import pickle
-import ssl
 
 import httpx
 import pytest
-import requests
 import trustme
 
-from discovery import Balancer, DiscoveryError, NoInstances
+from discovery import DiscoveryError, NoInstances
 from discovery.contrib.httpx import ServiceTransport
 from discovery.contrib.requests import session
-from tests.support.upstreams import Upstream, reserve_port
+from tests.support.upstreams import FAILURE, URL, Upstream, reserve_port
 from tests.support.waiting import eventually
-
-URL = "http://api.service/"
-FAILURE = (requests.RequestException, httpx.TransportError)
-
-
-@pytest.fixture(params=["requests", "httpx"])
-def library(request):
-    return request.param
-
-
-@pytest.fixture
-def client(discovery_registry):
-    return discovery_registry.client()
-
-
-@pytest.fixture
-def caller(library, client, keep, tmp_path):
-    """Makes a `call(method, url, body, ...)` that goes through a session with these options."""
-
-    def make(authority=None, **options):
-        verify = True
-        if library == "requests":
-            http = keep(session(client, **options))
-            if authority:
-                authority.cert_pem.write_to_path(verify := str(tmp_path / "ca.pem"))
-            return lambda method="GET", url=URL, body=None, **more: http.request(
-                method, url, data=body, verify=verify, **more
-            )
-        if authority:
-            authority.configure_trust(verify := ssl.create_default_context())
-        transport = ServiceTransport(client, verify=verify, **options)
-        http = keep(httpx.Client(transport=transport, follow_redirects=True))
-        return lambda method="GET", url=URL, body=None, **more: http.request(
-            method, url, content=body, **more
-        )
-
-    return make
-
-
-@pytest.fixture
-def upstream(discovery_registry, keep):
-    def start(behaviour=200, certificate=None, service="api", **fields):
-        if behaviour == "refuse":
-            return discovery_registry.add(service, f"127.0.0.1:{reserve_port(keep)}", **fields)
-        server = keep(Upstream(behaviour, certificate))
-        server.instance = discovery_registry.add(service, server.address, **fields)
-        return server
-
-    return start
-
-
-@pytest.fixture
-def bad_then_good(upstream, caller, client):
-    """The first try goes to an instance that misbehaves."""
-
-    def start(behaviour):
-        bad, good = upstream(behaviour, meta={"zone": "here"}), upstream()
-        balancers = {"api": Balancer(client.watch_service("api"), zone="here")}
-        return bad, good, caller(balancers=balancers)
-
-    return start
 
 
 def test_calls_are_balanced_and_keep_their_url_and_host(upstream, caller, monkeypatch):
@@ -152,7 +89,7 @@ def test_attempts_are_bounded_and_none_stays_in_flight(upstream, caller, client)
     servers = [upstream(503) for _ in range(4)]
     assert caller(attempts=2)().status_code == 503
     assert sorted(len(server.requests) for server in servers) == [0, 0, 1, 1]
-    assert client.watch_service("api").balancer._traffic.get().in_flight == {}
+    assert client.watch_service("api").balancer._traffic.get()._health.in_flight == {}
 
 
 def test_a_key_keeps_a_user_on_one_instance(upstream, caller, client):

@@ -1,0 +1,109 @@
+"""All that a balancer has learnt about its instances from their attempts."""
+
+import collections
+import logging
+from collections.abc import Callable, Collection, Container
+from typing import Any
+
+from .backlog import Backlog
+from .ejections import Ejections
+from .peers import Fault, Peers
+from .rules import Rules
+from .supply import Counters
+
+
+class Health:
+    """It has no lock and reads no clock. What it keeps of one instance has a fixed size."""
+
+    def __init__(self, counters: Counters, on_doubt: Callable[[], None]) -> None:
+        self.in_flight: dict[str, int] = {}
+        self.failures: dict[str, int] = {}
+        self.backlog = Backlog()
+        self.ejections = Ejections()
+        self.peers = Peers(on_doubt)
+        self.hung: dict[str, Fault] = {}
+        self.news: collections.deque[tuple[int, str]] = collections.deque(maxlen=100)
+        """A log level and a line, for each change in which instances are avoided."""
+        self.has_changed = False
+        """Whether the plan has yet to take such a change in."""
+        self._announced: set[str] = set()
+        """The ejected whose return has yet to be logged."""
+        self._counters = counters
+
+    @property
+    def suspects(self) -> dict[str, Fault]:
+        return {address: each.fault for address, each in self.peers.suspects.items()} | self.hung
+
+    @property
+    def is_wary(self) -> bool:
+        """Whether `admits` may refuse anyone."""
+        return self.backlog.total > len(self.backlog.queues) or bool(self.peers.suspects)
+
+    def admits(self, now: float, address: str, share: float) -> bool:
+        """Whether an instance whose turn has come should take it."""
+        if self.backlog.admits(address, share, now):
+            return self.peers.admits(address, now)
+        if address not in self.hung and self.backlog.is_hung(address, now):
+            self.hung[address] = Fault.HUNG
+            self._announce(logging.WARNING, f"{address} {Fault.HUNG.value}, and is passed over")
+        return False
+
+    def is_avoided(self, address: str) -> bool:
+        return address in self.peers.suspects or bool(self.backlog.stalled_with(address))
+
+    def ejected(self, among: Container[str], now: float) -> dict[str, float]:
+        """Those that are out, and when each returns."""
+        before, ejected = self._announced, self.ejections.ejected(now)
+        self._announced = set(ejected)
+        for address in before - ejected.keys():
+            if address in among:
+                self.news.append((logging.INFO, f"{address} is back from its ejection"))
+        return {address: until for address, until in ejected.items() if address in among}
+
+    def began(self, address: str, now: float) -> None:
+        self.in_flight[address] = self.in_flight.get(address, 0) + 1
+        self.backlog.began(address)
+        self.peers.began(address, now)
+
+    def ended(self, address: str) -> None:
+        if count := self.in_flight.pop(address) - 1:
+            self.in_flight[address] = count
+
+    def compare(self, address: str, ok: bool | None, delay: float, now: float, size: int) -> None:
+        """An attempt that was given up counts only if it had taken long by then."""
+        if ok is False:
+            self.failures[address] = self.failures.get(address, 0) + 1
+        elif ok is None and not self.peers.is_slow(delay):
+            return
+        elif ok and self.hung.pop(address, None):
+            self._announce(logging.INFO, f"{address} answers again")
+        if not self.peers.ended(address, ok is False, delay, now, size):
+            return
+        if suspect := self.peers.suspects.get(address):
+            line = f"{address} {suspect.fault.value}, and gets only a trickle of requests"
+            self._announce(logging.WARNING, line)
+        else:
+            self._announce(logging.INFO, f"{address} does as well as its peers again")
+
+    def consider_ejecting(
+        self, address: str, rules: Rules, everyone: Collection[str], now: float
+    ) -> None:
+        if not self.ejections.failed(address, rules, now):
+            return
+        if address in self.peers.suspects or not self.ejections.is_shared(address, everyone, now):
+            seconds = self.ejections.eject(address, rules, now)
+            self._counters.add("ejections")
+            self._announced.add(address)
+            line = f"{address} keeps failing, and is ejected for {seconds:g} s"
+            self._announce(logging.WARNING, line)
+
+    def keep_only(self, is_listed: Callable[[str], bool]) -> None:
+        tables: list[dict[str, Any]] = [self.failures, self.hung, self.ejections.histories]
+        tables += [self.peers.suspects, *(each.episodes for each in self.peers.measures.values())]
+        for table in tables:
+            for address in [each for each in table if not is_listed(each)]:
+                del table[address]
+
+    def _announce(self, level: int, line: str) -> None:
+        self.has_changed = True
+        self.news.append((level, line))

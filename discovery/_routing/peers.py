@@ -1,0 +1,147 @@
+"""Finding the instances that fail more than their peers, or are much slower.
+
+Each attempt is good or bad by both measures. An instance's bad one opens an *episode*, in which its
+attempts are counted beside all that its peers have over the same time. If chance cannot explain the
+difference, it becomes a *suspect*. So what is bad everywhere singles out nobody.
+
+A suspect gets a trickle of attempts, and is cleared once those go as well as its peers' do.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+
+import attrs
+
+CONVINCING = 12.0  # the log of a likelihood ratio, which chance reaches about once in a million
+STRIKING = 3.0
+MIN_BAD = 3
+MAX_EPISODE = 64  # attempts. What takes more to show is too slight to act on.
+
+SLOW_FACTOR = 4.0  # over the time within which a quarter of the answers come
+SLOW_MARGIN = 0.010  # a smaller difference may only be the way to another zone
+QUARTILE_STEP = 0.02
+
+MIN_PAUSE, MAX_PAUSE = 1.0, 8.0  # between a suspect's attempts while they go badly
+CREDIT = 0.2  # five attempts that go as well as the peers' clear a suspect
+
+
+class Fault(enum.Enum):
+    """The value completes a sentence that begins with the instance."""
+
+    FAILING = "fails more often than its peers"
+    SLOW = "is much slower than its peers"
+    HUNG = "has stopped answering"
+
+
+@attrs.define
+class Count:
+    attempts: int = 0
+    bad: int = 0
+
+    def __sub__(self, other: "Count") -> "Count":
+        return Count(self.attempts - other.attempts, self.bad - other.bad)
+
+    @property
+    def rate(self) -> float:
+        return self.bad / self.attempts if self.attempts else 0.0
+
+    @property
+    def log_likelihood(self) -> float:
+        """Of these outcomes, at their own rate."""
+        parts = (self.bad, self.attempts - self.bad)
+        return sum(part * math.log(part / self.attempts) for part in parts if part)
+
+
+class Measure:
+    """One way in which an attempt can be bad, counted for all instances together."""
+
+    def __init__(self) -> None:
+        self.total = Count()
+        self.episodes: dict[str, tuple[Count, Count]] = {}
+        """The total before each began, and its instance's own count since then."""
+
+    def add(self, address: str, is_bad: bool) -> float:
+        """Return how strong the evidence against the instance has just become."""
+        total = self.total
+        if is_bad and address not in self.episodes:
+            self.episodes[address] = attrs.evolve(total), Count()
+        total.attempts += 1
+        total.bad += is_bad
+        if address not in self.episodes:
+            return 0.0
+        before, own = self.episodes[address]
+        own.attempts += 1
+        own.bad += is_bad
+        both = total - before
+        peers = both - own
+        if own.rate <= peers.rate or own.attempts >= MAX_EPISODE:
+            del self.episodes[address]
+        if not is_bad or own.bad < MIN_BAD or own.rate <= peers.rate:
+            return 0.0
+        return own.log_likelihood + peers.log_likelihood - both.log_likelihood
+
+
+@attrs.define
+class Suspect:
+    fault: Fault
+    since: float
+    due_at: float
+    """From when it may have its next attempt."""
+    total_before: Count
+    """The total of its measure after its last attempt."""
+    peers_rate: float = 0.0
+    debt: float = 1.0
+
+
+class Peers:
+    def __init__(self, on_doubt: Callable[[], None]) -> None:
+        """`on_doubt` is called when the evidence against an instance begins to grow."""
+        self.suspects: dict[str, Suspect] = {}
+        self.measures = {Fault.FAILING: Measure(), Fault.SLOW: Measure()}
+        self._failing, self._slow = self.measures.values()
+        self._on_doubt = on_doubt
+        self._quartile = 0.0
+
+    def is_slow(self, seconds: float) -> bool:
+        quartile = self._quartile
+        return 0 < quartile * SLOW_FACTOR < seconds > quartile + SLOW_MARGIN
+
+    def admits(self, address: str, now: float) -> bool:
+        return address not in self.suspects or now >= self.suspects[address].due_at
+
+    def began(self, address: str, now: float) -> None:
+        if suspect := self.suspects.get(address):
+            suspect.due_at = max(suspect.due_at, now + MIN_PAUSE)
+
+    def ended(self, address: str, failed: bool, seconds: float, now: float, size: int) -> bool:
+        """Say whether it has become a suspect, or been cleared. `size` counts all instances."""
+        is_slow = self.is_slow(seconds)
+        if suspect := self.suspects.get(address):
+            self._try(suspect, failed or (is_slow and suspect.fault is Fault.SLOW), now)
+            if suspect.debt < CREDIT / 2:
+                del self.suspects[address]
+            return address not in self.suspects
+        fault, evidence = Fault.FAILING, self._failing.add(address, failed)
+        if not failed:  # an error's time says little, since it may come at once
+            fault, evidence = Fault.SLOW, self._slow.add(address, is_slow)
+            step = 1 + QUARTILE_STEP if seconds > self._quartile else 1 - 3 * QUARTILE_STEP
+            self._quartile = self._quartile * step or seconds
+        if evidence < STRIKING:
+            return False
+        self._on_doubt()
+        if evidence < CONVINCING or len(self.suspects) >= size // 2:  # the rest must bear the load
+            return False
+        for measure in self.measures.values():
+            measure.episodes.pop(address, None)
+        total = attrs.evolve(self.measures[fault].total)
+        self.suspects[address] = Suspect(fault, now, now + MIN_PAUSE, total)
+        return True
+
+    def _try(self, suspect: Suspect, is_bad: bool, now: float) -> None:
+        total = self.measures[suspect.fault].total
+        if (peers := total - suspect.total_before).attempts:
+            suspect.peers_rate, suspect.total_before = peers.rate, attrs.evolve(total)
+        excess = is_bad - suspect.peers_rate
+        suspect.debt = min(1.0, suspect.debt + excess - CREDIT)
+        suspect.due_at = now + excess * min(max(MIN_PAUSE, now - suspect.since), MAX_PAUSE)

@@ -1,0 +1,94 @@
+"""Whose turn it is, and who comes next if that one fails."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import attrs
+
+from .._model import Instance, Snapshot
+from .eligible import Eligible
+from .outage import Outage
+from .rotation import Admits, Rotation
+
+OWN_GROUP, OTHER_GROUP, UNUSED_GROUP, AVOIDED, EJECTED = range(5)
+
+
+@attrs.frozen
+class Plan:
+    """How to share out requests, until the snapshot changes or `expires_at` comes."""
+
+    snapshot: Snapshot[Instance]
+    eligible: Eligible
+    outage: Outage | None
+    """Set if the snapshot has nothing to select, and `eligible` is from before."""
+    rotations: list[Rotation]
+    """One for each lane."""
+    next_rotation: Callable[[], Rotation]
+    pick: Callable[[], Instance]
+    """The instance whose turn it is, however well that is."""
+    home: Mapping[str, Instance]
+    """Those that any key may have as its first choice. With a split, that depends on the key."""
+    ejected: Mapping[str, float]
+    """When each returns. They are in no lane, unless all are ejected."""
+    expires_at: float
+
+    def pick_admitted(self, admits: Admits) -> Instance:
+        own = self.next_rotation()
+        if instance := own.pick(admits):
+            return instance
+        others = (each for rank, each in self._ranked(own.lane.group) if rank < UNUSED_GROUP)
+        picks = (each.pick(admits) for each in others if each is not own)
+        return next(filter(None, picks), None) or own.pick_any()
+
+    def after(self, first: Instance, is_avoided: Callable[[str], bool]) -> Iterator[Instance]:
+        """Every other instance once, the best first."""
+        address = self.eligible.key_of(first)
+        own = next(each for each in self.rotations if address in each.lane.members)
+        ranked = sorted(self._ranked(own.lane.group), key=lambda pair: pair[1] is not own)
+        order = (
+            (AVOIDED if is_avoided(self.eligible.key_of(instance)) else rank, instance)
+            for rank, rotation in ranked
+            for instance in rotation.starting_at(first if rotation is own else None)
+        )
+        ejected = (self.eligible.by_address[each] for each in self._left_out())
+        yield from _across_hosts(first, order)
+        yield from _across_hosts(first, ((EJECTED, each) for each in ejected))
+
+    def for_key(self, group: str | None, walk: Callable[[], Iterator[str]]) -> Iterator[Instance]:
+        """Every instance once. `walk` gives the addresses in the order that the key has them."""
+        order = (
+            (rank, rotation.lane.members[address])
+            for rank, rotation in self._ranked(group)
+            for address in walk()
+            if address in rotation.lane.members
+        )
+        yield (first := next(order)[1])
+        yield from _across_hosts(first, order)
+        if left_out := self._left_out():
+            yield from (self.eligible.by_address[each] for each in walk() if each in left_out)
+
+    def _left_out(self) -> Mapping[str, float]:
+        return {} if len(self.ejected) == len(self.eligible.by_address) else self.ejected
+
+    def _ranked(self, group: str | None) -> list[tuple[int, Rotation]]:
+        used = {each.lane.group for each in self.rotations if each.lane.share}
+
+        def rank(other: str | None) -> int:
+            return OWN_GROUP if other == group else OTHER_GROUP if other in used else UNUSED_GROUP
+
+        ranked = [(rank(each.lane.group), each) for each in self.rotations]
+        return sorted(ranked, key=lambda pair: pair[0])
+
+
+def _across_hosts(first: Instance, order: Iterable[tuple[int, Instance]]) -> Iterator[Instance]:
+    """Within each rank: each host's first, then each host's second, and so on."""
+    offered = {first.host: 1}
+    later: list[tuple[int, int, int, Instance]] = []
+    for rank, instance in order:
+        if instance is not first:
+            before = offered.get(instance.host, 0)
+            offered[instance.host] = before + 1
+            if rank == OWN_GROUP and not before:
+                yield instance
+            else:
+                later.append((rank, before, len(later), instance))
+    yield from (each[-1] for each in sorted(later))
