@@ -16,7 +16,9 @@ class Attempt:
     error: why it did not, if that was given or raised.
     """
 
-    def __init__(self, traffic: Traffic, address: str, instance: Instance, retry: bool) -> None:
+    def __init__(
+        self, traffic: Traffic, address: str, instance: Instance, retry: bool, timed: bool
+    ) -> None:
         self.instance = instance
         self.retry = retry
         self.ok: bool | None = None
@@ -24,9 +26,10 @@ class Attempt:
         self._traffic: Traffic | None = traffic
         self._address = address
         self._began_at = now()
-        self._answered_at: float | None = None
+        self._is_waiting = timed
+        self._delay: float | None = None
         self._ended_at: float | None = None
-        traffic.begin(address, self._began_at, retry)
+        traffic.begin(address, self._began_at, retry, timed)
 
     @property
     def seconds(self) -> float:
@@ -34,10 +37,9 @@ class Attempt:
         return (now() if self._ended_at is None else self._ended_at) - self._began_at
 
     def answered(self) -> None:
-        """Say that a stream has begun. However long that lasts, the instance is not slow."""
-        if self._traffic and self._answered_at is None:
-            self._answered_at = now()
-            self._traffic.answered(self._address, self._began_at, self._answered_at)
+        """Say that the answer has begun. However long the rest takes, the instance is not slow."""
+        if self._traffic:
+            self._stop_waiting(self._traffic, now(), is_answered=True)
 
     def succeed(self) -> None:
         """End it as a success."""
@@ -70,5 +72,10 @@ class Attempt:
         traffic, self._traffic = self._traffic, None
         if traffic:
             self.ok, self.error, self._ended_at = ok, error, now()
-            times = self._began_at, self._answered_at, self._ended_at
-            traffic.end(self._address, *times, ok, eject)
+            self._stop_waiting(traffic, self._ended_at, is_answered=ok or not eject)
+            traffic.end(self._address, self._delay, self._ended_at, ok, eject)
+
+    def _stop_waiting(self, traffic: Traffic, moment: float, is_answered: bool) -> None:
+        if self._is_waiting:
+            self._is_waiting, self._delay = False, moment - self._began_at
+            traffic.stop_waiting(self._address, self._began_at, moment, is_answered)

@@ -52,7 +52,8 @@ class Backlog:
             return True
         expected = share * self.total
         excess = queue.waiting - queue.excused - expected
-        if queue.stalled_at is None and excess >= max(MARGIN, expected / 2):
+        leeway = max(MARGIN, min(expected, self.total - expected) / 2)
+        if queue.stalled_at is None and excess >= leeway:
             queue.stalled_at = now
         if queue.stalled_at is None:
             return True

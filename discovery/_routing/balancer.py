@@ -121,11 +121,14 @@ class Balancer:
         first = traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
         return chain([first], traffic.after(plan, first))
 
-    def attempt(self, instance: Instance, *, retry: bool = False) -> Attempt:
-        """Count a request as in flight for a `with` block, and learn from how that ends."""
+    def attempt(self, instance: Instance, *, retry: bool = False, timed: bool = True) -> Attempt:
+        """Count a request as in flight for a `with` block, and learn from how that ends.
+
+        Without `timed`, as for a stream that may be quiet, how long it takes says nothing.
+        """
         traffic = self._traffic.get()
         key = plan.eligible.key_of(instance) if (plan := traffic.latest) else instance.address
-        return Attempt(traffic, key, instance, retry)
+        return Attempt(traffic, key, instance, retry, timed)
 
     def may_retry(self) -> bool:
         """Take one retry from the service's budget, or return False if that is used up.

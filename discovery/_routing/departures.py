@@ -16,6 +16,8 @@ class Departures:
         self._left: dict[str, tuple[float, Instance]] = {}
 
     def note(self, change: Change[Instance], now: float) -> None:
+        if any(not each.draining for each in change.added.values()):
+            self._left = {}  # the providers reach the registry, so those have really gone
         if self.keep_for:
             left = self._left | {with_ports(each): (now, each) for each in change.removed.values()}
             for listed in (*change.added.values(), *change.updated.values()):

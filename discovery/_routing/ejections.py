@@ -1,10 +1,10 @@
 """Ejecting instances that keep failing."""
 
 import math
-from collections.abc import Collection
 
 import attrs
 
+from .lanes import Lane
 from .rules import Rules
 
 MAX_GROWTH = 4  # so that, by default, an instance that has healed is back within 20 s
@@ -47,11 +47,17 @@ class Ejections:
                 if history.successes >= LATELY:
                     del self.histories[address]
 
-    def is_shared(self, address: str, everyone: Collection[str], now: float) -> bool:
+    def is_shared(self, address: str, lanes: list[Lane], rules: Rules, now: float) -> bool:
         """Whether ejecting it would only burden others that fail too."""
-        if not all(each in self.histories for each in everyone):
-            return False
-        return any(each != address and now >= self.histories[each].until for each in everyone)
+        others = []
+        for each in (each for lane in lanes if lane.share for each in lane.members):
+            if (history := self.histories.get(each)) is None:
+                return False
+            if each != address and now >= history.until:
+                others.append(history)
+        has_standby = not all(lane.share for lane in lanes)
+        are_all_down = all(history.in_a_row >= rules.eject_after - 1 for history in others)
+        return bool(others) and not (has_standby and are_all_down)
 
     def eject(self, address: str, rules: Rules, now: float) -> float:
         """Return for how many seconds."""

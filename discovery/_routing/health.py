@@ -2,11 +2,12 @@
 
 import collections
 import logging
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Container
 from typing import Any
 
 from .backlog import Backlog
 from .ejections import Ejections
+from .lanes import Lane
 from .peers import Fault, Peers
 from .rules import Rules
 from .supply import Counters
@@ -60,20 +61,23 @@ class Health:
                 self.news.append((logging.INFO, f"{address} is back from its ejection"))
         return {address: until for address, until in ejected.items() if address in among}
 
-    def began(self, address: str, now: float) -> None:
+    def began(self, address: str, now: float, is_timed: bool) -> None:
         self.in_flight[address] = self.in_flight.get(address, 0) + 1
-        self.backlog.began(address)
+        if is_timed:
+            self.backlog.began(address)
         self.peers.began(address, now)
 
     def ended(self, address: str) -> None:
         if count := self.in_flight.pop(address) - 1:
             self.in_flight[address] = count
 
-    def compare(self, address: str, ok: bool | None, delay: float, now: float, size: int) -> None:
+    def compare(
+        self, address: str, ok: bool | None, delay: float | None, now: float, size: int
+    ) -> None:
         """An attempt that was given up counts only if it had taken long by then."""
         if ok is False:
             self.failures[address] = self.failures.get(address, 0) + 1
-        elif ok is None and not self.peers.is_slow(delay):
+        elif ok is None and not (delay and self.peers.is_slow(delay)):
             return
         elif ok and self.hung.pop(address, None):
             self._announce(logging.INFO, f"{address} answers again")
@@ -85,17 +89,22 @@ class Health:
         else:
             self._announce(logging.INFO, f"{address} does as well as its peers again")
 
-    def consider_ejecting(
-        self, address: str, rules: Rules, everyone: Collection[str], now: float
-    ) -> None:
+    def consider_ejecting(self, address: str, rules: Rules, lanes: list[Lane], now: float) -> None:
         if not self.ejections.failed(address, rules, now):
             return
-        if address in self.peers.suspects or not self.ejections.is_shared(address, everyone, now):
+        if address in self.peers.suspects or not self.ejections.is_shared(
+            address, lanes, rules, now
+        ):
             seconds = self.ejections.eject(address, rules, now)
             self._counters.add("ejections")
             self._announced.add(address)
             line = f"{address} keeps failing, and is ejected for {seconds:g} s"
             self._announce(logging.WARNING, line)
+
+    def limit_suspects(self, most: int) -> None:
+        while len(self.peers.suspects) > most:
+            address, _ = self.peers.suspects.popitem()
+            self.news.append((logging.INFO, f"{address} is used again, since few others are left"))
 
     def keep_only(self, is_listed: Callable[[str], bool]) -> None:
         tables: list[dict[str, Any]] = [self.failures, self.hung, self.ejections.histories]

@@ -114,19 +114,22 @@ class Peers:
         if suspect := self.suspects.get(address):
             suspect.due_at = max(suspect.due_at, now + MIN_PAUSE)
 
-    def ended(self, address: str, failed: bool, seconds: float, now: float, size: int) -> bool:
-        """Say whether it has become a suspect, or been cleared. `size` counts all instances."""
-        is_slow = self.is_slow(seconds)
+    def ended(self, address: str, failed: bool, delay: float | None, now: float, size: int) -> bool:
+        """Say whether it has become a suspect, or been cleared. `size` counts those in use."""
+        is_slow = delay is not None and self.is_slow(delay)
         if suspect := self.suspects.get(address):
-            self._try(suspect, failed or (is_slow and suspect.fault is Fault.SLOW), now)
+            if failed or suspect.fault is Fault.FAILING:
+                self._try(suspect, failed, now)
+            elif delay is not None:
+                self._try(suspect, is_slow, now)
             if suspect.debt < CREDIT / 2:
                 del self.suspects[address]
             return address not in self.suspects
         fault, evidence = Fault.FAILING, self._failing.add(address, failed)
-        if not failed:  # an error's time says little, since it may come at once
+        if not failed and delay is not None:  # an error's time says little, as it may come at once
             fault, evidence = Fault.SLOW, self._slow.add(address, is_slow)
-            step = 1 + QUARTILE_STEP if seconds > self._quartile else 1 - 3 * QUARTILE_STEP
-            self._quartile = self._quartile * step or seconds
+            step = 1 + QUARTILE_STEP if delay > self._quartile else 1 - 3 * QUARTILE_STEP
+            self._quartile = self._quartile * step or delay
         if evidence < STRIKING:
             return False
         self._on_doubt()

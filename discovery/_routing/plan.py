@@ -8,8 +8,9 @@ from .._model import Instance, Snapshot
 from .eligible import Eligible
 from .outage import Outage
 from .rotation import Admits, Rotation
+from .rules import WHOLE
 
-OWN_GROUP, OTHER_GROUP, UNUSED_GROUP, AVOIDED, EJECTED = range(5)
+OWN_GROUP, OTHER_GROUP, AVOIDED, UNUSED_GROUP, EJECTED = range(5)
 
 
 @attrs.frozen
@@ -30,12 +31,24 @@ class Plan:
     ejected: Mapping[str, float]
     """When each returns. They are in no lane, unless all are ejected."""
     expires_at: float
+    in_use: int
+    """How many instances are in lanes that have a share."""
+
+    def group_shares(self) -> dict[str | None, int]:
+        """Of the groups that have an instance to use."""
+        shares: dict[str | None, int] = {}
+        for lane in (each.lane for each in self.rotations):
+            shares[lane.group] = shares.get(lane.group, 0) + round(lane.share * WHOLE)
+        return shares
 
     def pick_admitted(self, admits: Admits) -> Instance:
         own = self.next_rotation()
         if instance := own.pick(admits):
             return instance
-        others = (each for rank, each in self._ranked(own.lane.group) if rank < UNUSED_GROUP)
+        # A turn never passes to a smaller group, or a canary that is quicker would get them all.
+        shares, group = self.group_shares(), own.lane.group
+        ranked = (each for _, each in self._ranked(group))
+        others = (each for each in ranked if shares[each.lane.group] >= shares[group])
         picks = (each.pick(admits) for each in others if each is not own)
         return next(filter(None, picks), None) or own.pick_any()
 
@@ -45,7 +58,7 @@ class Plan:
         own = next(each for each in self.rotations if address in each.lane.members)
         ranked = sorted(self._ranked(own.lane.group), key=lambda pair: pair[1] is not own)
         order = (
-            (AVOIDED if is_avoided(self.eligible.key_of(instance)) else rank, instance)
+            (max(rank, AVOIDED) if is_avoided(self.eligible.key_of(instance)) else rank, instance)
             for rank, rotation in ranked
             for instance in rotation.starting_at(first if rotation is own else None)
         )
@@ -70,10 +83,10 @@ class Plan:
         return {} if len(self.ejected) == len(self.eligible.by_address) else self.ejected
 
     def _ranked(self, group: str | None) -> list[tuple[int, Rotation]]:
-        used = {each.lane.group for each in self.rotations if each.lane.share}
+        shares = self.group_shares()
 
         def rank(other: str | None) -> int:
-            return OWN_GROUP if other == group else OTHER_GROUP if other in used else UNUSED_GROUP
+            return OWN_GROUP if other == group else OTHER_GROUP if shares[other] else UNUSED_GROUP
 
         ranked = [(rank(each.lane.group), each) for each in self.rotations]
         return sorted(ranked, key=lambda pair: pair[0])

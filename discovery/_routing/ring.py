@@ -41,7 +41,9 @@ def locate(key: str | bytes) -> tuple[int, int]:
     return hashed % RINGS, hashed & _POSITION
 
 
-def group_for(key: str | bytes, shares: Mapping[str | None, int]) -> str | None:
+def group_for(
+    key: str | bytes, shares: Mapping[str | None, int], draw: str = "split"
+) -> str | None:
     """The group of a split that gets the key.
 
     Each tag has a lottery of its own, so no key leaves a group when that group's share rises.
@@ -50,7 +52,7 @@ def group_for(key: str | bytes, shares: Mapping[str | None, int]) -> str | None:
     left = sum(shares.values())
     for tag, share in shares.items():
         if tag is not None:
-            if _hash(f"split {tag} ".encode(errors="surrogatepass") + data) * left < share << 64:
+            if _hash(f"{draw} {tag} ".encode(errors="surrogatepass") + data) * left < share << 64:
                 return tag
             left -= share
     return None

@@ -95,44 +95,38 @@ class Traffic:
         return plan.home.get(ring.first(key)) or next(self.for_key(plan, key))
 
     def for_key(self, plan: Plan, key: str | bytes) -> Iterator[Instance]:
-        group = group_for(key, self.rules.group_shares())
+        group, present = group_for(key, self.rules.group_shares()), plan.group_shares()
+        if not present.get(group):  # the key goes where that group's share has gone
+            group = None if present.get(None) else group_for(key, present, draw="again")
         return plan.for_key(group, functools.partial(self._ring_of(plan).walk, key))
 
     # Attempts
 
-    def begin(self, address: str, moment: float, is_retry: bool) -> None:
+    def begin(self, address: str, moment: float, is_retry: bool, is_timed: bool) -> None:
         self._counters.add("requests")
         if is_retry:
             self._counters.add("retries")
         with self._lock:
-            self._health.began(address, moment)
+            self._health.began(address, moment, is_timed)
             self.is_wary = self._health.is_wary
 
-    def answered(self, address: str, began_at: float, moment: float) -> None:
+    def stop_waiting(self, address: str, began_at: float, moment: float, is_answered: bool) -> None:
         with self._lock:
-            self._health.backlog.ended(address, began_at, moment, is_answered=True)
+            self._health.backlog.ended(address, began_at, moment, is_answered)
 
     def end(
-        self,
-        address: str,
-        began_at: float,
-        answered_at: float | None,
-        moment: float,
-        ok: bool | None,
-        may_eject: bool,
+        self, address: str, delay: float | None, moment: float, ok: bool | None, may_eject: bool
     ) -> None:
         health = self._health
         with self._lock:
             health.ended(address)
-            if answered_at is None:
-                health.backlog.ended(address, began_at, moment, is_answered=ok or not may_eject)
-            if address in self.eligible:
-                delay = (moment if answered_at is None else answered_at) - began_at
-                health.compare(address, ok, delay, moment, len(self.eligible))
+            if (plan := self.latest) and address in self.eligible:
+                health.compare(address, ok, delay, moment, plan.in_use)
                 if ok:
                     health.ejections.succeeded(address, moment)
                 elif ok is False and may_eject:
-                    health.consider_ejecting(address, self.rules, self.eligible, moment)
+                    lanes = [each.lane for each in plan.rotations]
+                    health.consider_ejecting(address, self.rules, lanes, moment)
             self._take_in_changes()
         if ok is False:
             self._counters.add("failures")
@@ -207,9 +201,17 @@ class Traffic:
         shares = [round(lane.share * WHOLE) for lane in lanes]
         next_rotation = map(rotations.__getitem__, rotation(shares, self._turns["lanes"])).__next__
         pick = rotations[0].pick_any if len(rotations) == 1 else lambda: next_rotation().pick_any()
-        home = lanes[0].members if lanes and not self.rules.split else {}
         return Plan(
-            snapshot, eligible, outage, rotations, next_rotation, pick, home, ejected, expires_at
+            snapshot=snapshot,
+            eligible=eligible,
+            outage=outage,
+            rotations=rotations,
+            next_rotation=next_rotation,
+            pick=pick,
+            home=lanes[0].members if lanes and not self.rules.split else {},
+            ejected=ejected,
+            expires_at=expires_at,
+            in_use=sum(len(lane.members) for lane in lanes if lane.share),
         )
 
     def _find_eligible(
@@ -236,6 +238,7 @@ class Traffic:
         self.eligible = MappingProxyType(eligible.by_address)
         # What is known of an instance outlasts a filter or a drain, but not its record.
         self._health.keep_only(lambda address: address in self.eligible or address in listed())
+        self._health.limit_suspects(len(self.eligible) // 2)
         self.is_wary = self._health.is_wary
         if self.rules.slow_start and old:
             newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()

@@ -149,11 +149,11 @@ class Call(Generic[C]):
                 self._ahead.append((instance, port))
         return self._ahead[index]
 
-    def begin(self, index: int = 0) -> None:
+    def begin(self, index: int = 0, *, timed: bool = True) -> None:
         """Start a try at what `peek` has given. It sets `instance`, `port` and `attempt`."""
         self._end_try(None)
         self.instance, self.port = self._ahead.pop(index)
-        self.attempt = self._balancer.attempt(self.instance, retry=self._tries > 0)
+        self.attempt = self._balancer.attempt(self.instance, retry=self._tries > 0, timed=timed)
         self._tries, self._is_trying, self._began_at = self._tries + 1, True, time.monotonic()
 
     def hold(self, key: Key, connect: Callable[[], C]) -> Lease[C]:

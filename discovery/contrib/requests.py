@@ -109,6 +109,7 @@ class ServiceAdapter(HTTPAdapter):
                     break
                 response.close()
         except BaseException as error:
+            _is_dialing.set(False)  # this call may have been made from another's body
             call.finish(error)
             raise
         call.succeed()  # unless it has just been counted as a failure
@@ -175,8 +176,6 @@ class _InstanceAdapter(HTTPAdapter):
             is_secure = isinstance(pool, urllib3.HTTPSConnectionPool)
             pool.ConnectionCls = _HttpsConnection if is_secure else _HttpConnection
             self._latest = (verify, cert), pool
-        if _is_dialing.get():  # an earlier request's dial has failed
-            _is_dialing.set(False)
         return pool
 
     def build_connection_pool_key_attributes(
@@ -211,7 +210,9 @@ def _new_pools() -> PerProcess[Pools[_InstanceAdapter]]:
 
 def _fault(error: Exception) -> Fault:
     reason = error.args[0] if error.args else None
-    if _is_dialing.get() or isinstance(reason, urllib3.exceptions.ClosedPoolError):
+    was_dialing = _is_dialing.get()
+    _is_dialing.set(False)
+    if was_dialing or isinstance(reason, urllib3.exceptions.ClosedPoolError):
         return Fault.NOT_SENT
     if isinstance(error, requests.Timeout):
         return Fault.SILENT

@@ -120,6 +120,7 @@ def test_five_hundred_instances_need_no_thread_each(own_registry, connect, name,
     assert recorder.steps == []
     # How many fit into a close's second is a matter of speed. This is too short for any to expire.
     monkeypatch.setattr("discovery._registration.manager.CLOSE_TIMEOUT", 4)
+    monkeypatch.setattr("discovery._threads.closing.MAX_WAIT", 5)
     client.close()
     assert len(connect(own_registry).watch_service(name).snapshot()) == 0
 

@@ -58,6 +58,8 @@ def test_any_listed_instance_ends_the_keeping(discovery_registry, balancer):
     assert hosts(balancer) == ["a"]
     discovery_registry.add("api", "b:80")
     assert hosts(balancer) == ["b"]
+    discovery_registry.add("api", "b:80", draining=True)
+    assert not balancer.eligible
 
 
 def test_one_that_left_long_before_the_last_is_not_kept_and_is_then_forgotten(discovery_registry):

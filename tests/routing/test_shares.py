@@ -89,6 +89,7 @@ def test_a_zone_whose_instances_are_suspects_spills_over_and_gets_its_traffic_ba
         ({"c": 2}, {"c": 0}, {"c": 100}),
         ({"s": 1, "d": 1}, {"c": 30, "d": 10}, {"s": 90, "d": 10}),
         ({"c": 1, "d": 1}, {"c": 30, "d": 10}, {"c": 75, "d": 25}),
+        ({"c": 1, "d": 1}, {"c": 1, "d": 49}, {"c": 2, "d": 98}),
         ({"s": 1, "d": 1}, {"c": 50, "d": 50}, {"d": 100}),
     ],
 )
@@ -97,7 +98,8 @@ def test_a_split_goes_by_percent_and_an_empty_group_gives_its_share_away(
 ):
     balancer = Balancer(FixedService(**groups(**sizes)), split=split, strategy=strategy)
     assert percents(balancer) == expected
-    assert {balancer.select(key).host[0] for key in KEYS[:1000]} == expected.keys()
+    keyed = collections.Counter(balancer.select(key).host[0] for key in KEYS[:1000])
+    assert {letter: n / 10 for letter, n in keyed.items()} == pytest.approx(expected, abs=4)
     assert {each.instance.host[0] for each in balancer.explain() if each.used} == expected.keys()
     for key in (None, "k"):
         hosts = [each.host for each in balancer.candidates(key)]
@@ -122,6 +124,18 @@ def test_a_split_holds_in_each_zone_and_beside_a_suspect(clock):
     simulation = Simulation(clock, hosts, zone="a", split={"c": 10})
     calls = simulation.run(8, lambda host: (simulation.quick(), 500 if host == "s0" else 200))
     assert share(calls, ["c0"]) == pytest.approx(0.1, 0.05) and share(calls, ["s2"]) < 0.01
+
+
+def test_a_canary_that_is_quicker_than_the_rest_gets_no_more_than_its_share(clock):
+    simulation = Simulation(clock, groups(s=1, c=1), split={"c": 10})
+    calls = simulation.run(60, lambda host: (simulation.quick(0.001 if host == "c0" else 0.1), 200))
+    assert share(calls, ["c0"]) == pytest.approx(0.1, 0.05)
+
+
+def test_a_zone_whose_instances_all_fail_is_left():
+    balancer = Balancer(FixedService(**zones(a=3, b=3)), zone="a")
+    eject(balancer, "a0", "a1", "a2")
+    assert percents(balancer) == {"b": 100}
 
 
 def test_a_key_stays_in_the_canary_as_the_share_rises_and_the_others_do_not_move():

@@ -100,8 +100,24 @@ def test_streams_that_have_begun_do_not_count_as_waiting(clock):
     balancer = Balancer(FixedService(a={}, b={}))
     for _ in range(9):
         balancer.attempt(Instance("api", "a", 80)).answered()
+        balancer.attempt(Instance("api", "a", 80), timed=False)
     assert {balancer.select().host for _ in "ab"} == {"a", "b"}
-    assert [each.in_flight for each in balancer.explain()] == [9, 0]
+    assert [each.in_flight for each in balancer.explain()] == [18, 0]
+
+
+def test_streams_do_not_hide_a_slow_instance(clock):
+    balancer = Balancer(FixedService(a={}, b={}, c={}))
+    for number in range(120):
+        with balancer.attempt(balancer.select(), timed=number % 2) as attempt:
+            clock.now += number % 2 * (1.2 if attempt.instance.host == "a" else 0.02)
+    assert [each.used for each in balancer.explain()] == [False, True, True]
+
+
+def test_a_heavy_instance_that_hangs_leaves_some_threads(clock):
+    simulation = Simulation(clock, {"a": {"weight": 3}, "b": {}}, threads=20, pause=0.1)
+    simulation.run(5, with_unwell(simulation, "", "hung"))
+    simulation.run(5, with_unwell(simulation, "a", "hung"))
+    assert simulation.stuck <= 10
 
 
 def test_calls_that_are_given_up_after_long_show_that_an_instance_is_slow(clock):
@@ -137,11 +153,12 @@ def test_trouble_that_all_share_singles_out_nobody(clock, trouble, hosts, thread
     assert all(share(calls, host) == pytest.approx(1 / len(hosts), 0.15) for host in hosts)
 
 
-def test_an_overload_of_all_instances_does_not_eject_one_after_the_other(clock):
-    simulation = Simulation(clock, FIVE)
+@pytest.mark.parametrize("idle", [{}, {"z": {"tags": ["green"]}}])
+def test_an_overload_of_all_instances_does_not_eject_one_after_the_other(clock, idle):
+    simulation = Simulation(clock, {host: {} for host in FIVE} | idle, split={"green": 0})
 
     def serve(host):
-        return simulation.quick(), simulation.random.choice([200, 503])
+        return simulation.quick(), 503 if simulation.random.random() < 0.3 else 200
 
     simulation.run(8, serve)
     before = simulation.service.counters.get().read()["ejections"]
@@ -173,6 +190,8 @@ def test_at_most_half_are_suspects_since_the_rest_must_bear_the_load(clock):
     simulation = Simulation(clock, TEN, pause=0.1)
     simulation.run(30, with_unwell(simulation, "abcdefg", "500"))
     assert sum(each.used for each in simulation.balancer.explain()) == 5
+    simulation.service.list(**{host: {} for host in "abcdefgh"})
+    assert sum(each.used for each in simulation.balancer.explain()) == 4
 
 
 def test_weights_hold_under_concurrency(clock):

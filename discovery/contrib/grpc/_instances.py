@@ -79,6 +79,7 @@ class Instances:
 
         After `patience` seconds of one's dialing, the next is dialed beside it.
         """
+        self.require_open()
         for index in range(MAX_DIALS):
             if not (candidate := call.peek(index)):
                 break

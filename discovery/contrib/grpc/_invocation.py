@@ -141,13 +141,11 @@ class Invocation:
         """Call the plain channel's multi-callable: `how` is `__call__`, `with_call` or `future`."""
         method, replay, call = self._method, self._replay, self._call
         assert call
-        call.begin(self._chosen or 0)
+        call.begin(self._chosen or 0, timed=method.kind == "unary_unary")  # a stream may be quiet
         self._subchannel = method.instances.subchannel(call)
         make = getattr(self._subchannel.channel, method.kind)
         plain = make(method.path, None, method.deserialize, **method.extra)
         request = replay.reader() if replay else self._request
-        if method.kind != "unary_unary":
-            call.attempt.answered()  # a stream may be quiet for as long as it likes
         self._budget = self.remaining()
         return getattr(plain, how)(request, self._budget, *self._options)
 

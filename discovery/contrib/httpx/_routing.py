@@ -1,6 +1,7 @@
 """All that the two transports decide. They only do the waiting."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 from urllib.request import getproxies, proxy_bypass_environment  # type: ignore[attr-defined]
@@ -123,6 +124,9 @@ class Routing(abc.ABC, Generic[T]):
         return transport, outgoing
 
     def _retries_error(self, call: Call[Any], request: httpx.Request, error: Exception) -> bool:
+        with contextlib.suppress(RuntimeError):  # a transport's own errors have no request yet
+            if isinstance(error, httpx.RequestError) and error.request:
+                return False  # it is that of another call, which this request's body has made
         fault = next(fault for kinds, fault in _FAULTS.items() if isinstance(error, kinds))
         return call.retry(fault, error, lambda: _is_repeatable(request))
 
@@ -135,7 +139,7 @@ class Routing(abc.ABC, Generic[T]):
             fault = fault_of_status(status)
             if call.retry(fault, error, lambda: fault is Fault.UNABLE and _is_repeatable(request)):
                 return True
-        elif "content-length" not in reply.headers:  # it may be a stream that never ends
+        else:  # the caller may take any time to read the rest
             call.attempt.answered()
         if "_" in request.url.host:
             self._naming.mend_redirect(reply.headers, request.url.netloc.decode())

@@ -9,6 +9,7 @@ import grpc
 import pytest
 import trustme
 
+from discovery.contrib.grpc import channel
 from testbed.cable import Cable
 from tests.support.greeter import KINDS, Code, Server, code_of, invoke, stubs
 from tests.support.upstreams import reserve_port
@@ -120,3 +121,11 @@ def test_many_waiting_futures_share_one_thread_and_one_look(
     assert futures.pop().cancel()
     server = serve()
     assert {future.result().text for future in futures} == {f"@{server.port}"}
+
+
+def test_closing_the_channel_ends_a_call_that_waits_for_a_dial(client, discovery_registry, keep):
+    silent = keep(socket.create_server(("127.0.0.1", 0)))
+    discovery_registry.add("api", f"127.0.0.1:{silent.getsockname()[1]}")
+    with channel(client, "api") as plain:
+        future = stubs.Stub(plain).Greet.future(stubs.Text())
+    assert future.exception(10).code() is Code.CANCELLED

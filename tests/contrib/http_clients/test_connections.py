@@ -9,6 +9,7 @@ import trustme
 from discovery import Balancer
 from testbed.cable import Listener
 from tests.support.upstreams import FAILURE, URL
+from tests.support.waiting import eventually
 
 
 @pytest.mark.parametrize("how", ["hang up", "hang"])
@@ -117,3 +118,16 @@ def test_a_failed_dial_does_not_make_a_later_post_seem_unsent(upstream, caller):
     with pytest.raises(FAILURE):
         call("POST", URL)
     assert sum(len(server.requests) for server in servers) == 3
+
+
+@pytest.mark.parametrize("library", ["requests", "httpx"])
+def test_nor_does_one_that_the_posts_own_body_has_made(upstream, caller):
+    def body():
+        yield b"first"
+        call(url="http://down.service/")
+
+    upstream("refuse", service="down")
+    servers, call = [upstream(), upstream()], caller()
+    with pytest.raises(FAILURE):
+        call("POST", body=body())
+    eventually(lambda: sum(server.accepted for server in servers) == 1)
