@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BACKEND ?= memory
-JOBS ?= 10
+JOBS ?= 8
 
 EXAMPLE := docs/examples/sqlite_backend
 BIN := $(VENV)/bin
