@@ -170,9 +170,10 @@ def _through_haproxy(program: str, ports: list[int]) -> Iterator[Send]:
         config.write(HAPROXY.format(descriptor=listener.fileno()))
         config.writelines(f"    server s{port} 127.0.0.1:{port}\n" for port in ports)
         config.flush()
-        subprocess.run([program, "-c", "-q", "-f", config.name], check=True)
+        inherited = [listener.fileno()]
+        subprocess.run([program, "-c", "-q", "-f", config.name], check=True, pass_fds=inherited)
         command = [program, "-db", "-q", "-f", config.name]
-        process = stack.enter_context(subprocess.Popen(command, pass_fds=[listener.fileno()]))
+        process = stack.enter_context(subprocess.Popen(command, pass_fds=inherited))
         stack.callback(process.kill)
         http = stack.enter_context(requests.Session())
         http.trust_env = False

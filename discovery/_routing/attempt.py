@@ -38,8 +38,9 @@ class Attempt:
 
     def answered(self) -> None:
         """Say that the answer has begun. However long the rest takes, the instance is not slow."""
-        if self._traffic:
-            self._stop_waiting(self._traffic, now(), is_answered=True)
+        if self._traffic and self._is_waiting:
+            self._is_waiting, self._delay = False, (moment := now()) - self._began_at
+            self._traffic.answered(self._address, self._delay, moment)
 
     def succeed(self) -> None:
         """End it as a success."""
@@ -72,10 +73,5 @@ class Attempt:
         traffic, self._traffic = self._traffic, None
         if traffic:
             self.ok, self.error, self._ended_at = ok, error, now()
-            self._stop_waiting(traffic, self._ended_at, is_answered=ok or not eject)
-            traffic.end(self._address, self._delay, self._ended_at, ok, eject)
-
-    def _stop_waiting(self, traffic: Traffic, moment: float, is_answered: bool) -> None:
-        if self._is_waiting:
-            self._is_waiting, self._delay = False, moment - self._began_at
-            traffic.stop_waiting(self._address, self._began_at, moment, is_answered)
+            delay = self._ended_at - self._began_at if self._is_waiting else self._delay
+            traffic.end(self._address, delay, self._is_waiting, self._ended_at, ok, eject)

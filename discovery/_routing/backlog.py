@@ -4,69 +4,49 @@ Such an instance gives no outcome to learn from. It shows only in having more th
 attempts that wait. It is then *stalled*, and passed over until one of those ends.
 """
 
-import attrs
-
 MARGIN = 1.5  # attempts over its share. Two stall it if none waits elsewhere.
 HUNG_AFTER = 2.0  # seconds, and several times as long as the slowest answer lately
 PROBE_AFTER = 20.0
-
-
-@attrs.define
-class _Queue:
-    waiting: int = 0
-    excused: int = 0
-    """So many of those have been overtaken by a probe, and so are long calls or lost ones."""
-    stalled_at: float | None = None
+MAX_BEFORE_PROBE = 2  # with more waiting, no further thread is risked
 
 
 class Backlog:
     def __init__(self) -> None:
-        self.queues: dict[str, _Queue] = {}
-        """Of the instances at which any attempt waits."""
+        self.waiting: dict[str, int] = {}
         self.total = 0
+        self.stalled_at: dict[str, float] = {}
+        self._excused: dict[str, int] = {}
+        """So many that wait have been overtaken by a probe, and so are long calls or lost ones."""
         self._longest = 0.0
 
     def began(self, address: str) -> None:
-        if (queue := self.queues.get(address)) is None:
-            queue = self.queues[address] = _Queue()
-        queue.waiting += 1
+        self.waiting[address] = self.waiting.get(address, 0) + 1
         self.total += 1
 
-    def ended(self, address: str, began_at: float, now: float, is_answered: bool) -> None:
-        queue = self.queues[address]
-        queue.waiting -= 1
+    def ended(self, address: str, delay: float, now: float, is_answered: bool) -> None:
         self.total -= 1
-        was_probe = queue.stalled_at is not None and began_at >= queue.stalled_at + PROBE_AFTER
-        if is_answered and queue.stalled_at is None:
-            self._longest = max(now - began_at, 0.999 * self._longest)
-        if not queue.waiting:
-            del self.queues[address]
-        else:
-            is_excused = was_probe and is_answered and queue.waiting <= 2
-            queue.excused = queue.waiting if is_excused else min(queue.excused, queue.waiting)
-            queue.stalled_at = None
+        if left := self.waiting.pop(address) - 1:
+            self.waiting[address] = left
+        if address in self.stalled_at:
+            was_probe = now - delay >= self.stalled_at.pop(address) + PROBE_AFTER
+            if was_probe and is_answered and left <= MAX_BEFORE_PROBE:
+                self._excused[address] = left
+        elif is_answered:
+            self._longest = delay if delay > self._longest else 0.999 * self._longest
+        if address in self._excused and (excused := min(self._excused.pop(address), left)):
+            self._excused[address] = excused
 
     def admits(self, address: str, share: float, now: float) -> bool:
         """`share` is the part of all requests that it should get."""
-        if (queue := self.queues.get(address)) is None:
-            return True
+        waiting = self.waiting.get(address, 0)
+        if address in self.stalled_at:
+            return waiting <= MAX_BEFORE_PROBE and now >= self.stalled_at[address] + PROBE_AFTER
         expected = share * self.total
-        excess = queue.waiting - queue.excused - expected
         leeway = max(MARGIN, min(expected, self.total - expected) / 2)
-        if queue.stalled_at is None and excess >= leeway:
-            queue.stalled_at = now
-        if queue.stalled_at is None:
-            return True
-        return queue.waiting <= 2 and now >= queue.stalled_at + PROBE_AFTER  # once, as a probe
-
-    def stalled_with(self, address: str) -> int:
-        """How many attempts wait at it, if it is stalled."""
-        queue = self.queues.get(address)
-        return queue.waiting if queue and queue.stalled_at is not None else 0
+        if waiting - self._excused.get(address, 0) - expected >= leeway:
+            self.stalled_at[address] = now
+        return address not in self.stalled_at
 
     def is_hung(self, address: str, now: float) -> bool:
         """Whether it has been stalled for longer than a slow page explains."""
-        queue = self.queues.get(address)
-        if queue is None or queue.stalled_at is None:
-            return False
-        return now - queue.stalled_at >= max(HUNG_AFTER, 4 * self._longest)
+        return now - self.stalled_at[address] >= max(HUNG_AFTER, 4 * self._longest)

@@ -111,22 +111,26 @@ class Balancer:
         A host that has not been offered yet comes before another port of one that has. `timeout`
         limits the wait of a watch that has just started.
         """
-        deadline = deadline_after(timeout)
+        deadline = inf
         if timeout is not None:
-            self._supply.await_first_sync(deadline)
-        traffic, plan = self._plan(max_age, wait_until=deadline)
-        self._require_instances(plan, max_age)
+            self._supply.await_first_sync(deadline := deadline_after(timeout))
+        traffic, plan = self._plan(max_age, deadline)
+        if plan.outage or not plan.rotations:
+            self._require_instances(plan, max_age)
         if key is not None:
             return traffic.for_key(plan, _checked(key))
         first = traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
-        return chain([first], traffic.after(plan, first))
+        # Most calls need only the first, and so never pay for making and closing a generator.
+        return chain([first], chain.from_iterable(map(traffic.after, [plan], [first])))
 
     def attempt(self, instance: Instance, *, retry: bool = False, timed: bool = True) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends.
 
         Without `timed`, as for a stream that may be quiet, how long it takes says nothing.
         """
-        traffic = self._traffic.get()
+        pid, _, traffic = self._cached
+        if pid != KNOWN_PID[0]:
+            traffic = self._traffic.get()
         key = plan.eligible.key_of(instance) if (plan := traffic.latest) else instance.address
         return Attempt(traffic, key, instance, retry, timed)
 
@@ -172,8 +176,12 @@ class Balancer:
     def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
         """`wait_until` limits a young watch's wait for an empty service to fill."""
         pid, latest, traffic = self._cached
-        if pid == KNOWN_PID[0] and latest.snapshot and not latest.closed and max_age is None:
-            return traffic, traffic.plan(latest.snapshot)
+        if pid == KNOWN_PID[0] and not latest.closed and max_age is None:
+            plan = traffic.latest
+            if plan and plan.snapshot is latest.snapshot and plan.expires_at == inf:
+                return traffic, plan
+            if latest.snapshot:
+                return traffic, traffic.plan(latest.snapshot)
         # The pid is read first: under gevent, this call may end in a forked child.
         pid, latest, traffic = Process().pid, self._supply.latest(), self._traffic.get()
         snapshot = self._supply.snapshot(max_age, wait_until)

@@ -40,7 +40,7 @@ class Ejections:
         return history.in_a_row >= rules.eject_after
 
     def succeeded(self, address: str, now: float) -> None:
-        if (history := self.histories.get(address)) and now >= history.until:
+        if now >= (history := self.histories[address]).until:
             history.in_a_row, history.successes = 0, history.successes + 1
             if now >= history.until + history.ejected_for:
                 history.ejected_for = 0.0

@@ -52,7 +52,12 @@ class Explanation:
 
 
 def standings(
-    plan: Plan, rules: Rules, health: Health, arrivals: Mapping[str, float], now: float
+    plan: Plan,
+    rules: Rules,
+    health: Health,
+    in_flight: Mapping[str, int],
+    arrivals: Mapping[str, float],
+    now: float,
 ) -> list[Standing]:
     """`arrivals` has the instances that may be starting slowly."""
     lanes = {address: each.lane for each in plan.rotations for address in each.lane.members}
@@ -72,7 +77,8 @@ def standings(
         elif fault := suspects.get(address):
             trickle = "" if fault is Fault.HUNG else ", and gets only a trickle"
             reason = f"it {fault.value}{trickle}"
-        elif waiting := health.backlog.stalled_with(address):
+        elif address in health.backlog.stalled_at:
+            waiting = health.backlog.waiting[address]
             reason = f"it is passed over until it answers one of {waiting} requests"
         else:
             reason = "it is starting slowly" if used and tenths < RAMP_STEPS else _of(lane, rules)
@@ -82,7 +88,7 @@ def standings(
                 used=used,
                 reason=reason,
                 weight=instance.weight * tenths / RAMP_STEPS if used else 0.0,
-                in_flight=health.in_flight.get(address, 0),
+                in_flight=in_flight.get(address, 0),
                 failures=health.failures.get(address, 0),
             )
         )

@@ -17,7 +17,6 @@ class Health:
     """It has no lock and reads no clock. What it keeps of one instance has a fixed size."""
 
     def __init__(self, counters: Counters, on_doubt: Callable[[], None]) -> None:
-        self.in_flight: dict[str, int] = {}
         self.failures: dict[str, int] = {}
         self.backlog = Backlog()
         self.ejections = Ejections()
@@ -35,11 +34,6 @@ class Health:
     def suspects(self) -> dict[str, Fault]:
         return {address: each.fault for address, each in self.peers.suspects.items()} | self.hung
 
-    @property
-    def is_wary(self) -> bool:
-        """Whether `admits` may refuse anyone."""
-        return self.backlog.total > len(self.backlog.queues) or bool(self.peers.suspects)
-
     def admits(self, now: float, address: str, share: float) -> bool:
         """Whether an instance whose turn has come should take it."""
         if self.backlog.admits(address, share, now):
@@ -50,7 +44,7 @@ class Health:
         return False
 
     def is_avoided(self, address: str) -> bool:
-        return address in self.peers.suspects or bool(self.backlog.stalled_with(address))
+        return address in self.peers.suspects or address in self.backlog.stalled_at
 
     def ejected(self, among: Container[str], now: float) -> dict[str, float]:
         """Those that are out, and when each returns."""
@@ -61,25 +55,16 @@ class Health:
                 self.news.append((logging.INFO, f"{address} is back from its ejection"))
         return {address: until for address, until in ejected.items() if address in among}
 
-    def began(self, address: str, now: float, is_timed: bool) -> None:
-        self.in_flight[address] = self.in_flight.get(address, 0) + 1
-        if is_timed:
-            self.backlog.began(address)
-        self.peers.began(address, now)
-
-    def ended(self, address: str) -> None:
-        if count := self.in_flight.pop(address) - 1:
-            self.in_flight[address] = count
-
     def compare(
         self, address: str, ok: bool | None, delay: float | None, now: float, size: int
     ) -> None:
         """An attempt that was given up counts only if it had taken long by then."""
         if ok is False:
             self.failures[address] = self.failures.get(address, 0) + 1
-        elif ok is None and not (delay and self.peers.is_slow(delay)):
+        elif ok is None and not self.peers.is_slow(delay):
             return
-        elif ok and self.hung.pop(address, None):
+        elif ok and address in self.hung:
+            del self.hung[address]
             self._announce(logging.INFO, f"{address} answers again")
         if not self.peers.ended(address, ok is False, delay, now, size):
             return

@@ -101,22 +101,21 @@ class Peers:
         self.measures = {Fault.FAILING: Measure(), Fault.SLOW: Measure()}
         self._failing, self._slow = self.measures.values()
         self._on_doubt = on_doubt
-        self._quartile = 0.0
+        self._quartile, self._slow_after = 0.0, math.inf
 
-    def is_slow(self, seconds: float) -> bool:
-        quartile = self._quartile
-        return 0 < quartile * SLOW_FACTOR < seconds > quartile + SLOW_MARGIN
+    def is_slow(self, delay: float | None) -> bool:
+        return delay is not None and delay > self._slow_after
 
     def admits(self, address: str, now: float) -> bool:
         return address not in self.suspects or now >= self.suspects[address].due_at
 
-    def began(self, address: str, now: float) -> None:
-        if suspect := self.suspects.get(address):
-            suspect.due_at = max(suspect.due_at, now + MIN_PAUSE)
+    def began_trial(self, address: str, now: float) -> None:
+        suspect = self.suspects[address]
+        suspect.due_at = max(suspect.due_at, now + MIN_PAUSE)
 
     def ended(self, address: str, failed: bool, delay: float | None, now: float, size: int) -> bool:
         """Say whether it has become a suspect, or been cleared. `size` counts those in use."""
-        is_slow = delay is not None and self.is_slow(delay)
+        is_slow = self.is_slow(delay)
         if suspect := self.suspects.get(address):
             if failed or suspect.fault is Fault.FAILING:
                 self._try(suspect, failed, now)
@@ -129,7 +128,8 @@ class Peers:
         if not failed and delay is not None:  # an error's time says little, as it may come at once
             fault, evidence = Fault.SLOW, self._slow.add(address, is_slow)
             step = 1 + QUARTILE_STEP if delay > self._quartile else 1 - 3 * QUARTILE_STEP
-            self._quartile = self._quartile * step or delay
+            quartile = self._quartile = self._quartile * step or delay
+            self._slow_after = max(quartile * SLOW_FACTOR, quartile + SLOW_MARGIN)
         if evidence < STRIKING:
             return False
         self._on_doubt()

@@ -1,7 +1,6 @@
 """What a balancer needs: a snapshot and a status, wherever they come from."""
 
 import abc
-import collections
 import threading
 import weakref
 from collections.abc import Mapping
@@ -33,13 +32,13 @@ class TrafficCounts:
 class Counters:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._counts: collections.Counter[str] = collections.Counter()
+        self._counts = dict.fromkeys(attrs.fields_dict(TrafficCounts).keys() - {"avoided"}, 0)
 
     def add(self, name: str) -> None:
         with self._lock:
             self._counts[name] += 1
 
-    def read(self) -> collections.Counter[str]:
+    def read(self) -> dict[str, int]:
         with self._lock:
             return self._counts.copy()
 

@@ -49,6 +49,7 @@ class Traffic:
         self.rules = rules
         self.latest: Plan | None = None
         self.eligible: Mapping[str, Instance] = MappingProxyType({})
+        self.in_flight: dict[str, int] = {}
         self.is_wary = False
         """Whether some instance may have to be passed over."""
         self._subject = subject
@@ -106,28 +107,44 @@ class Traffic:
         self._counters.add("requests")
         if is_retry:
             self._counters.add("retries")
-        with self._lock:
-            self._health.began(address, moment, is_timed)
-            self.is_wary = self._health.is_wary
-
-    def stop_waiting(self, address: str, began_at: float, moment: float, is_answered: bool) -> None:
-        with self._lock:
-            self._health.backlog.ended(address, began_at, moment, is_answered)
-
-    def end(
-        self, address: str, delay: float | None, moment: float, ok: bool | None, may_eject: bool
-    ) -> None:
         health = self._health
         with self._lock:
-            health.ended(address)
-            if (plan := self.latest) and address in self.eligible:
+            count = self.in_flight[address] = self.in_flight.get(address, 0) + 1
+            self.is_wary = self.is_wary or count > 1
+            if is_timed:
+                health.backlog.began(address)
+            if address in health.peers.suspects:
+                health.peers.began_trial(address, moment)
+
+    def answered(self, address: str, delay: float, moment: float) -> None:
+        with self._lock:
+            self._health.backlog.ended(address, delay, moment, is_answered=True)
+
+    def end(
+        self,
+        address: str,
+        delay: float | None,
+        was_waiting: bool,
+        moment: float,
+        ok: bool | None,
+        may_eject: bool,
+    ) -> None:
+        """`delay` is how long the answer took, and None if the attempt was not timed."""
+        health = self._health
+        with self._lock:
+            if count := self.in_flight.pop(address) - 1:
+                self.in_flight[address] = count
+            if was_waiting and delay is not None:
+                health.backlog.ended(address, delay, moment, ok or not may_eject)
+            if (plan := self.latest) and address in plan.eligible.by_address:
                 health.compare(address, ok, delay, moment, plan.in_use)
-                if ok:
+                if ok and address in health.ejections.histories:
                     health.ejections.succeeded(address, moment)
                 elif ok is False and may_eject:
                     lanes = [each.lane for each in plan.rotations]
                     health.consider_ejecting(address, self.rules, lanes, moment)
-            self._take_in_changes()
+            if self.is_wary or health.has_changed:
+                self._take_in_changes()
         if ok is False:
             self._counters.add("failures")
         if health.news:
@@ -137,7 +154,7 @@ class Traffic:
 
     def standings(self, plan: Plan) -> list[Standing]:
         with self._lock:
-            return standings(plan, self.rules, self._health, self._arrivals, now())
+            return standings(plan, self.rules, self._health, self.in_flight, self._arrivals, now())
 
     def avoided(self) -> dict[str, str]:
         """Why each of the instances is avoided, in a word."""
@@ -146,7 +163,8 @@ class Traffic:
             return faults | dict.fromkeys(self._health.ejections.ejected(now()), "ejected")
 
     def _take_in_changes(self) -> None:
-        self.is_wary = self._health.is_wary
+        backlog = self._health.backlog
+        self.is_wary = backlog.total > len(backlog.waiting) or bool(self._health.peers.suspects)
         if self._health.has_changed:
             self._expire_plan()
 
@@ -239,7 +257,6 @@ class Traffic:
         # What is known of an instance outlasts a filter or a drain, but not its record.
         self._health.keep_only(lambda address: address in self.eligible or address in listed())
         self._health.limit_suspects(len(self.eligible) // 2)
-        self.is_wary = self._health.is_wary
         if self.rules.slow_start and old:
             newcomers = eligible.by_address.keys() - old.eligible.by_address.keys()
             self._arrivals.update(dict.fromkeys(newcomers, moment))
@@ -256,10 +273,9 @@ class Traffic:
             weights = [each.weight * ramps.get(a, RAMP_STEPS) for a, each in lane.members.items()]
         else:
             weights = [each.weight for each in lane.members.values()]
-        in_flight = self._health.in_flight if self.rules.strategy == "least_requests" else None
+        in_flight = self.in_flight if self.rules.strategy == "least_requests" else None
         return Rotation(lane, weights, self._turns[lane.group, lane.is_near], suspects, in_flight)
 
 
 def _holds(plan: Plan, snapshot: Snapshot[Instance]) -> bool:
-    lasting = plan.expires_at == math.inf
-    return plan.snapshot is snapshot and (lasting or now() < plan.expires_at)
+    return plan.snapshot is snapshot and now() < plan.expires_at

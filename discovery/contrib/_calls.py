@@ -16,6 +16,7 @@ from discovery import (
     Client,
     Closed,
     ConfigError,
+    DiscoveryError,
     Instance,
     NoInstances,
     ServiceWatcher,
@@ -92,15 +93,26 @@ class Route:
         self.options = options
         self._watch = watch
         self._given = given
+        self._has_worked = False
         self.balancer = self._find_balancer()
 
     def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
         """Raises a `DiscoveryError` if there is nothing to call."""
+        balancer, max_age = self.balancer, self.options.max_age
         try:
-            return self.balancer.candidates(key, max_age=self.options.max_age, timeout=timeout)
-        except Closed:  # someone has closed the watcher, and the client has another
+            found = balancer.candidates(key, max_age=max_age, timeout=timeout)
+        except DiscoveryError as error:
+            self._recover(error, may_block=timeout is None)
+            if self.balancer is balancer:
+                raise
+            found = self.balancer.candidates(key, max_age=max_age, timeout=timeout)
+        self._has_worked = True
+        return found
+
+    def _recover(self, error: DiscoveryError, *, may_block: bool) -> None:
+        """Find another balancer, if that could help."""
+        if isinstance(error, Closed):  # someone has closed the watcher, and the client has another
             self.balancer = self._find_balancer()
-            return self.balancer.candidates(key, max_age=self.options.max_age, timeout=timeout)
 
     def _find_balancer(self) -> Balancer:
         if self._given:
@@ -128,7 +140,7 @@ class Call(Generic[C]):
         self._balancer, self._options = route.balancer, route.options
         self._pool = pool
         self._has_key = key is not None
-        self._report = report or route.options.report
+        self._report = route.options.on_attempt and (report or route.options.report)
         self._ahead: list[tuple[Instance, int]] = []
         self._tries = 0
         self._is_trying = False
@@ -151,7 +163,8 @@ class Call(Generic[C]):
 
     def begin(self, index: int = 0, *, timed: bool = True) -> None:
         """Start a try at what `peek` has given. It sets `instance`, `port` and `attempt`."""
-        self._end_try(None)
+        if self._is_trying:
+            self._end_try(None)
         self.instance, self.port = self._ahead.pop(index)
         self.attempt = self._balancer.attempt(self.instance, retry=self._tries > 0, timed=timed)
         self._tries, self._is_trying, self._began_at = self._tries + 1, True, time.monotonic()
@@ -164,8 +177,9 @@ class Call(Generic[C]):
 
     def connection(self, variant: Hashable, connect: Callable[[], C]) -> C:
         """The one for this try. `variant` tells apart the connections to one port."""
-        self._key = self.instance.address, self.port, variant
-        self._lease = self.hold(self._key, connect)
+        key = self.instance.host, self.port, variant
+        held = self._held.pop(key, None)
+        self._lease = held or self._pool.take(key, connect, self._distrust_before)
         return self._lease.connection
 
     def succeed(self) -> None:
@@ -203,15 +217,17 @@ class Call(Generic[C]):
 
     def finish(self, error: BaseException | None = None) -> None:
         """A try that has had no outcome says nothing about its instance."""
-        self._end_try(error)
+        if self._is_trying:
+            self._end_try(error)
         while self._held:
             self._pool.give_back(self._held.popitem()[1])
 
     def _end_try(self, error: BaseException | None) -> None:
-        if self._is_trying:
-            self._is_trying = False
+        self._is_trying = False
+        if self.attempt.ok is None:
             self.attempt.cancel(error)
-            if self._lease:
-                self._lease = None
-                self._pool.give_back(self._held.pop(self._key))
+        if lease := self._lease:
+            self._lease = None
+            self._pool.give_back(lease)
+        if self._report:
             self._report(self.attempt)

@@ -5,7 +5,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import NamedTuple, TypeVar
 
 from discovery import (
@@ -72,30 +72,24 @@ class HostRoute(Route):
     def __init__(self, client: Client, name: str, given: Balancer | None, options: Options) -> None:
         self._client = client
         self._name = name
-        self._is_settled = given is not None
         self._listing: PerProcess[threading.Lock] = PerProcess(lambda parent: threading.Lock())
         self._listed: list[str] = []
         self._list_at = 0.0
         super().__init__(self._open_watcher, given, options)
 
-    def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
-        """Without a `timeout`, it may ask the registry how the name is spelled."""
-        name = self._name
-        try:
-            found = super().candidates(key, timeout)
-        except (NoInstances, NotReady, AccessDenied):
-            if self._is_settled or timeout is not None or self._respell() == name:
-                raise
-            found = super().candidates(key, timeout)
-        self._is_settled = True  # a service that empties must not lose its calls to a namesake
-        return found
+    def _recover(self, error: DiscoveryError, *, may_block: bool) -> None:
+        super()._recover(error, may_block=may_block)
+        is_missing = isinstance(error, NoInstances | NotReady | AccessDenied)
+        # A service that empties must not lose its calls to a namesake.
+        if is_missing and may_block and not (self._given or self._has_worked):
+            self._respell()
 
     def _open_watcher(self) -> ServiceWatcher:
         if Service(self._name) not in self._client.watchers:
             started_by_calls.add(self._client.watch_service(self._name))
         return self._client.watch_service(self._name)
 
-    def _respell(self) -> str:
+    def _respell(self) -> None:
         with self._listing.get():
             lower = self._name.lower()
             names = {each for each in self._known_names() if each.lower() == lower}
@@ -105,7 +99,6 @@ class HostRoute(Route):
             if names and self._name not in names:
                 self._name = names.pop()
                 self.balancer = self._find_balancer()
-            return self._name
 
     def _known_names(self) -> list[str]:
         """The registry's, or if that cannot say, those that the application watches."""

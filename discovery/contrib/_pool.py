@@ -9,7 +9,7 @@ import attrs
 from discovery import Instance
 
 C = TypeVar("C")
-Key = tuple[str, int, Hashable]  # the instance's address, the port that is called, and a variant
+Key = tuple[str, int, Hashable]  # the instance's host, the port that is called, and a variant
 
 
 @attrs.define(eq=False)
@@ -64,7 +64,7 @@ class Pool(Generic[C]):
         """This costs nothing while `eligible` is the same object."""
         if eligible is not self._kept_for:
             self._kept_for = eligible
-            wanted = {(each.address, port_of(each)) for each in eligible.values()}
+            wanted = {(each.host, port_of(each)) for each in eligible.values()}
             self.retire(lambda key: key[:2] not in wanted)
 
     def retire(self, has_left: Callable[[Key], bool]) -> None:

@@ -232,8 +232,8 @@ def test_all_that_is_known_of_an_instance_goes_when_it_leaves(clock):
             simulation.run(1, with_unwell(simulation, hosts[:2], unwell))
     simulation.service.list(last={})
     simulation.run(5, with_unwell(simulation, "", "slow"))
-    health = simulation.balancer._traffic.get()._health
-    tables = [health.in_flight, health.failures, health.suspects, health.backlog.queues]
+    health = (traffic := simulation.balancer._traffic.get())._health
+    tables = [traffic.in_flight, health.failures, health.suspects, health.backlog.waiting]
     tables += [health.ejections.histories, *(m.episodes for m in health.peers.measures.values())]
     assert {address for table in tables for address in table} <= {"last:80"}
 

@@ -84,6 +84,8 @@ class Instances:
             if not (candidate := call.peek(index)):
                 break
             lease = call.hold(*self._way_to(*candidate))
+            if time.monotonic() - lease.heard_at < POLL:  # which spares a busy channel the look
+                return index
             state = lease.connection.state(try_to_connect=True)
             if state is State.READY:
                 lease.heard_at = lease.heard_at or time.monotonic()
@@ -143,7 +145,7 @@ class Instances:
 
     def _way_to(self, instance: Instance, port: int) -> tuple[Key, Callable[[], Subchannel]]:
         name = self._server_name(instance) if callable(self._server_name) else self._server_name
-        return (instance.address, port, name), lambda: self._connect(instance.host, port, name)
+        return (instance.host, port, name), lambda: self._connect(instance.host, port, name)
 
     def _connect(self, host: str, port: int, authority: str | None) -> Subchannel:
         self.require_open()
@@ -173,5 +175,5 @@ class Instances:
             weakref.finalize(self, subscription.close).atexit = False
 
     def _retire_removed(self, change: Change[Instance]) -> None:
-        if gone := {instance.address for instance in change.removed.values()}:
-            self._pools.get().retire(lambda key: key[0] in gone)
+        if gone := {(each.host, self.options.port_of(each)) for each in change.removed.values()}:
+            self._pools.get().retire(lambda key: key[:2] in gone)

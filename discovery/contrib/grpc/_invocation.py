@@ -19,7 +19,7 @@ from ._replay import Replay
 from ._subchannel import State, Subchannel
 
 READY_PAUSE = 0.1  # between rounds of a call that waits for an instance
-MAX_REPORTS = 1000
+MAX_REPORTS = MAX_METHODS = 1000
 DIAL_PATIENCE = 0.25  # until the next instance is dialed too, and at most a quarter of the timeout
 
 _Code = grpc.StatusCode
@@ -142,9 +142,13 @@ class Invocation:
         method, replay, call = self._method, self._replay, self._call
         assert call
         call.begin(self._chosen or 0, timed=method.kind == "unary_unary")  # a stream may be quiet
-        self._subchannel = method.instances.subchannel(call)
-        make = getattr(self._subchannel.channel, method.kind)
-        plain = make(method.path, None, method.deserialize, **method.extra)
+        subchannel = self._subchannel = method.instances.subchannel(call)
+        name = method.kind, method.path, method.deserialize
+        if (plain := subchannel.callables.get(name)) is None:
+            make = getattr(subchannel.channel, method.kind)
+            plain = make(method.path, None, method.deserialize, **method.extra)
+            if len(subchannel.callables) < MAX_METHODS:
+                subchannel.callables[name] = plain
         request = replay.reader() if replay else self._request
         self._budget = self.remaining()
         return getattr(plain, how)(request, self._budget, *self._options)

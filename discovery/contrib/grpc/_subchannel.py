@@ -22,6 +22,8 @@ def _unwrapped(channel: Any) -> Any:
 class Subchannel:
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel = channel
+        self.callables: dict[object, Any] = {}
+        """For each method. A plain stub does not make one for each call either."""
         self.dialing_since: float | None = None
         """As far as `state` has seen."""
         # The public way to the state, `subscribe`, answers later, on a thread that it starts for

@@ -141,7 +141,7 @@ class Routing(abc.ABC, Generic[T]):
                 return True
         else:  # the caller may take any time to read the rest
             call.attempt.answered()
-        if "_" in request.url.host:
+        if status != 200:
             self._naming.mend_redirect(reply.headers, request.url.netloc.decode())
         return False
 
@@ -152,6 +152,6 @@ def _is_repeatable(request: httpx.Request) -> bool:
 
 def _at(origin: httpx.URL, url: httpx.URL) -> httpx.URL:
     """`origin.copy_with(raw_path=url.raw_path)`, which would cost a fifth of the request."""
-    moved, parts = shallow_copy(origin), url._uri_reference  # noqa: SLF001
-    moved._uri_reference = origin._uri_reference._replace(path=parts.path, query=parts.query)  # noqa: SLF001
+    moved, parts = object.__new__(httpx.URL), url._uri_reference  # noqa: SLF001
+    moved._uri_reference = type(parts)(*origin._uri_reference[:4], *parts[4:])  # noqa: SLF001
     return moved

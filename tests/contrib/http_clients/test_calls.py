@@ -89,7 +89,7 @@ def test_attempts_are_bounded_and_none_stays_in_flight(upstream, caller, client)
     servers = [upstream(503) for _ in range(4)]
     assert caller(attempts=2)().status_code == 503
     assert sorted(len(server.requests) for server in servers) == [0, 0, 1, 1]
-    assert client.watch_service("api").balancer._traffic.get()._health.in_flight == {}
+    assert client.watch_service("api").balancer._traffic.get().in_flight == {}
 
 
 def test_a_key_keeps_a_user_on_one_instance(upstream, caller, client):
