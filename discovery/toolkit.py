@@ -7,8 +7,10 @@ from ._model import (
     parse_count,
     parse_flag,
     parse_seconds,
+    parse_text,
     plain_fields,
     printable,
+    read_text,
     split_address,
 )
 from ._registration import as_advertised
@@ -26,8 +28,10 @@ __all__ = [
     "parse_count",
     "parse_flag",
     "parse_seconds",
+    "parse_text",
     "plain_fields",
     "printable",
+    "read_text",
     "register_server",
     "split_address",
 ]

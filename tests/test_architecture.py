@@ -108,6 +108,7 @@ def test_one_module_detects_forks():
         module
         for path, module in modules("discovery", "backends")
         if "os.getpid" in (text := path.read_text()) or "register_at_fork" in text
+        if not module.startswith("discovery._cli.wrapping.")  # it makes processes, and signals them
     } == {"discovery._threads.process"}
 
 

@@ -114,3 +114,34 @@ def test_the_api_page_names_exactly_what_is_public():
                 inherited = dir(collections.abc.Mapping)
                 found = set(dir(made.get(name, kind))).difference(inherited)
                 assert members == {each for each in found if each[0] != "_"}, name
+
+
+@pytest.mark.parametrize("how", ["unit file", "entry point"])
+def test_the_unit_file_and_the_entry_point_work_as_written(etcd, keep, connect, tmp_path, how):
+    """Each is started and stopped as systemd or Docker would, with only its paths replaced."""
+    port, programs = reserve_port(keep), str(Path(sys.executable).parent)
+    page = (ROOT / "docs" / "deployment.md").read_text().replace("8000", str(port))
+    page = page.replace("etcd://10.0.0.1:2379\n", f"{etcd.url}?advertise=127.0.0.1\n")
+    page = page.replace("/srv/web/venv/bin", programs).replace("0.0.0.0:", "127.0.0.1:")
+    unit = dict(re.findall(r"^([A-Z]\w+)=(.*)", page, re.M))
+    (tmp_path / "app.py").write_text("def app(environ, start): start('200 OK', []); return []")
+    if how == "unit file":
+        config = re.search(r"^# gunicorn.conf.py\n(.*?)^```", page, re.S | re.M)[1]
+        (tmp_path / "gunicorn.conf.py").write_text(config)
+        command = shlex.split(unit["ExecStart"])
+    else:
+        lines = re.findall(
+            r"^(?:ENTRYPOINT|CMD) (.*)",
+            page.replace(f'":{port}", "app', f'"127.0.0.1:{port}", "app'),
+            re.M,
+        )
+        command = [word for line in lines for word in json.loads(line)]
+    env = os.environ | dict([unit["Environment"].split("=", 1)])
+    env |= {"PATH": programs, "GUNICORN_CMD_ARGS": "--no-control-socket"}
+    process = keep(running(command, cwd=tmp_path, env=env))
+    keep(stopping(process))
+    watcher = connect(etcd).watch_service("web")
+    eventually(lambda: f"127.0.0.1:{port}" in watcher.snapshot())
+    process.terminate()
+    eventually(lambda: f"127.0.0.1:{port}" not in watcher.snapshot())
+    assert request(port, "/")[0] == 200 and process.wait(10) == 0

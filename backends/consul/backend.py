@@ -1,6 +1,5 @@
 """Settings for Consul."""
 
-import os
 import re
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
@@ -18,8 +17,8 @@ from discovery.backend import (
     Settings,
     Target,
 )
-from discovery.toolkit import parse_flag
 
+from .. import variables
 from ..deferred import Deferred
 from ..transport import tls
 from . import limits
@@ -53,15 +52,15 @@ class ConsulBackend(Backend):
             raise ConfigError(
                 "consul:// takes no decode=: Consul gives every instance in its own format"
             )
-        required = parse_flag("CONSUL_HTTP_SSL", os.environ.get("CONSUL_HTTP_SSL") or "false")
+        required = variables.flag("CONSUL_HTTP_SSL")
         secure = required or any(name in given for name in (*tls.OPTIONS, "ca_path"))
-        hosts = url.hosts or os.environ.get("CONSUL_HTTP_ADDR", "").strip()
+        hosts = url.hosts or variables.endpoints("CONSUL_HTTP_ADDR")
         # As with the consul command, `http://` does not undo a request for TLS. Only the URL's
         # own `consul+http://` does.
         if url.transport != "http" and (required or (secure and not url.hosts)):
             hosts = re.sub(r"(^|,)\s*http://", r"\1https://", hosts, flags=re.IGNORECASE)
         hosts, self._base_path = (hosts, "") if url.hosts else _as_the_command_reads(hosts)
-        options = tls.with_environment(given, _VARIABLES)
+        options = variables.fill_in(given, _VARIABLES)
         super().__init__(
             attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
             default_transport="https" if secure else "http",
@@ -104,7 +103,7 @@ class ConsulBackend(Backend):
         elif isinstance(subject, Prefix):
             limits.check_path(subject.prefix, "prefix")
         else:
-            limits.check_path(subject.name, "service name")
+            limits.check_service(subject.name)
 
     def _load_dialer(self) -> "Dialer":
         from .dialer import Dialer

@@ -3,9 +3,11 @@
 import base64
 import os
 from collections.abc import Mapping
-from pathlib import Path
 
 from discovery.backend import AccessDenied, ConfigError
+from discovery.toolkit import parse_text, read_text
+
+from .. import variables
 
 
 class Credentials:
@@ -13,14 +15,14 @@ class Credentials:
         # As with the consul command: arguments beat variables, and a file beats a token.
         if "token" not in options and "token_file" not in options:
             options = {
-                "token": os.environ.get("CONSUL_HTTP_TOKEN", ""),
-                "token_file": os.environ.get("CONSUL_HTTP_TOKEN_FILE", ""),
+                "token": variables.text("CONSUL_HTTP_TOKEN"),
+                "token_file": variables.text("CONSUL_HTTP_TOKEN_FILE"),
             }
-        self.file = options.get("token_file")
-        self.token = self._given_token = options.get("token", "").strip()
+        self.file = os.path.expanduser(options.get("token_file", ""))
+        self.token = self._given_token = options.get("token", "")
         if not _fits_a_header(self.token):
             raise ConfigError("the token has characters that no Consul token has")
-        login = os.environ.get("CONSUL_HTTP_AUTH")
+        login = variables.text("CONSUL_HTTP_AUTH")
         if login and ":" not in login:
             login += ":"  # a user without a password
         self._basic = login and base64.b64encode(os.fsencode(login))
@@ -40,8 +42,10 @@ class Credentials:
     def _read(self, path: str) -> None:
         """Read for each request, so a rotation needs no restart. On failure the last is kept."""
         try:
-            token = Path(path).read_text("utf-8-sig", "replace").strip()
+            token = parse_text("token", read_text(path))
             problem = "" if token and _fits_a_header(token) else "it does not hold just a token"
+        except ValueError:
+            problem = "it does not hold just a token"
         except OSError as error:
             problem = error.strerror or "it cannot be read"
         if not problem:

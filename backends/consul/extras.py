@@ -1,6 +1,7 @@
 """The parts of a service that only other software writes: tagged addresses, and a proxy."""
 
 import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 import msgspec
@@ -43,6 +44,14 @@ def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, 
         elif not _is_consuls_own(tag) and can_name(tag, tagged.port):
             ports[tag] = tagged.port
     return ports, meta
+
+
+def kratos_weight(tagged: msgspec.Raw, meta: Mapping[str, str]) -> int | None:
+    """Kratos, which alone writes URLs as tagged addresses, has its weights in the meta."""
+    if b"://" not in bytes(tagged):
+        return None
+    text = meta.get("weight", "")
+    return min(int(text), 65535) if re.fullmatch("[+-]?[0-9]{1,18}", text) else 100
 
 
 def _host_in(address: str) -> str | None:

@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from discovery.backend import AccessDenied, Entry, Inspection, Malformed
+from discovery.backend import AccessDenied, ConfigError, Entry, Inspection, Malformed
 
-from . import notes, rights
+from . import limits, notes, rights
 from .api import CONSISTENT, Api, Request
 from .services import (
     MAINTENANCE,
@@ -40,7 +40,10 @@ def service_names(api: Api) -> list[str]:
         [Request("GET", "/v1/catalog/services", right, params, may_be_long=True)]
     )
     api.index(reply)
-    names = list(api.decode(reply, dict[str, Any]))
+    # Consul lists each spelling, but takes those that differ only in case for one service.
+    names = list(
+        {name.lower(): name for name in sorted(api.decode(reply, dict[str, Any]))}.values()
+    )
     # The default namespace and partition always have the service `consul`.
     if not names and (rights.is_filtered(reply) if api.tenancy else api.has_acls()):
         raise AccessDenied(f"{api.name} shows this token no service. The token needs {right}.")
@@ -55,8 +58,15 @@ def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
     """Consul has no request for the instances of several services, so these are pipelined."""
     right = "service:read and node:read"
     params = [CONSISTENT, *api.datacenter]
-    for start in range(0, len(names), SERVICES_AT_ONCE):
-        some = names[start : start + SERVICES_AT_ONCE]
+    addressable = []
+    for name in names:
+        try:
+            limits.check_service(name)
+            addressable.append(name)
+        except ConfigError as error:
+            yield Inspection.of(name, Entry("all", Malformed(str(error))))
+    for start in range(0, len(addressable), SERVICES_AT_ONCE):
+        some = addressable[start : start + SERVICES_AT_ONCE]
         paths = (f"/v1/health/service/{name}" for name in some)
         replies = api.send_all([Request("GET", p, right, params, may_be_long=True) for p in paths])
         for name, reply in zip(some, replies, strict=True):

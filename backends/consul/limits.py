@@ -24,9 +24,15 @@ def check_path(text: str, what: str) -> None:
         raise ConfigError(f"Consul cannot address the {what} {text!r}: it is not printable text")
 
 
+def check_service(name: str) -> None:
+    if len(name.encode(errors="replace")) > MAX_KEY:
+        raise ConfigError(f"on Consul, a service's name may have {MAX_KEY} bytes")
+    check_path(name, "service name")
+
+
 def check_record(record: Record) -> None:
     instance = record.instance
-    check_path(instance.name, "service name")
+    check_service(instance.name)
     if len("".join(record.key).encode(errors="replace")) > MAX_KEY:
         raise ConfigError(f"on Consul, a name and an id may have {MAX_KEY} bytes together")
     if len(instance.meta) > (room := MAX_META_PAIRS - bool(instance.ports)):

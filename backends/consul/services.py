@@ -235,4 +235,6 @@ def _foreign_instance(node: Node, service: AgentService, weight: int, draining: 
     }
     port = service.port or next((each.port for each in service.ports or () if each.default), 0)
     tags, meta = service.tags or (), addresses | (service.meta or {})
+    if weight == 1 and (own := extras.kratos_weight(service.tagged_addresses, meta)) is not None:
+        weight, draining = max(own, 1), draining or own <= 0
     return decoded_instance(name, host, port, service.id, tags, meta, weight, draining, ports)

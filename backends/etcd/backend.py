@@ -1,6 +1,5 @@
 """Settings for etcd."""
 
-import os
 from typing import TYPE_CHECKING
 
 import attrs
@@ -16,8 +15,8 @@ from discovery.backend import (
     Settings,
     Target,
 )
-from discovery.toolkit import parse_flag
 
+from .. import variables
 from ..deferred import Deferred
 from ..transport import tls
 from .keys import to_bytes
@@ -27,25 +26,32 @@ if TYPE_CHECKING:
     from .dialer import Dialer
 
 _VARIABLES = {"ca_file": "ETCDCTL_CACERT", "cert_file": "ETCDCTL_CERT", "key_file": "ETCDCTL_KEY"}
-_SKIP_VERIFY = "ETCDCTL_INSECURE_SKIP_TLS_VERIFY"
 
 
 class EtcdBackend(Backend):
     default_port = 2379
-    transports = ("http", "https")
+    transports = ("http", "https", "unix")
     scope_options = ("root", "layout")
     options = ("root", "layout", *tls.OPTIONS)
     takes_login = True
     capabilities = frozenset(Capability)
 
     def __init__(self, settings: Settings) -> None:
-        url, options = settings.url, tls.with_environment(settings.options, _VARIABLES)
-        hosts = url.hosts or os.environ.get("ETCDCTL_ENDPOINTS", "")
+        url, options = settings.url, variables.fill_in(settings.options, _VARIABLES)
+        hosts = url.hosts or variables.endpoints("ETCDCTL_ENDPOINTS")
+        if not hosts and variables.text("ETCDCTL_DISCOVERY_SRV"):
+            raise ConfigError(
+                "ETCDCTL_DISCOVERY_SRV is set, but SRV records are not looked up: name the"
+                " endpoints in the URL, or in ETCDCTL_ENDPOINTS"
+            )
+        may_be_plain = variables.flag("ETCDCTL_INSECURE_TRANSPORT", default=True)
         super().__init__(
             attrs.evolve(settings, url=attrs.evolve(url, hosts=hosts), options=options),
-            default_transport="https" if options.keys() & tls.OPTIONS else "http",
+            default_transport="https"
+            if options.keys() & tls.OPTIONS or not may_be_plain
+            else "http",
         )
-        skips = parse_flag(_SKIP_VERIFY, os.environ.get(_SKIP_VERIFY) or "false")
+        skips = variables.flag("ETCDCTL_INSECURE_SKIP_TLS_VERIFY")
         self._tls = attrs.evolve(tls.Tls.of(options), verify=not skips)
         self._login = find_login(url.username, url.password)
         self._layout = Layout(settings, settings.options.get("layout") or "default")

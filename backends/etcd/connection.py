@@ -116,7 +116,9 @@ class EtcdConnection(Connection):
     def service_names(self) -> list[str]:
         def past_its_service(key: bytes) -> bytes:
             name = self._layout.service_of(to_text(key))
-            return key_range(self._layout.prefix(Service(name)))[1] if name else key + b"\0"
+            if name is None or self._layout.may_nest:
+                return key + b"\0"
+            return key_range(self._layout.prefix(Service(name)))[1]
 
         paths = map(to_text, self._pager.skim(self._layout.root, past_its_service))
         return list(self._layout.services(paths))

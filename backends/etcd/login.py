@@ -12,6 +12,8 @@ from discovery import DiscoveryError
 from discovery.backend import AccessDenied, ConfigError
 from discovery.toolkit import PerProcess
 
+from .. import variables
+
 DENIED_FOR = 1.0  # seconds for which a denial answers for all further logins
 
 
@@ -23,8 +25,8 @@ class Login:
 
 def find_login(user: str | None, password: str | None) -> Login | None:
     if password is None:
-        password = os.environ.get("ETCDCTL_PASSWORD") or None
-    if user is None and (user := os.environ.get("ETCDCTL_USER")) and password is None:
+        password = os.environ.get("ETCDCTL_PASSWORD", "").rstrip("\r\n") or None
+    if user is None and (user := variables.text("ETCDCTL_USER")) and password is None:
         user, colon, rest = user.partition(":")
         password = rest if colon else None
     if not user:

@@ -23,11 +23,16 @@ def parse(data: bytes) -> Services:
         raise ValueError('it must be an object, such as {"api": ["10.0.0.5:80"]}')
     services: Services = {}
     for name, items in document.items():
+        name, items = name.strip(), [] if items is None else items
+        if name in services:
+            raise ValueError(f"the key {name!r} appears twice in one object")
         if not isinstance(items, list):
             raise ValueError(f'{name!r} must have a list, such as ["10.0.0.5:80"]')
         instances = services[name] = {}
         for number, item in enumerate(items, 1):
             try:
+                if item is None:  # as a template writes one that is switched off
+                    continue
                 instance = _instance(name, item)
                 if instances.setdefault(instance.id, instance) != instance:
                     raise ValueError(f"another instance has the id {instance.id!r}")

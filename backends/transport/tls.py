@@ -1,21 +1,18 @@
 """TLS options, which etcd and Consul share."""
 
+import contextlib
 import os
 import ssl
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import attrs
 
 from discovery.backend import ConfigError, Unavailable
-from discovery.toolkit import parse_flag
+from discovery.toolkit import parse_flag, read_text
 
 OPTIONS = ("ca_file", "cert_file", "key_file", "server_name")
-
-
-def with_environment(options: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
-    """Fill in options from the variables that stand for them. An empty variable is unset."""
-    found = {name: os.environ.get(variable, "") for name, variable in variables.items()}
-    return {**{name: value for name, value in found.items() if value}, **options}
 
 
 @attrs.frozen
@@ -33,9 +30,9 @@ class Tls:
     def of(cls, options: Mapping[str, str]) -> "Tls":
         if ("cert_file" in options) != ("key_file" in options):
             raise ConfigError("a client certificate needs both cert_file and key_file")
-        names = (*OPTIONS, "ca_path")
+        names = [name for name in (*OPTIONS, "ca_path") if name in options]
         verify = parse_flag("verify", options.get("verify", "true"))
-        return cls(verify=verify, **{name: options[name] for name in names if name in options})
+        return cls(verify=verify, **{name: os.path.expanduser(options[name]) for name in names})
 
     def fingerprint(self) -> list[object]:
         paths = [self.ca_file, self.ca_path, self.cert_file, self.key_file]
@@ -48,16 +45,18 @@ class Tls:
 
     def context(self) -> ssl.SSLContext:
         try:
-            context = ssl.create_default_context(cafile=self.ca_file, capath=self.ca_path)
-        except OSError as error:
-            raise Unavailable(f"cannot load the ca_file {self.ca_file!r}: {error}") from None
+            with _as_pem(self.ca_file) as ca_file:
+                context = ssl.create_default_context(cafile=ca_file, capath=self.ca_path)
+        except (OSError, UnicodeError) as error:
+            raise Unavailable(f"cannot load the ca_file {self.ca_file!r} as PEM: {error}") from None
         try:
-            if self.cert_file:  # with a password given, OpenSSL never asks at the terminal
-                context.load_cert_chain(self.cert_file, self.key_file, password="")
-        except OSError as error:
+            with _as_pem(self.cert_file) as cert_file, _as_pem(self.key_file) as key_file:
+                if cert_file:  # with a password given, OpenSSL never asks at the terminal
+                    context.load_cert_chain(cert_file, key_file, password="")
+        except (OSError, UnicodeError) as error:
             raise Unavailable(
                 f"cannot load the cert_file {self.cert_file!r} with the unencrypted key_file"
-                f" {self.key_file!r}: {error}"
+                f" {self.key_file!r} as PEM: {error}"
             ) from None
         # As Go does, whatever the Python: the plain authorities of etcd's and Consul's guides are
         # accepted, which 3.13 would refuse, and so is an intermediate one without its root.
@@ -66,3 +65,19 @@ class Tls:
         if not self.verify:
             context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
+
+
+@contextlib.contextmanager
+def _as_pem(path: str | None) -> Iterator[str | None]:
+    """OpenSSL takes only a path, and neither UTF-16 nor a template's indentation.
+
+    So such a file is tidied into a private one, which lasts for the block.
+    """
+    lines = read_text(path).splitlines() if path else []
+    tidy = [line.strip().encode(errors="surrogateescape") for line in lines]
+    if path is None or tidy == Path(path).read_bytes().splitlines():
+        yield path
+    else:
+        with tempfile.NamedTemporaryFile(buffering=0) as file:
+            file.write(b"\n".join([*tidy, b""]))
+            yield file.name

@@ -1,6 +1,7 @@
 """`discovery lock`."""
 
 import logging
+import os
 import sys
 
 import click
@@ -9,13 +10,13 @@ from discovery import Client
 
 from .options import Seconds, json_option, log_to_stderr, ttl_option, url_option
 from .output import Output
-from .supervise import Supervisor
+from .wrapping import Supervisor, WrappingCommand
 
 BUSY, LOST = 75, 76  # exit statuses. Few commands use these themselves.
 MAX_PATIENCE = 3.0  # a twentieth of the longest `ttl` that a lock has
 
 
-@click.command()
+@click.command(cls=WrappingCommand)
 @click.argument("name")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
 @url_option
@@ -41,7 +42,7 @@ def lock(
     The exit status is the command's, 75 if another still holds the lock after --timeout, or 76 if
     the lock was lost. A --ttl of over 60 s counts as 60 s.
     """
-    log_to_stderr(logging.INFO)
+    log_to_stderr(logging.INFO if os.isatty(2) else logging.ERROR)  # cron mails whatever is printed
     output = Output(as_json)
 
     def end(event: str, text: str, status: int) -> None:
@@ -58,9 +59,10 @@ def lock(
             end("busy", f"someone else holds the lock {name!r}", BUSY)
         if as_json:
             output.event("acquired", "", token=wanted.token)
-        supervisor = Supervisor(command, DISCOVERY_LOCK_TOKEN=str(wanted.token))
         patience = min(settings.ttl / 20, MAX_PATIENCE) if kill_after is None else kill_after
-        status = supervisor.run_while(lambda: wanted.held, patience)
-        if not wanted.release() or status is None:
+        variables = {"DISCOVERY_LOCK_TOKEN": str(wanted.token)}
+        supervisor = Supervisor(command, variables, foreground=True, patience=patience)
+        was_allowed = supervisor.run(allowed=lambda: wanted.held)
+        if not (wanted.release() and was_allowed):
             end("lost", f"the lock {name!r} was lost while the command ran", LOST)
-    sys.exit(status)
+    supervisor.exit()

@@ -14,7 +14,11 @@ from discovery.toolkit import parse_seconds, printable
 class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     name = "seconds"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: Any) -> float:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: Any) -> float | None:
+        if value == "" and param:  # as from a variable that is not set
+            value = param.to_info_dict()["default"]
+            if not isinstance(value, int | float):
+                return None
         return parse_seconds(param.opts[0] if param else "a duration", value)
 
 
@@ -50,7 +54,8 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         log_to_stderr(logging.ERROR)
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:  # a command must inherit that
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         try:
             return super().invoke(ctx)
         except DiscoveryError as error:

@@ -1,27 +1,27 @@
 """`discovery register`."""
 
 import logging
+import os
 import re
 import socket
-import sys
 from typing import Any
 
 import click
 
 from discovery import Check, Client, ConfigError, Instance
 from discovery.backend import Record
-from discovery.toolkit import as_advertised, split_address
+from discovery.toolkit import as_advertised, parse_text, split_address
 
 from .options import Seconds, json_option, log_to_stderr, ttl_option, url_option
 from .output import Output
-from .supervise import Supervisor
+from .wrapping import Supervisor, WrappingCommand
 
 log = logging.getLogger("discovery")
 
 DRAIN = 2.0
 
 
-@click.command()
+@click.command(cls=WrappingCommand)
 @click.argument("name")
 @click.argument("address", metavar="[HOST]:PORT")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
@@ -71,8 +71,8 @@ def register(
     With a COMMAND, run it too. SIGTERM or SIGINT withdraws the instance, waits for --drain, and
     is then passed on. Other signals are passed on at once. The exit status is the command's.
     """
-    log_to_stderr(logging.INFO)
-    address = address.strip()
+    log_to_stderr(logging.WARNING if command and not os.isatty(2) else logging.INFO)
+    address, check = parse_text("the address", address), parse_text("--check", check or "")
     if re.fullmatch(":[0-9]*", address):
         address = "0.0.0.0" + address
     plain = Instance(name, *split_address(address))
@@ -80,8 +80,8 @@ def register(
         name,
         plain.host,
         plain.port,
-        id=plain.id if id is None else id,
-        tags=tags,
+        id=id or plain.id,
+        tags=[tag for tag in tags if tag],
         meta=_pairs("--meta", "KEY=VALUE", meta),
         weight=weight,
         ports=_pairs("--port", "NAME=PORT", ports),
@@ -94,11 +94,11 @@ def register(
             log.warning("memory:// ends with this process, and no other can see what it holds")
         if as_json:
             Output(as_json).entry(instance.id, instance)
-        supervisor = Supervisor(command)  # forks, so it comes before the first thread
+        supervisor = Supervisor(command, {})
         registration = client.register(instance, health_check)
         default = DRAIN if command else 0.0
-        status = supervisor.run(registration.close, default if drain is None else drain)
-    sys.exit(status)
+        supervisor.run(withdraw=registration.close, drain=default if drain is None else drain)
+    supervisor.exit()
 
 
 def _pairs(option: str, form: str, texts: tuple[str, ...]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from .._model import (
     check_service_name,
     client_closed,
     parse_seconds,
+    unquoted,
 )
 from .._registration import Check, Registrar, Registration, RegistrationManager
 from .._routing import ServiceWatcher
@@ -126,6 +127,8 @@ class Client:
     def watch_service(self, name: str) -> ServiceWatcher:
         """The instances of a service. The same name gives the same watcher."""
         name = check_service_name(name)
+        if unquoted(name) != name:  # it would only ever be empty
+            raise ConfigError(f"the service name {name!r} is in quotes: leave those out")
 
         def is_registering() -> bool:
             records = self._runtime.get().registrations.desired.all()

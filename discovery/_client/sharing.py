@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import attrs
+
 from .._config import parse_url, resolve_settings
 from .._connection import load_backend
 from .._model import ConfigError, Unavailable
@@ -35,9 +37,8 @@ def open_relay(url: str, options: Mapping[str, object], log_file: str | None) ->
     from .._sharing import RelayAddress
 
     def load(terms: dict[str, Any]) -> Backend:
-        direct = {"share": False, "cache_dir": "", "decode": None}
-        given = {**options, **direct, **terms}
-        return type(backend)(resolve_settings(parse_url(url), given, backend.options))
+        settings = resolve_settings(parse_url(url), {**options, **terms}, backend.options)
+        return type(backend)(attrs.evolve(settings, share=False, cache_dir=None, decode=None))
 
     backend = load_backend(url, options)
     if (address := RelayAddress.of(backend)) is None:

@@ -13,6 +13,7 @@ Route = Callable[[Address], Address | None]
 # No host has these, so only a default route leads to them.
 _ELSEWHERE = [ipaddress.ip_address("2001:db8:ffff::1"), ipaddress.ip_address("203.0.113.255")]
 _is_dns_name = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]*\.?").fullmatch
+_is_one_word = re.compile(r"(?!0x)[\w-]*[A-Za-z][\w-]*").fullmatch
 _is_zeros = re.compile(r"(0x)?0+(\.(0x)?0+){0,3}", re.IGNORECASE).fullmatch
 # The bridges of container and virtual machine managers, which have the same address on every host.
 _is_host_only = re.compile(
@@ -43,10 +44,11 @@ def choose_address(
     registries: Sequence[str],
     interfaces: Mapping[str, Sequence[Address]],
     route: Route,
+    resolves: Callable[[str], bool] = lambda name: False,
 ) -> str:
     """What `wildcard` stands for. `0.0.0.0` can only be IPv4, and `::` prefers IPv6."""
     if advertise and advertise not in interfaces and "/" not in advertise:
-        return _given(advertise, interfaces)
+        return _given(advertise, interfaces, resolves)
     versions = (6, 4) if ":" in wildcard else (4,)
     pool = [each for each in _pool(advertise, interfaces) if each.version in versions]
     pool = [each for each in dict.fromkeys(pool) if not (each.version == 6 and each.is_link_local)]
@@ -67,15 +69,21 @@ def choose_address(
     raise ConfigError(f"{where} has no {kind} for {wildcard} to stand for. {_REMEDY}")
 
 
-def _given(advertise: str, interfaces: Mapping[str, object]) -> str:
+def _given(
+    advertise: str, interfaces: Mapping[str, object], resolves: Callable[[str], bool]
+) -> str:
     """Check an `advertise=` that names a host. With port forwarding it need not be local."""
     if (address := as_address(advertise)) and not is_wildcard(advertise):
         return str(address)
     if _is_dns_name(advertise) or advertise == "localhost":
         return advertise
+    # One word is a container's name if it resolves, and otherwise more likely a mistyped interface.
+    if _is_one_word(advertise) and resolves(advertise):
+        return advertise
     raise ConfigError(
         f"advertise={advertise} is no address that others can dial, no network such as 10.0.0.0/8,"
-        f" and none of this host's interfaces: {', '.join(sorted(interfaces))}"
+        " no name that resolves, and none of this host's interfaces:"
+        f" {', '.join(sorted(interfaces))}"
     )
 
 

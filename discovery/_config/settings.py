@@ -15,26 +15,26 @@ from .._model import (
     parse_count,
     parse_flag,
     parse_seconds,
+    parse_text,
 )
 from .url import Url
 
 T = TypeVar("T")
 
 _ALIASES = {"dc": "datacenter", "ns": "namespace"}  # as in Consul's own URLs
+_MISSING = ("None", "null", "nil", "undefined")
 
 
 def _folder(name: str, value: object) -> str | None:
-    path = _text(name, value)
-    if "\0" in path:
-        raise ConfigError(f"{name} is not a path: {path!r}")
+    path = parse_text(name, value)
     return os.path.abspath(os.path.expanduser(path)) if path else None
 
 
 def parse_share(name: str, value: object) -> bool | str:
     """A flag or a directory. A word without a slash is more likely a mistyped flag than a path."""
-    text = _text(name, value).strip()
+    text = parse_text(name, value)
     if isinstance(value, os.PathLike) or "/" in text or not text:
-        return _folder(name, text) or False
+        return _folder(name, value) or False
     try:
         return parse_flag(name, text)
     except ConfigError:
@@ -60,7 +60,7 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
     "max_bytes": parse_count,
     "decode": _function,
     "share": parse_share,
-    "advertise": lambda name, value: _text(name, value).strip() or None,
+    "advertise": parse_text,
 }
 
 
@@ -75,7 +75,7 @@ class Settings:
     ready_timeout: float = 5.0
     cache_dir: str | None = None
     cache_max_age: float = 86400.0
-    max_record_bytes: int = 64 * 2**10
+    max_record_bytes: int = 2**20
     max_record_depth: int = 32
     max_entries: int = 1_000_000
     max_bytes: int = 512 * 2**20
@@ -106,7 +106,7 @@ class Settings:
 def resolve_settings(
     url: Url, arguments: Mapping[str, object], declared: Collection[str]
 ) -> Settings:
-    """Merge the URL's options with the arguments, which win. None means "not given"."""
+    """Merge the URL's options with the arguments, which win. What is None or empty is not given."""
     known = sorted({*_COMMON, *declared})
     url = attrs.evolve(url, query=_unaliased(url.query, known))
     arguments = _unaliased(arguments, known)
@@ -123,11 +123,16 @@ def resolve_settings(
                 f"in the registry URL, {other}= has become a part of {name}: separate options with"
                 " '&', or percent-encode the value"
             )
-    given: dict[str, Any] = dict(url.query)
-    given.update((name, value) for name, value in arguments.items() if value is not None)
+    given: dict[str, Any] = {}
+    for name, value in (*url.query.items(), *arguments.items()):
+        value = parse_text(name, value) if isinstance(value, str) else value
+        if isinstance(value, str) and value in _MISSING:
+            raise ConfigError(f"{name}={value} is how a template prints no value: leave it empty")
+        if value is not None and value != "":
+            given[name] = value
     return Settings(
         url=url,
-        options={name: _text(name, given[name]) for name in declared if name in given},
+        options={name: parse_text(name, given[name]) for name in declared if name in given},
         **{name: read(name, given[name]) for name, read in _COMMON.items() if name in given},
     )
 
@@ -135,16 +140,8 @@ def resolve_settings(
 def _unaliased(given: Mapping[str, T], known: Collection[str]) -> dict[str, T]:
     options = dict(given)
     for alias, name in _ALIASES.items():
-        if name in known and alias not in known and (value := options.pop(alias, None)) is not None:
-            if options.get(name) not in (None, value):
+        if name in known and alias not in known and (value := options.pop(alias, None)):
+            if options.get(name) not in (None, "", value):
                 raise ConfigError(f"{alias} and {name} are the same option: give only one")
             options[name] = value
     return options
-
-
-def _text(name: str, value: object) -> str:
-    if isinstance(value, os.PathLike):
-        return str(os.fspath(value))
-    if not isinstance(value, str | int):
-        raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
-    return str(value)

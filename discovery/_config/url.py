@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import attrs
 
-from .._model import ConfigError, join_address, split_address
+from .._model import ConfigError, join_address, split_address, unquoted
 
 _SCHEME = re.compile(r"\s*([A-Za-z][A-Za-z0-9_.-]*)(?:\+([A-Za-z]+))?://")
 _OPTION = re.compile(r"[?;,# ]([a-z_]+)=")
@@ -38,7 +38,12 @@ class Url:
 
 def parse_url(text: str) -> Url:
     """Take a URL apart. No error quotes a part of it that could be a secret."""
-    scheme = _SCHEME.match(text) if isinstance(text, str) else None
+    text = unquoted(text) if isinstance(text, str) else ""
+    if text.startswith(("'", '"', "\u201c", "\u2018", "$", "{{")):
+        raise ConfigError(
+            f"the registry URL starts with {text[0]!r}, from a quote or a placeholder"
+        )
+    scheme = _SCHEME.match(text)
     if not scheme:
         raise ConfigError(
             "the registry URL has no scheme: write it as etcd://host:2379, consul://host:8500"
@@ -56,18 +61,30 @@ def parse_url(text: str) -> Url:
     login, at, hosts = ("", "", rest) if is_path else rest.rpartition("@")
     if at and (inner := _SCHEME.match(login)):  # etcd://https://user:password@host
         login, hosts = login[inner.end() :], inner.group() + hosts
-    username, colon, password = login.partition(":")
-    pairs = (pair.partition("=") for pair in query.split("&") if pair.strip())
-    options = {unquote(name).strip().lower(): value.strip() for name, _, value in pairs}
+    username, _, password = login.partition(":")
+    options = _parse_query(query)
     return Url(
         backend=scheme[1].lower(),
         transport=scheme[2] and scheme[2].lower(),
         hosts=hosts if hosts.strip(" ,/") else "",
-        username=unquote(username) if at else None,
-        password=unquote(password) if colon else None,
+        username=unquote(username) or None,
+        password=unquote(password) or None,
         query={name: unquote(value) for name, value in options.items()},
         swallowed={name: _OPTION.findall(value.lower()) for name, value in options.items()},
     )
+
+
+def _parse_query(query: str) -> dict[str, str]:
+    options: dict[str, str] = {}
+    for pair in filter(None, map(str.strip, query.split("&"))):
+        name, equals, value = map(str.strip, pair.partition("="))
+        name = unquote(name).lower()
+        if not equals:  # it may be a part of a secret, so it is not quoted
+            raise ConfigError("an option in the registry URL has no value: write name=value")
+        if value and options.get(name, "") not in ("", value):
+            raise ConfigError(f"the registry URL gives {name}= twice, with different values")
+        options[name] = value or options.get(name, "")
+    return options
 
 
 def _is_cut_login(rest: str) -> bool:
@@ -110,7 +127,7 @@ def parse_endpoints(
             raise ConfigError(
                 f"endpoint {len(endpoints) + 1} of the registry URL, which starts with"
                 f" {address.partition(':')[0]!r}, is not host:port with a port from 1 to 65535."
-                " Separate endpoints with commas, and write IPv6 as [::1]:2379."
+                " Separate endpoints with commas, and write IPv6 in brackets, as [::1]:2379."
             ) from None
         endpoints.append(Endpoint(host.lower(), port, own))
     return tuple(dict.fromkeys(endpoints))

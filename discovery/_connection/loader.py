@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from importlib import metadata
 
 from .._config import parse_url, resolve_settings
-from .._model import ConfigError
+from .._model import ConfigError, unquoted
 from ..backend import Backend
 
 GROUP = "discovery.backends"
 
 
 def registry_url(url: str | None) -> str:
-    url = os.environ.get("DISCOVERY_URL") if url is None else url
-    if not url:
+    if url is None or url == "":
+        url = os.environ.get("DISCOVERY_URL", "")
+    if isinstance(url, str) and not unquoted(url):
         raise ConfigError(
             "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
         )

@@ -42,7 +42,9 @@ class Layout:
             if root is not None:
                 raise ConfigError("a key template as layout= has its own root: leave root= out")
         if root is not None:
-            self.root = root.rstrip("/") + "/"
+            self.root = _checked_root(root.rstrip("/") + "/")
+        self.may_nest = self.style in ("go-zero", "kratos")
+        """Whether one service's keys can lie under another's, as `shop/cart`'s under `shop`'s."""
 
     def prefix(self, target: Service | Prefix) -> str:
         """What all of the target's paths start with."""
@@ -60,12 +62,9 @@ class Layout:
         if self.style == "default":
             name, _, id = rest.partition("/")
             return name.replace("%2F", "/").replace("%25", "%"), id
-        if self.style != "go-zero":
-            name, _, id = rest.partition(self._infix)
-            return name, id
+        name, _, id = rest.rpartition("/") if self.may_nest else rest.partition(self._infix)
         # go-zero has no root, so only the number at the end tells its keys from all others.
-        name, _, id = rest.rpartition("/")
-        return (name, id) if id.isdecimal() else ("", rest)
+        return ("", rest) if self.style == "go-zero" and not id.isdecimal() else (name, id)
 
     def service_of(self, path: str) -> str | None:
         """The service whose watchers get this path, if there is one."""
@@ -121,7 +120,7 @@ class Layout:
         def service(row: Row) -> str | None:
             nonlocal name, prefix
             # Most rows belong to the same service as the row before.
-            if prefix is None or not row[0].startswith(prefix):
+            if prefix is None or self.may_nest or not row[0].startswith(prefix):
                 name = self.service_of(row[0])
                 prefix = self.prefix(Service(name)) if name else None
             return name
@@ -148,6 +147,16 @@ def _plain(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malfo
 
 def _escaped(name: str) -> str:
     return name.replace("%", "%25").replace("/", "%2F")
+
+
+def _checked_root(root: str) -> str:
+    """Tidying it would part this client from those that have written under it as it is."""
+    if re.search(r"//|(^|/)\.\.?/|[\\*#{}]", root):
+        raise ConfigError(
+            f"root={root.removesuffix('/')!r} has '//', '.' or '..' between slashes, or one of"
+            " \\*#{}, which is probably a mistake: write it as in /prod/services"
+        )
+    return root
 
 
 def _parse_template(template: str) -> tuple[str, str]:

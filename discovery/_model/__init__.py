@@ -1,7 +1,15 @@
 """Values and errors. Nothing here starts a thread or does I/O."""
 
 from .address import join_address, split_address
-from .arguments import check_callable, parse_count, parse_flag, parse_seconds
+from .arguments import (
+    check_callable,
+    parse_count,
+    parse_flag,
+    parse_seconds,
+    parse_text,
+    read_text,
+    unquoted,
+)
 from .errors import (
     AccessDenied,
     Closed,
@@ -101,9 +109,12 @@ __all__ = [
     "parse_count",
     "parse_flag",
     "parse_seconds",
+    "parse_text",
     "plain_fields",
     "printable",
+    "read_text",
     "replace",
     "split_address",
     "state_of",
+    "unquoted",
 ]

@@ -32,7 +32,11 @@ def check_port(port: object) -> int:
 def split_address(text: str, default_port: int | None = None) -> tuple[str, int]:
     """Split `host:port` or `[::1]:port`. The port may be missing if there is a default."""
     text = text.strip()
+    if "://" in text:  # which is not quoted, since it may have a password
+        raise ConfigError("it is a URL: write only host:port")
     host, colon, port = text.rpartition(":")
+    if port.isdecimal() and _is_ipv6(host):
+        raise ConfigError(f"{text!r} is ambiguous: put IPv6 in brackets, as in [{host}]:{port}")
     if colon and not text.endswith("]") and not _is_ipv6(text):
         if ":" in host and not host.startswith("["):
             raise ConfigError(f"{text!r} is not host:port (write IPv6 as [::1]:8000)")

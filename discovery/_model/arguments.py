@@ -2,13 +2,58 @@
 
 import datetime
 import inspect
+import json
 import math
+import os
 import re
+from pathlib import Path
 
 from .errors import ConfigError
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(ms|s|m|h|d) ?"
+_PLACEHOLDER = r"\$\{[^}]*\}?|\{\{.*?\}\}|<no value>|\$\([^)]*\)"
+_QUOTES = "\"'\u201c\u201d\u2018\u2019"
+
+
+def unquoted(text: str) -> str:
+    """Without the space, the byte order mark and the quotes that an env file leaves around it."""
+    text = text.removeprefix("\ufeff").strip()
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return text[1:-1].strip() if is_quoted else text
+
+
+def parse_text(name: str, value: object) -> str:
+    """Read a setting as an env file or a template gives it. An empty result means "not given".
+
+    A `ConfigError` mentions `name`, and shows the value unless the name is that of a secret.
+    """
+    if isinstance(value, os.PathLike):
+        return str(os.fspath(value))
+    if not isinstance(value, str | int):
+        raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
+    text = unquoted(str(value))
+    if re.search("token$|password|secret|auth|user", name, re.IGNORECASE):  # it may hold anything
+        if re.fullmatch(_PLACEHOLDER, text):
+            raise ConfigError(f"{name} is a placeholder that was never filled in")
+        return text
+    if re.search(_PLACEHOLDER + r"|\$[A-Z_]{2}", text):
+        mistake = "has a placeholder that was never filled in"
+    elif text and (text[0] in _QUOTES or text[-1] in _QUOTES):
+        mistake = "has a stray quote"
+    elif re.search(r"\s#", text):
+        mistake = "seems to end in a comment"
+    elif re.search("[\x00-\x1f\u200b-\u200f\ufeff]", text):
+        mistake = "has a character that cannot be seen"
+    else:
+        return text
+    raise ConfigError(f"{name}={text!r} {mistake}")
+
+
+def read_text(path: str) -> str:
+    """A small file's text, however an editor has saved it. Raises `OSError` or `UnicodeError`."""
+    data = Path(path).read_bytes()
+    return data.decode(json.detect_encoding(data), "surrogateescape")
 
 
 def parse_seconds(name: str, value: object, minimum: float = 0.0) -> float:

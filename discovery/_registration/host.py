@@ -1,12 +1,14 @@
-"""What a wildcard host stands for. Finding out sends no packet."""
+"""What a wildcard host stands for. Finding that out sends nothing but, at most, a DNS query."""
 
 import contextlib
+import functools
 import socket
 
 import attrs
 
 from .._config import Address, as_address, choose_address, is_wildcard
 from .._model import Instance, join_address
+from .._threads import start_thread
 from ..backend import Backend
 
 
@@ -16,7 +18,8 @@ def as_advertised(backend: Backend, instance: Instance) -> Instance:
         return instance
     registries = [endpoint.host for endpoint in backend.endpoints]
     advertise = backend.settings.advertise
-    host = choose_address(instance.host, advertise, registries, _interfaces(), _route)
+    resolves = functools.partial(_resolves, timeout=backend.settings.timeout)
+    host = choose_address(instance.host, advertise, registries, _interfaces(), _route, resolves)
     id = join_address(host, instance.port) if instance.id == instance.address else instance.id
     return attrs.evolve(instance, host=host, id=id)
 
@@ -38,3 +41,15 @@ def _route(destination: Address) -> Address | None:
         sock.connect((str(destination), 9))
         return as_address(sock.getsockname()[0])
     return None
+
+
+def _resolves(name: str, timeout: float) -> bool:
+    """The lookup has a thread, since it has no deadline of its own."""
+    found: list[object] = []
+
+    def look_up() -> None:
+        with contextlib.suppress(OSError, UnicodeError):
+            found.extend(socket.getaddrinfo(name, None))
+
+    start_thread("lookup", look_up).join(timeout)
+    return bool(found)

@@ -54,13 +54,10 @@ class Rotation:
     ) -> None:
         """With `in_flight` the least busy is picked, and turns only break ties."""
         self.lane = lane
-        self._instances = tuple(lane.members.values())
-        self._addresses = list(lane.members)
+        self._instances = list(lane.members.values())  # `map` calls a list's lookup the quickest
+        self._addresses: list[str] = []
+        self._well_weight = 0
         self._weights = weights
-        self._well_weight = sum(weights)
-        if suspects:
-            pairs = zip(self._addresses, weights, strict=True)
-            self._well_weight -= sum(weight for address, weight in pairs if address in suspects)
         self._suspects = suspects
         self._in_flight = in_flight
         self._turns = rotation(weights, turns)
@@ -71,6 +68,10 @@ class Rotation:
         )
 
     def pick(self, admits: Admits) -> Instance | None:
+        if not self._addresses:  # most plans never need these
+            pairs = zip(self.lane.members, self._weights, strict=True)
+            self._well_weight = sum(weight for each, weight in pairs if each not in self._suspects)
+            self._addresses = list(self.lane.members)
         start = next(self._turns)
         onwards = range(start - len(self._instances), start)
         if self._in_flight is not None:

@@ -17,10 +17,12 @@ from discovery import ConfigError
 from discovery.toolkit import Process
 
 from .._helpers import Helper, Launcher
+from ._worker import STOPPING, slate_of
 
 SIDECAR = "discovery.contrib._sidecar"
 SEND_TIMEOUT = 1.0
 RESPAWN_PAUSE = 1.0
+SIGNAL_LAG = 0.1  # by then a signal to the whole server has reached the master too
 DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # how a master passes that file on to its successor
 
 
@@ -48,7 +50,7 @@ def validate(config: RegistrationConfig) -> None:
 
 
 class Master:
-    """gunicorn has no hook for "every second" or "before stopping", so two methods are wrapped."""
+    """gunicorn has no hook for "every second" or "before stopping", so its methods are wrapped."""
 
     def __init__(self, server: Any) -> None:
         self._server = server
@@ -57,11 +59,12 @@ class Master:
         self._sidecar: Helper | None = None
         self._spawned_at = self._served_at = -math.inf
         self._sent: object = None
-        self._had_successor = self._stopping = False
-        self._epoch = 0
-        manage_workers, stop = server.manage_workers, server.stop
+        self._had_successor = self._stopping = self._is_advertised = False
+        self._epoch, self._finished_at = 0, 0.0
+        manage_workers, stop, kill_worker = server.manage_workers, server.stop, server.kill_worker
 
         def manage_and_report() -> None:
+            self._pass_back_signals()
             manage_workers()
             self._report()
 
@@ -69,7 +72,18 @@ class Master:
             self._withdraw(graceful)
             stop(graceful)
 
+        def allow_and_kill(pid: int, number: int) -> None:
+            if (
+                not server.num_workers and self._is_advertised and not self._stopping
+            ):  # as after WINCH
+                self._report()
+                self._drain()
+            if (slate := slate_of(server.WORKERS.get(pid))) and number in STOPPING:
+                slate.may_stop = True
+            kill_worker(pid, number)
+
         server.manage_workers, server.stop = manage_and_report, withdraw_and_stop
+        server.kill_worker = allow_and_kill
 
     def add(self, config: RegistrationConfig) -> None:
         """Register this too, for as long as gunicorn's present configuration lasts."""
@@ -91,8 +105,9 @@ class Master:
 
         The socket listens even without workers. A short gap between two only queues requests.
         """
-        workers = list(self._server.WORKERS.values())
-        if any(getattr(worker, "discovery_booted", b"\1")[0] for worker in workers):
+        slates = list(map(slate_of, list(self._server.WORKERS.values())))
+        self._finished_at = max([self._finished_at, *(each.finished_at for each in slates if each)])
+        if any(slate is None or slate.has_booted for slate in slates):
             self._served_at = time.monotonic()
         patience = self._server.cfg.timeout or 30
         return bool(self._server.num_workers) and time.monotonic() - self._served_at < patience
@@ -105,13 +120,28 @@ class Master:
             self._epoch += 1
         self._had_successor = bool(self._server.reexec_pid)
         orders = [attrs.asdict(each) for each in self._configs]
-        message = {"orders": orders, "ready": self._ready(), "epoch": self._epoch, "linger": linger}
+        self._is_advertised = self._ready()
+        message = {
+            "orders": orders,
+            "ready": self._is_advertised,
+            "epoch": self._epoch,
+            "linger": linger,
+            "finished_at": self._finished_at,
+        }
         try:
             if (sidecar := self._running_sidecar()) and message != self._sent:
                 sidecar.send(message, SEND_TIMEOUT)
                 self._sent = message
         except OSError as error:
             self._server.log.warning("discovery: cannot reach the registering process: %s", error)
+
+    def _pass_back_signals(self) -> None:
+        """The server goes on, so a signal that a worker holds back was meant for that one alone."""
+        for pid, worker in list(self._server.WORKERS.items()):
+            slate = slate_of(worker)
+            if slate and slate.held_signal and time.monotonic() - slate.held_at >= SIGNAL_LAG:
+                number, slate.held_signal = slate.held_signal, 0
+                self._server.kill_worker(pid, number)
 
     def _running_sidecar(self) -> Helper | None:
         if self._sidecar and not self._sidecar.is_running:
@@ -135,7 +165,11 @@ class Master:
         self._stopping = True
         self._sidecar.stop(patience=2)
         if graceful and self._ready():
-            time.sleep(max((each.drain for each in self._configs), default=0.0))
+            self._drain()
+
+    def _drain(self) -> None:
+        self._is_advertised = False
+        time.sleep(max((each.drain for each in self._configs), default=0.0))
 
 
 def _open_drains(server: Any) -> IO[bytes]:

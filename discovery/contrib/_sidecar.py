@@ -8,7 +8,7 @@ import os
 import select
 import signal
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -18,6 +18,7 @@ from discovery.toolkit import as_advertised, register_server
 
 from .._helpers import send_reply
 from ._drains import Drains
+from ._health import WAIT, HealthPage
 
 log = logging.getLogger("discovery")
 
@@ -29,13 +30,14 @@ LINGER = 3.0  # for the other master to notice that it is alone, and to register
 class Advertiser:
     """The client and the registration for one configuration."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: dict[str, Any], finished_at: Callable[[], float]) -> None:
         self.client = Client(config["url"], **config["options"])
         self.registration: Registration | None = None
         self._instance = as_advertised(self.client.backend, Instance(**config["instance"]))
-        checks = [Check.tcp(self._instance.address)] if config.get("doubtful") else []
-        checks += [Check.http(config["check"])] if config["check"] else []
-        self._check = Check(lambda: all(each.probe() for each in checks)) if checks else None
+        probes = [Check.tcp(self._instance.address).probe] if config.get("doubtful") else []
+        probes += [HealthPage(config["check"], finished_at)] if config["check"] else []
+        check = Check(lambda: all(probe() for probe in probes), timeout=3 * WAIT)
+        self._check = check if probes else None
         self.client.backend.check(Record(self._instance, 0))
 
     def advertise(self, ready: bool, drains: Drains) -> None:
@@ -51,7 +53,8 @@ class Sidecar:
         self._master = master
         self._drains = drains
         self._advertisers: dict[str, Advertiser] = {}  # by epoch and order
-        self._linger = False
+        self._linger, self._finished_at = False, 0.0
+        self._last: object = None
         self._unread = b""
 
     def run(self) -> None:
@@ -77,11 +80,17 @@ class Sidecar:
         return [json.loads(line) for line in lines]
 
     def _handle(self, message: dict[str, Any]) -> None:
-        self._linger = message["linger"]
+        self._linger, self._finished_at = message["linger"], message.pop("finished_at")
+        if message == self._last:  # as it is every second while there is traffic
+            return
+        self._last = message
         old = self._advertisers
         orders = {json.dumps([message["epoch"], each]): each for each in message["orders"]}
         try:
-            self._advertisers = {key: old.get(key) or Advertiser(orders[key]) for key in orders}
+            self._advertisers = {
+                key: old.get(key) or Advertiser(order, lambda: self._finished_at)
+                for key, order in orders.items()
+            }
         except ConfigError as error:
             log.error("keeping the registration as it was: %s", error)
         for advertiser in self._advertisers.values():
@@ -103,7 +112,7 @@ def _close(advertisers: Collection[Advertiser]) -> None:
 
 def validate(config: dict[str, Any]) -> None:
     try:
-        Advertiser(config)
+        Advertiser(config, time.monotonic)
     except ConfigError as error:
         send_reply(str(error))
     else:

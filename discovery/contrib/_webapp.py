@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from discovery import Client, ConfigError, State, Status, Watcher
-from discovery.toolkit import AppClient, Process, parse_seconds
+from discovery.toolkit import AppClient, Process, parse_seconds, parse_text
 
 from ._http import started_by_calls
 
@@ -47,10 +47,14 @@ class WebApp:
 
     def _declare(self, services: Any, max_age: Any) -> None:
         if isinstance(services, str):  # as from an environment variable
-            services = [name.strip() for name in services.split(",") if name.strip()]
+            services = [
+                name for name in parse_text("SERVICES", services).split(",") if name.strip()
+            ]
         if not isinstance(services, Iterable):
             raise ConfigError(f"SERVICES must be a list of names, not {services!r}")
-        self._max_age = math.inf if max_age is None else parse_seconds("HEALTH_MAX_AGE", max_age)
+        self._max_age = (
+            math.inf if max_age in (None, "") else parse_seconds("HEALTH_MAX_AGE", max_age)
+        )
         self._services = list(services)
         _ = self._declared  # so that a gunicorn worker finds the watchers when it boots
 

@@ -1,17 +1,17 @@
 """Hooks for gunicorn.conf.py: `install(globals(), register="web", check="/health")`."""
 
 import logging
-import mmap
 import os
 from collections.abc import Callable, Mapping, MutableMapping
 from datetime import timedelta
 from typing import Any
 
 from discovery import Check, ConfigError, Instance
-from discovery.toolkit import open_clients, parse_seconds, plain_fields
+from discovery.toolkit import open_clients, parse_seconds, parse_text, plain_fields
 
 from ._binding import Wish, binds_of, is_loopback, listens_on
 from ._master import Master, RegistrationConfig, validate
+from ._worker import give_slate, report_to_master
 
 __all__ = ["install"]
 
@@ -35,6 +35,8 @@ def install(
     and while `check`, a path or a URL, answers. On a stop it withdraws and serves on for `drain`
     seconds. `url` and `options` are those of `Client`. Call it again for each further registration.
     """
+    if isinstance(check, str):
+        check = parse_text("check", check) or None
     if register is None and (check or ports or url or options):
         raise ConfigError("check, ports, url and the client's options only apply with register=")
     _chain(config, "post_worker_init", _start_watches)
@@ -48,7 +50,7 @@ def install(
             f" {type(check).__name__}: it is run in another process, which cannot be given code"
         )
     named = Instance("ports", "host", 80, ports=ports or {}).ports
-    wish = Wish(register, named, check and check.strip())
+    wish = Wish(register, named, check)
     example = [("127.0.0.1", 80)]
     wish.instance(example)  # mistakes that need no bind to be seen are raised now
     if check is not None:
@@ -85,12 +87,12 @@ def install(
     _chain(config, "when_ready", start)
     _chain(config, "on_reload", reload)
     _chain(config, "pre_exec", lambda server: _master_of(server).hand_over())
-    _chain(config, "post_worker_init", _report_booted)
+    _chain(config, "post_worker_init", report_to_master)
     previous = config.get("pre_fork", lambda server, worker: None)
 
     def pre_fork(server: Any, worker: Any) -> None:
         previous(server, worker)
-        worker.discovery_booted = mmap.mmap(-1, 1)  # shared with the master
+        give_slate(worker)
 
     config["pre_fork"] = pre_fork
 
@@ -132,17 +134,3 @@ def _start_watches(worker: Any) -> None:
                 _ = watcher.status  # any use starts a watcher
     except Exception:
         log.exception("could not start the watches; each will start on its first use")
-
-
-def _report_booted(worker: Any) -> None:
-    """Tell the master at the worker's first heartbeat.
-
-    Now would be too early: an ASGI worker has yet to run the app's start-up, which may fail.
-    """
-    notify = worker.notify
-
-    def report_and_notify() -> None:
-        worker.discovery_booted[0] = 1
-        notify()
-
-    worker.notify = report_and_notify

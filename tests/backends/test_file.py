@@ -72,6 +72,7 @@ BROKEN = {
     '["a:1"]': "must be an object",
     '{"api": "a:1"}': "'api' must have a list",
     '{"api": ["a:1", "b"]}': "instance 2 of 'api': 'b' has no port",
+    '{"api": ["http://a:1"]}': "instance 1 of 'api': it is a URL",
     '{"api": [80]}': "instance 1 of 'api': it must be",
     '{"other": [{"host": "a"}]}': "instance 1 of 'other': it needs a host and a port",
     '{"api": [{"address": "a:1", "wieght": 2}]}': "no field 'wieght'",
@@ -175,3 +176,9 @@ def test_many_watches_of_a_quiet_file_share_their_reads(path, connect):
     assert load.call_count / (time.monotonic() - started) < 20  # each for itself would make 150
     path.write_text('{"s7": ["b:1"]}')
     reaches(watchers[7], {"b:1"}, within=1)
+
+
+def test_what_a_template_leaves_out_is_empty(path, connect):
+    path.write_text('{"db": null, " api ": [null, "a:1"]}')
+    client = connect(f"file://{path}")
+    assert [list(client.watch_service(name).snapshot()) for name in ("db", "api")] == [[], ["a:1"]]

@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from testbed.cable import Cable
-from tests.support.commands import DISCOVERY, prints, run, running
-from tests.support.waiting import TTL, eventually, throughout
+from tests.support.commands import DISCOVERY, run, running
+from tests.support.waiting import TTL, eventually
 from tests.support.webservers import EXAMPLES, WebServer, gunicorn
 
 
@@ -34,15 +34,6 @@ def test_the_command_runs_under_the_lock_and_gets_its_token(real, connect, name)
     assert lock.acquire(0)
 
 
-def test_the_command_says_once_whom_it_waits_for(real, keep, connect, name):
-    with connect(real).lock(name):
-        options = [f"--url={real.url}", f"--ttl={TTL}"]
-        process = keep(running([*DISCOVERY, "lock", name, *options, "--", "true"]))
-        assert f":{os.getpid()}' holds" in prints(process, "waiting for the lock")
-        throughout(TTL, lambda: sum("holds" in line for line in process.lines) == 1)
-    assert process.wait(30) == 0
-
-
 @pytest.mark.parametrize("end", ["loss", "signal"])
 def test_the_command_is_stopped_when_the_lock_is_lost(real, keep, connect, name, end):
     cable = keep(Cable(real.kind, real.server))
@@ -52,7 +43,11 @@ def test_the_command_is_stopped_when_the_lock_is_lost(real, keep, connect, name,
         else "sleep 60 & echo $!; wait"
     )
     options = [f"--url={cable.url}", f"--ttl={TTL}", "--json"]
-    process = keep(running([*DISCOVERY, "lock", name, *options, "--", "sh", "-c", script]))
+    process = keep(
+        running(
+            [*DISCOVERY, "lock", name, *options, "--", "sh", "-c", script], start_new_session=True
+        )
+    )
     child = psutil.Process(int(eventually(lambda: process.lines[1:])[0]))
     assert json.loads(process.lines[0])["token"] > 0
     process.send_signal(signal.SIGTSTP)

@@ -194,7 +194,7 @@ def test_the_shortcut_for_usual_records_gives_what_the_long_way_gives(document, 
 
 def test_a_malformed_record_is_skipped_counted_and_logged_once(etcd, connect, name, caplog):
     deep = b'{"Addr":"a:1","x":' + b"[" * 32 + b"]" * 32 + b"}"
-    bad = [b"", b"<html>", b'{"host":"a"}', b"\xff:80", b"{" * 5000, deep, b"a:1" + b" " * 65536]
+    bad = [b"", b"<html>", b'{"host":"a"}', b"\xff:80", b"{" * 5000, deep, b"a:1" + b" " * 2**20]
     etcd.transact({f"/services/{name}/bad{n}": value for n, value in enumerate(bad)})
     etcd.add_instance(name, "good")
     watcher = connect(etcd, audit_interval=0.5).watch_service(name)
@@ -202,7 +202,7 @@ def test_a_malformed_record_is_skipped_counted_and_logged_once(etcd, connect, na
     etcd.put(f"elsewhere-{name}", b"1")
     throughout(TTL / 2, lambda: (watcher.status.skipped, watcher.status.resyncs) == (len(bad), 0))
     assert caplog.text.count("skipping the record") == len(bad)
-    roomy = connect(etcd, max_record_bytes="70000", max_record_depth=33)
+    roomy = connect(etcd, max_record_bytes="1100000", max_record_depth=33)
     reaches(roomy.watch_service(name), {"good", "bad5", "bad6"})
 
 
@@ -217,7 +217,7 @@ def test_a_decode_hook_reads_other_formats(memory, connect):
 
 def test_a_record_that_watchers_would_skip_is_not_registered(registry, connect):
     with pytest.raises(ConfigError, match="max_record_bytes"):
-        connect(registry).register(Instance("web", "a", 80, tags=["x" * 65536]))
+        connect(registry).register(Instance("web", "a", 80, tags=["x" * 2**20]))
 
 
 def test_a_watch_that_outgrows_max_entries_keeps_its_snapshot_and_recovers(registry, connect, name):

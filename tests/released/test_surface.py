@@ -11,6 +11,9 @@ from .samples import DATA
 from .surface import describe
 
 RELEASED = json.loads((DATA / "surface.json").read_text())
+for parameter in RELEASED["discovery.backend.Settings()"]["parameters"]:
+    if parameter[0] == "max_record_bytes":  # raised on purpose, as the changelog says
+        parameter[2] = str(2**20)
 
 
 def accepts_the_same_calls(released, current):

@@ -1,0 +1,126 @@
+"""A running command, with all the processes that it has started."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .spawn import Inheritance, guard, spawn
+from .terminal import Terminal
+
+_PR_SET_CHILD_SUBREAPER = 36
+_FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+
+
+class Job:
+    """It has a process group of its own, so that a signal to the wrapper's reaches it only once.
+
+    It gets the terminal when it first uses that, or with `foreground` from the start.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        inherited: Inheritance,
+        *,
+        foreground: bool,
+        patience: float | None,
+    ) -> None:
+        """If the wrapper is killed, the job gets SIGTERM, and SIGKILL after `patience`."""
+        self.returncode: int | None = None
+        """As `subprocess` has it: negative for a signal."""
+        self.terminal = terminal = Terminal()
+        if sys.platform == "linux":  # so that its orphans can still be found
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        self._wants_terminal = foreground and terminal.is_ours_alone()
+        self._is_paused = False
+        try:
+            self.pid = spawn(command, variables, inherited, self._take_terminal)
+        except BaseException:
+            if self._wants_terminal:
+                terminal.give_to(os.getpgrp())
+            raise
+        self._guard: int | None = guard(self.pid, patience)
+
+    def reap(self) -> None:
+        """Take note of each child that has ended, orphans too, and follow the command's stops."""
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                pid, status = found
+                if os.WIFSTOPPED(status):
+                    if pid == self.pid:
+                        self._stopped(os.WSTOPSIG(status))
+                elif pid == self.pid:
+                    self.returncode = os.waitstatus_to_exitcode(status)
+                elif pid == self._guard:
+                    self._guard = None
+
+    def resume(self) -> None:
+        """Let it go on, if it was stopped together with the wrapper."""
+        if self._is_paused:
+            self._is_paused = False
+            if self._wants_terminal and self.terminal.is_with(os.getpgrp()):
+                self.terminal.give_to(self.pid)
+            self.signal_all(signal.SIGCONT)
+
+    def signal_command(self, number: int) -> None:
+        if self.returncode is None:
+            with contextlib.suppress(PermissionError):
+                os.kill(self.pid, number)
+
+    def signal_all(self, number: int) -> bool:
+        """Say whether any of its processes is left. The signal 0 only asks that."""
+        is_left = False
+        for group in self._groups():
+            with contextlib.suppress(ProcessLookupError):
+                with contextlib.suppress(PermissionError):  # it is there, but is another user's
+                    os.killpg(group, number)
+                is_left = True
+        return is_left
+
+    def close(self) -> bool:
+        """Say whether it had the terminal until now."""
+        if self._guard:
+            os.kill(self._guard, signal.SIGKILL)
+            os.waitpid(self._guard, 0)
+        if had_terminal := self.terminal.is_with(self.pid):
+            self.terminal.give_to(os.getpgrp())
+        return had_terminal
+
+    def _take_terminal(self) -> None:
+        if self._wants_terminal:
+            self.terminal.give_to(os.getpid())
+
+    def _stopped(self, number: int) -> None:
+        if number == signal.SIGSTOP or not self.terminal.exists:  # whoever did that will undo it
+            return
+        self._is_paused = True
+        self._wants_terminal |= number in _FOR_THE_TERMINAL
+        if number in _FOR_THE_TERMINAL and self.terminal.is_with(os.getpgrp()):
+            return
+        # The shell must see this job stop. Nothing renews a lock meanwhile, so nothing may run.
+        self.signal_all(signal.SIGSTOP)
+        if self.terminal.is_with(self.pid):
+            self.terminal.give_to(os.getpgrp())
+        handler = signal.signal(number, signal.SIG_DFL)
+        os.killpg(os.getpgrp(), number)
+        signal.signal(number, handler)
+
+    def _groups(self) -> set[int]:
+        """Its own, and those that programs such as `timeout` make. A daemon's session is spared."""
+        if sys.platform != "linux" or not os.path.exists("/proc/self/stat"):
+            return {self.pid}
+        children: dict[int, list[tuple[int, int]]] = {}
+        for path in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                _, parent, group, session = path.read_bytes().rpartition(b")")[2].split()[:4]
+                if int(session) == os.getsid(0):
+                    children.setdefault(int(parent), []).append((int(path.parent.name), int(group)))
+        descendants = children.pop(os.getpid(), [])
+        for pid, _ in descendants:
+            descendants += children.pop(pid, [])
+        return {self.pid, *(group for _, group in descendants)} - {os.getpgrp()}

@@ -1,0 +1,49 @@
+"""Checking a server whose health page waits in line behind its traffic."""
+
+import concurrent.futures
+import threading
+import time
+from collections.abc import Callable
+
+from discovery import Check
+
+WAIT = 2.0  # for an answer, in each round of the check
+TIMEOUT = 30.0  # of one request
+RECENTLY = 5.0
+
+
+class HealthPage:
+    """While no answer comes, the last one stands, provided that the server finishes requests.
+
+    One request is under way at a time, so checks add nothing to a queue that is long already.
+    """
+
+    def __init__(self, url: str, finished_at: Callable[[], float]) -> None:
+        self._fetch = Check.http(url, timeout=TIMEOUT).probe
+        self._finished_at = finished_at
+        self._answer: concurrent.futures.Future[object] | None = None
+        self._has_passed = False
+
+    def __call__(self) -> bool:
+        if self._answer is None:
+            answer: concurrent.futures.Future[object] = concurrent.futures.Future()
+            threading.Thread(
+                target=self._ask, args=[answer], name="discovery-check", daemon=True
+            ).start()
+            self._answer = answer
+        if concurrent.futures.wait([self._answer], WAIT).done:
+            error, self._answer = self._answer.exception(), None
+            if not isinstance(error, TimeoutError):
+                self._has_passed = error is None
+                if error:
+                    raise error
+                return True
+        if self._has_passed and time.monotonic() - self._finished_at() < RECENTLY:
+            return True
+        raise TimeoutError(f"its health page has not answered within {WAIT:g} s")
+
+    def _ask(self, answer: concurrent.futures.Future[object]) -> None:
+        try:
+            answer.set_result(self._fetch())
+        except Exception as error:
+            answer.set_exception(error)
