@@ -18,7 +18,8 @@ def flag(variable: str, *, default: bool = False) -> bool:
 
 def endpoints(variable: str) -> str:
     """Go reads `:2379` as this host."""
-    return re.sub(r"(^|,|//)\s*(?=:[0-9]+/?(,|$))", r"\g<1>127.0.0.1", text(variable))
+    listed = parse_text(variable, re.sub(r"\s*,\s*", ",", os.environ.get(variable, "")))
+    return re.sub(r"(^|,|//)(?=:[0-9]+/?(,|$))", r"\g<1>127.0.0.1", listed)
 
 
 def fill_in(options: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:

@@ -57,6 +57,7 @@ def lock(
             output.note("discovery: memory:// ends with this process, and so excludes no other")
         if not wanted.acquire(timeout):
             end("busy", f"someone else holds the lock {name!r}", BUSY)
+        log_to_stderr(logging.ERROR)  # from here on, the output is the command's
         if as_json:
             output.event("acquired", "", token=wanted.token)
         patience = min(settings.ttl / 20, MAX_PATIENCE) if kill_after is None else kill_after

@@ -72,7 +72,7 @@ def register(
     is then passed on. Other signals are passed on at once. The exit status is the command's.
     """
     log_to_stderr(logging.WARNING if command and not os.isatty(2) else logging.INFO)
-    address, check = parse_text("the address", address), parse_text("--check", check or "")
+    address = parse_text("the address", address)
     if re.fullmatch(":[0-9]*", address):
         address = "0.0.0.0" + address
     plain = Instance(name, *split_address(address))

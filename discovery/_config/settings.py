@@ -22,7 +22,6 @@ from .url import Url
 T = TypeVar("T")
 
 _ALIASES = {"dc": "datacenter", "ns": "namespace"}  # as in Consul's own URLs
-_MISSING = ("None", "null", "nil", "undefined")
 
 
 def _folder(name: str, value: object) -> str | None:
@@ -126,8 +125,6 @@ def resolve_settings(
     given: dict[str, Any] = {}
     for name, value in (*url.query.items(), *arguments.items()):
         value = parse_text(name, value) if isinstance(value, str) else value
-        if isinstance(value, str) and value in _MISSING:
-            raise ConfigError(f"{name}={value} is how a template prints no value: leave it empty")
         if value is not None and value != "":
             given[name] = value
     return Settings(

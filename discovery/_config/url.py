@@ -62,6 +62,8 @@ def parse_url(text: str) -> Url:
     if at and (inner := _SCHEME.match(login)):  # etcd://https://user:password@host
         login, hosts = login[inner.end() :], inner.group() + hosts
     username, _, password = login.partition(":")
+    if re.search(r"\$\{\w+\}", login):
+        raise ConfigError("the login in the registry URL has a placeholder that was not filled in")
     options = _parse_query(query)
     return Url(
         backend=scheme[1].lower(),

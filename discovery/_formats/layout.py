@@ -151,10 +151,10 @@ def _escaped(name: str) -> str:
 
 def _checked_root(root: str) -> str:
     """Tidying it would part this client from those that have written under it as it is."""
-    if re.search(r"//|(^|/)\.\.?/|[\\*#{}]", root):
+    if re.search(r"//|(^|/)(\.\.?|None)/|[\\*#{}]", root):
         raise ConfigError(
-            f"root={root.removesuffix('/')!r} has '//', '.' or '..' between slashes, or one of"
-            " \\*#{}, which is probably a mistake: write it as in /prod/services"
+            f"root={root.removesuffix('/')!r} is probably a mistake: it has one of \\*#{{}}, or"
+            " nothing, '.', '..' or 'None' between slashes. Write it as in /prod/services."
         )
     return root
 

@@ -13,6 +13,7 @@ from .errors import ConfigError
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _PART = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+) ?(ms|s|m|h|d) ?"
 _PLACEHOLDER = r"\$\{[^}]*\}?|\{\{.*?\}\}|<no value>|\$\([^)]*\)"
+_MISSING = ("None", "null", "nil", "undefined")
 _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 
 
@@ -33,21 +34,26 @@ def parse_text(name: str, value: object) -> str:
     if not isinstance(value, str | int):
         raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
     text = unquoted(str(value))
+    if text in _MISSING:
+        raise ConfigError(f"{name}={text} is how a template prints no value: leave it empty")
     if re.search("token$|password|secret|auth|user", name, re.IGNORECASE):  # it may hold anything
         if re.fullmatch(_PLACEHOLDER, text):
             raise ConfigError(f"{name} is a placeholder that was never filled in")
         return text
-    if re.search(_PLACEHOLDER + r"|\$[A-Z_]{2}", text):
+    if "-----BEGIN" in text:
+        raise ConfigError(f"{name} holds a certificate or a key itself: give the path of its file")
+    if re.search(_PLACEHOLDER + r"|\$[A-Za-z_]{2}", text):
         mistake = "has a placeholder that was never filled in"
     elif text and (text[0] in _QUOTES or text[-1] in _QUOTES):
         mistake = "has a stray quote"
-    elif re.search(r"\s#", text):
+    elif re.search(r"\s#(\s|$)", text):
         mistake = "seems to end in a comment"
     elif re.search("[\x00-\x1f\u200b-\u200f\ufeff]", text):
         mistake = "has a character that cannot be seen"
     else:
         return text
-    raise ConfigError(f"{name}={text!r} {mistake}")
+    shown = name if "@" in text else f"{name}={text!r}"  # an address may have a password
+    raise ConfigError(f"{shown} {mistake}")
 
 
 def read_text(path: str) -> str:

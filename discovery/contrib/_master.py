@@ -158,7 +158,7 @@ class Master:
     def _withdraw(self, graceful: bool) -> None:
         if self._stopping or self._sidecar is None:
             return
-        if self._server.reexec_pid or self._server.master_pid:
+        if (self._server.reexec_pid or self._server.master_pid) and not self._are_all_told():
             self._report(linger=True)  # another master goes on serving this address
             self._stopping = True
             return
@@ -166,6 +166,12 @@ class Master:
         self._sidecar.stop(patience=2)
         if graceful and self._ready():
             self._drain()
+
+    def _are_all_told(self) -> bool:
+        """Whether the signal has gone to every process, and so to the other master too."""
+        time.sleep(SIGNAL_LAG)
+        slates = map(slate_of, list(self._server.WORKERS.values()))
+        return any(slate and slate.held_signal for slate in slates)
 
     def _drain(self) -> None:
         self._is_advertised = False

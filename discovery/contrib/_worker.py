@@ -19,7 +19,7 @@ class Slate(ctypes.Structure):
         ("may_stop", ctypes.c_bool),  # the master has told it to
         ("held_signal", ctypes.c_int),  # somebody else has
         ("held_at", ctypes.c_double),
-        ("finished_at", ctypes.c_double),  # its last request
+        ("finished_at", ctypes.c_double),  # its last request that was no server error
     )
 
 
@@ -50,7 +50,8 @@ def report_to_master(worker: Any) -> None:
         notify()
 
     def note_request(worker: Any, request: Any, environ: Any, response: Any) -> None:
-        slate.finished_at = time.monotonic()
+        if not str(getattr(response, "status", "") or 500).startswith("5"):
+            slate.finished_at = time.monotonic()
         post_request(worker, request, environ, response)
 
     worker.notify = report_and_notify

@@ -126,9 +126,30 @@ def test_what_a_command_leaves_behind_is_stopped_unless_it_is_a_daemon(wrapper):
     assert (status, errors, is_gone(left)) == (0, "flushed\n", True)
 
 
+@only_lock
+def test_a_command_may_start_a_session_and_is_still_waited_for_and_stopped(wrapper, keep):
+    process = keep(
+        running([*wrapper, "--", "setsid", "sh", "-c", "sleep 60 & echo child $!; wait"])
+    )
+    child = int(prints(process, "child").split()[1])
+    throughout(1.5, lambda: process.poll() is None)
+    process.terminate()
+    assert (process.wait(30), is_gone(child)) == (128 + signal.SIGTERM, True)
+
+
+@only_lock
+def test_a_process_that_the_shell_had_started_before_is_left_alone(wrapper):
+    script = 'set -m; sleep 60 >/dev/null 2>&1 & echo $!; set +m; exec "$@"'
+    _, pid, _ = output_of(
+        "bash", "-c", script, "bash", *wrapper, "--", "true", start_new_session=True
+    )
+    assert not is_gone(int(pid))
+    os.kill(int(pid), signal.SIGKILL)
+
+
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])
 def test_no_child_outlives_a_killed_wrapper(wrapper, keep, kill):
-    command = [*wrapper, "--", "sh", "-c", "sleep 60 & echo child $!; wait"]
+    command = [*wrapper, "--", "sh", "-c", "timeout 60 sh -c 'echo child $$; exec sleep 60'; :"]
     process = keep(running(command, start_new_session=True))
     child = int(prints(process, "child").split()[1])
     eventually(lambda: len(psutil.Process(process.pid).children()) == 2)
@@ -150,10 +171,12 @@ def test_other_signals_reach_only_the_command_and_each_once(wrapper, keep):
 
 @only_register
 def test_orphans_are_reaped_as_a_containers_first_process_must(wrapper, keep):
-    script = "(sleep 0.5 & echo child $!); exec sleep 60"
+    script = "(sleep 60 & echo child $!); exec sleep 60"
     process = keep(running([*wrapper, "--", "sh", "-c", script]))
-    orphan = int(prints(process, "child").split()[1])
-    eventually(lambda: not psutil.pid_exists(orphan))
+    orphan = psutil.Process(int(prints(process, "child").split()[1]))
+    eventually(lambda: orphan.ppid() == process.pid)
+    orphan.kill()
+    eventually(lambda: not orphan.is_running())
 
 
 @only_lock
@@ -179,9 +202,22 @@ def test_it_can_ask_at_the_terminal(shell, line):
 
 
 @only_lock
-def test_it_is_the_foreground_job_and_a_person_is_told_of_a_wait(shell, etcd, connect, name):
+def test_a_pager_beside_it_can_use_the_terminal_after_it(shell):
+    first = "$WRAP sh -c 'echo one? >/dev/tty; read x </dev/tty; echo $x; sleep 2'"
+    shell.type(first + " | sh -c 'read x; echo two?; read y </dev/tty; echo got $x $y'\n")
+    for question, answer in [("one?", "a\n"), ("two?", "b\n")]:
+        shell.expect(question)
+        shell.type(answer)
+    assert "Stopped" not in shell.expect("got a b")
+
+
+@only_lock
+@pytest.mark.parametrize("script", ["", "sh -c '\"$@\"; :' sh "])
+def test_it_is_the_foreground_job_and_a_person_is_told_of_a_wait(
+    shell, etcd, connect, name, script
+):
     with connect(etcd).lock(name):
-        shell.type("$WRAP awk '{print \"foreground:\", $5 == $8}' /proc/self/stat\n")
+        shell.type(script + "$WRAP awk '{print \"foreground:\", $5 == $8}' /proc/self/stat\n")
         assert f":{os.getpid()}'" in shell.expect("holds")
     assert "holds" not in shell.expect("foreground: 1")
 
@@ -194,7 +230,8 @@ def test_ctrl_c_ends_the_shells_loop_too(shell):
 
 
 def test_ctrl_z_stops_it_and_fg_continues_it(shell):
-    shell.type("$WRAP sh -c 'echo child $$ runs; sleep 2; read x; echo \"got $x\"'\n")
+    """The script starts no program then, since a stop inside `vfork` leaves any shell hanging."""
+    shell.type("$WRAP sh -c 'echo child $$ runs; read x; echo \"got $x\"'\n")
     shell.expect("child")
     child = psutil.Process(int(shell.expect("runs")))
     shell.type("\x1a")
@@ -208,7 +245,7 @@ def test_ctrl_z_stops_it_and_fg_continues_it(shell):
 
 @only_lock
 def test_a_job_whose_lock_ran_out_while_it_was_stopped_does_not_go_on(shell, etcd, connect, name):
-    shell.type("${WRAP% --} --ttl=2 -- sh -c 'echo runs; sleep 1; echo too $0' late\n")
+    shell.type("${WRAP% --} --ttl=2 -- sh -c 'sleep 1 & echo runs; wait; echo too $0' late\n")
     shell.expect("runs")
     shell.type("\x1a")
     shell.expect("Stopped")

@@ -23,8 +23,10 @@ APP = """
 import os, time
 def wsgi(environ, start):
     time.sleep(float(environ["QUERY_STRING"] or 0))
-    is_sick = environ["PATH_INFO"] == "/health" and os.path.exists(os.environ["SICK"])
-    time.sleep(2.5 * is_sick)
+    how = os.path.exists(os.environ["SICK"]) and open(os.environ["SICK"]).read()
+    is_check = environ["PATH_INFO"] == "/health"
+    time.sleep({"slow": 2.5, "hung": 90}.get(how, 0) * is_check)
+    is_sick = how == "hung" or (how and is_check)
     start("503 Sick" if is_sick else "200 OK", [("Content-Length", "0")])
     return []
 
@@ -63,14 +65,25 @@ def test_a_sigterm_for_every_process_as_systemd_sends_does_not_skip_the_drain(st
     assert server.process.wait(20) == 0 and "Traceback" not in server.log
 
 
+def test_nor_does_one_in_the_middle_of_an_upgrade(start):
+    server, watcher = start("--threads=2", options="drain=4")
+    server.master.send_signal(signal.SIGUSR2)
+    eventually(lambda: server.log.count("is visible") == 2)
+    os.killpg(server.master.pid, signal.SIGTERM)
+    reaches(watcher, {})
+    throughout(1, lambda: server.get()[0] == 200)
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGQUIT])
 def test_a_quick_stop_of_the_whole_group_still_withdraws_first(start, number):
     server, watcher = start("--threads=2")
     (sidecar,) = server.children(sidecars=True)
     sidecar.suspend()  # so that the withdrawal takes a while
-    os.killpg(server.master.pid, number)
-    throughout(0.5, lambda: server.get()[0] == 200)
-    sidecar.resume()
+    try:
+        os.killpg(server.master.pid, number)
+        throughout(0.5, lambda: server.get()[0] == 200)
+    finally:
+        sidecar.resume()
     reaches(watcher, {})
     assert server.process.wait(20) == 0
 
@@ -102,8 +115,10 @@ def test_a_busy_server_stays_listed_and_a_deadlocked_one_does_not(start, keep):
     reaches(watcher, {}, within=45)
 
 
-def test_a_page_that_is_slow_to_say_that_the_server_is_sick_withdraws_it(start, tmp_path):
+@pytest.mark.parametrize("how", ["slow", "hung"])
+def test_traffic_does_not_keep_a_sick_server_listed(start, tmp_path, how):
+    """Its page is slow to say so, or hangs while all other requests fail."""
     server, watcher = start("--threads=4", options="check='/health'")
-    (tmp_path / "sick").touch()
+    (tmp_path / "sick").write_text(how)
     with repeating(lambda _: server.get(), pause=0.2):
         reaches(watcher, {})

@@ -75,7 +75,14 @@ def test_an_option_that_a_template_left_empty_is_not_given(scheme, monkeypatch):
     [
         *("/prod//services", "/prod/../a", "/prod/./a", "\\prod", "/services/*", "/a#b", "/{name}"),
         *("'/a", '/a"', "\u201c/a\u201d", "/a # prod", "/a\u200b", "/a\nb", "None", "null"),
-        *("/${ENV}/services", "/$ENV/services", "/{{ env }}", "<no value>", "/$(env)"),
+        *(
+            "/${ENV}/services",
+            "/$env/services",
+            "/None/services",
+            "/{{ env }}",
+            "<no value>",
+            "/$(env)",
+        ),
     ],
 )
 def test_a_root_that_cannot_be_what_was_meant_is_an_error_that_shows_it(root):
@@ -104,6 +111,24 @@ def test_so_is_a_url(url, cause):
         Client(url)
 
 
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("ETCDCTL_KEY", "-----BEGIN PRIVATE KEY-----\ns3cret"),
+        ("ETCDCTL_KEY", "-----BEGIN PRIVATE KEY----- s3cret"),
+        ("ETCDCTL_ENDPOINTS", "https://root:s3cret@h:1 # prod"),
+        ("ETCDCTL_ENDPOINTS", "None"),
+        ("DISCOVERY_URL", "etcd://${USER}:s3cret@h"),
+    ],
+)
+def test_so_is_a_variable_whose_error_shows_no_secret(variable, value, monkeypatch):
+    monkeypatch.setenv("DISCOVERY_URL", "etcd://")
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ConfigError, match=f"{variable}|placeholder") as caught:
+        Client()
+    assert "s3cret" not in str(caught.value)
+
+
 def test_a_secret_may_hold_anything_and_is_never_shown():
     assert Client("consul://a", token="$ECRET #1'").backend._credentials.token == "$ECRET #1'"
     with pytest.raises(ConfigError) as caught:
@@ -120,7 +145,7 @@ def test_a_secret_may_hold_anything_and_is_never_shown():
         ),
         ({"ETCDCTL_ENDPOINTS": "a:1", "ETCDCTL_INSECURE_TRANSPORT": "false"}, ["https a:1"]),
         ({"ETCDCTL_ENDPOINTS": "a:1", "ETCDCTL_DISCOVERY_SRV": "example.com"}, ["http a:1"]),
-        ({"ETCDCTL_ENDPOINTS": "[::1]:1"}, ["http [::1]:1"]),
+        ({"ETCDCTL_ENDPOINTS": "[::1]:1,\n  b:2\n"}, ["http [::1]:1", "http b:2"]),
         ({"CONSUL_HTTP_ADDR": ":8500"}, ["http 127.0.0.1:8500"]),
     ],
 )

@@ -6,9 +6,9 @@ import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
-from .spawn import Inheritance, guard, spawn
+from .family import groups_below, signal_groups
+from .spawn import Inheritance, dismiss, guard, spawn
 from .terminal import Terminal
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -36,15 +36,18 @@ class Job:
         self.terminal = terminal = Terminal()
         if sys.platform == "linux":  # so that its orphans can still be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        self._wants_terminal = foreground and terminal.is_ours_alone()
+        self._wants_terminal = foreground and terminal.is_free()
         self._is_paused = False
+        self._session = os.getsid(0)
+        self._others = {os.getpgrp(), *groups_below(os.getpid(), [self._session])}
+        """The wrapper's group, and those of children that it had before it was `exec`ed."""
         try:
-            self.pid = spawn(command, variables, inherited, self._take_terminal)
+            self.pid, self._group = spawn(command, variables, inherited, self._take_terminal)
         except BaseException:
             if self._wants_terminal:
                 terminal.give_to(os.getpgrp())
             raise
-        self._guard: int | None = guard(self.pid, patience)
+        self._guard: int | None = guard(lambda: self._groups(self.pid), patience)
 
     def reap(self) -> None:
         """Take note of each child that has ended, orphans too, and follow the command's stops."""
@@ -64,7 +67,7 @@ class Job:
         if self._is_paused:
             self._is_paused = False
             if self._wants_terminal and self.terminal.is_with(os.getpgrp()):
-                self.terminal.give_to(self.pid)
+                self.terminal.give_to(self._group)
             self.signal_all(signal.SIGCONT)
 
     def signal_command(self, number: int) -> None:
@@ -74,26 +77,23 @@ class Job:
 
     def signal_all(self, number: int) -> bool:
         """Say whether any of its processes is left. The signal 0 only asks that."""
-        is_left = False
-        for group in self._groups():
-            with contextlib.suppress(ProcessLookupError):
-                with contextlib.suppress(PermissionError):  # it is there, but is another user's
-                    os.killpg(group, number)
-                is_left = True
-        return is_left
+        return signal_groups(self._groups(os.getpid()), number)
 
     def close(self) -> bool:
         """Say whether it had the terminal until now."""
         if self._guard:
-            os.kill(self._guard, signal.SIGKILL)
-            os.waitpid(self._guard, 0)
-        if had_terminal := self.terminal.is_with(self.pid):
+            dismiss(self._guard)
+        return self.take_back_terminal()
+
+    def take_back_terminal(self) -> bool:
+        """Say whether it had that."""
+        if had_terminal := self.terminal.is_with(self._group):
             self.terminal.give_to(os.getpgrp())
         return had_terminal
 
     def _take_terminal(self) -> None:
         if self._wants_terminal:
-            self.terminal.give_to(os.getpid())
+            self.terminal.give_to(os.getpgrp())
 
     def _stopped(self, number: int) -> None:
         if number == signal.SIGSTOP or not self.terminal.exists:  # whoever did that will undo it
@@ -104,23 +104,15 @@ class Job:
             return
         # The shell must see this job stop. Nothing renews a lock meanwhile, so nothing may run.
         self.signal_all(signal.SIGSTOP)
-        if self.terminal.is_with(self.pid):
-            self.terminal.give_to(os.getpgrp())
+        self.take_back_terminal()
         handler = signal.signal(number, signal.SIG_DFL)
         os.killpg(os.getpgrp(), number)
         signal.signal(number, handler)
 
-    def _groups(self) -> set[int]:
-        """Its own, and those that programs such as `timeout` make. A daemon's session is spared."""
-        if sys.platform != "linux" or not os.path.exists("/proc/self/stat"):
-            return {self.pid}
-        children: dict[int, list[tuple[int, int]]] = {}
-        for path in Path("/proc").glob("[0-9]*/stat"):
-            with contextlib.suppress(OSError):
-                _, parent, group, session = path.read_bytes().rpartition(b")")[2].split()[:4]
-                if int(session) == os.getsid(0):
-                    children.setdefault(int(parent), []).append((int(path.parent.name), int(group)))
-        descendants = children.pop(os.getpid(), [])
-        for pid, _ in descendants:
-            descendants += children.pop(pid, [])
-        return {self.pid, *(group for _, group in descendants)} - {os.getpgrp()}
+    def _groups(self, ancestor: int) -> set[int]:
+        """Its own, and those that programs such as `timeout` make. A daemon's session is spared.
+
+        The command itself may have made a group or a session, which then has its id.
+        """
+        below = groups_below(ancestor, [self._session, self.pid])
+        return {self._group, self.pid, *below} - self._others

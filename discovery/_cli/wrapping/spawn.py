@@ -16,7 +16,10 @@ import click
 
 from discovery.toolkit import printable
 
+from .family import signal_groups
+
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+LEADER_LIFE = 10.0  # it is needed only until the command has joined its group
 
 
 class Inheritance:
@@ -33,12 +36,22 @@ def spawn(
     variables: Mapping[str, str],
     inherited: Inheritance,
     prepare: Callable[[], None],
-) -> int:
-    """Run it in a process group of its own, after `prepare` there. Exit as a shell if it cannot."""
+) -> tuple[int, int]:
+    """Run it in a new process group, after `prepare` there. Return its id and the group's.
+
+    It leads that group only if this process leads its own, since a leader cannot call `setsid`.
+    If it cannot be run, exit as a shell does.
+    """
+    leader = 0
+    if os.getpgrp() != os.getpid():
+        if (leader := _fork()) == 0:
+            time.sleep(LEADER_LIFE)
+            os._exit(0)
+        os.setpgid(leader, leader)
     reader, writer = os.pipe()
     if (pid := _fork()) == 0:
         try:
-            os.setpgid(0, 0)
+            os.setpgid(0, leader)
             prepare()
             _execute(command, _environment(variables), inherited)
         except OSError as error:
@@ -47,13 +60,16 @@ def spawn(
             os._exit(127)
     os.close(writer)
     with open(reader, "rb") as outcome:
-        if number := outcome.read():
-            _exit_for(command[0], int(number))
-    return pid
+        number = outcome.read()
+    if leader:
+        dismiss(leader)
+    if number:
+        _exit_for(command[0], int(number))
+    return pid, leader or pid
 
 
-def guard(group: int, patience: float | None) -> int:
-    """Start a process that stops the group if this one is killed. It must be killed itself.
+def guard(find_groups: Callable[[], set[int]], patience: float | None) -> int:
+    """Start a process that stops those groups if this one is killed, until it is dismissed.
 
     It sends SIGTERM and, with `patience`, SIGKILL after so many seconds.
     """
@@ -63,15 +79,20 @@ def guard(group: int, patience: float | None) -> int:
             os.setsid()  # out of reach of what kills the wrapper's group. Signals stay blocked.
             _close_all_but(reader)
             os.read(reader, 1)
-            os.killpg(group, signal.SIGTERM)
-            os.killpg(group, signal.SIGCONT)
+            signal_groups(groups := find_groups(), signal.SIGTERM)
+            signal_groups(groups, signal.SIGCONT)
             if patience is not None:
                 time.sleep(patience)
-                os.killpg(group, signal.SIGKILL)
+                signal_groups(groups, signal.SIGKILL)
         finally:
             os._exit(0)
     os.close(reader)
     return pid
+
+
+def dismiss(child: int) -> None:
+    os.kill(child, signal.SIGKILL)
+    os.waitpid(child, 0)
 
 
 def _fork() -> int:

@@ -117,6 +117,8 @@ class Supervisor:
         if number == signal.SIGTSTP:  # only from a terminal, where somebody can continue it
             if job.terminal.is_with(os.getpgrp()):
                 job.signal_all(number)
+        elif number in (signal.SIGTTIN, signal.SIGTTOU) and job.take_back_terminal():
+            os.killpg(os.getpgrp(), signal.SIGCONT)  # a pager beside us wants it now
         elif number in _FOR_ALL:
             job.signal_all(number)
         else:

@@ -23,11 +23,11 @@ class Terminal:
             return self._descriptor is not None and os.tcgetpgrp(self._descriptor) == group
         return False
 
-    def is_ours_alone(self) -> bool:
-        """Whether this process is the foreground job, with no script or pipeline that needs it."""
+    def is_free(self) -> bool:
+        """Whether this process is in the foreground, and neither in a pipeline nor after a `&`."""
         with contextlib.suppress(OSError):
-            is_piped = any(stat.S_ISFIFO(os.fstat(each).st_mode) for each in (0, 1, 2))
-            return self.is_with(os.getpid()) and not is_piped
+            is_piped = any(stat.S_ISFIFO(os.fstat(each).st_mode) for each in (1, 2))
+            return self.is_with(os.getpgrp()) and os.isatty(0) and not is_piped
         return False
 
     def give_to(self, group: int) -> None:
