@@ -223,14 +223,15 @@ def test_it_is_the_foreground_job_and_a_person_is_told_of_a_wait(
 
 
 def test_ctrl_c_ends_the_shells_loop_too(shell):
-    shell.type("for n in 1 2; do $WRAP sh -c 'echo round $0; sleep 60' $n; done; echo went on\n")
+    program = "import sys, time; print('round', sys.argv[1], flush=True); time.sleep(60)"
+    shell.type(f'for n in 1 2; do $WRAP {sys.executable} -c "{program}" $n; done\n')
     shell.expect("round 1")
     shell.type("\x03")
     assert "round 2" not in shell.expect(PROMPT)
 
 
 def test_ctrl_z_stops_it_and_fg_continues_it(shell):
-    """The script starts no program then, since a stop inside `vfork` leaves any shell hanging."""
+    """The script starts no program, since a stop inside `vfork` leaves any shell hanging."""
     shell.type("$WRAP sh -c 'echo child $$ runs; read x; echo \"got $x\"'\n")
     shell.expect("child")
     child = psutil.Process(int(shell.expect("runs")))

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
 
 from .family import groups_below, signal_groups
@@ -33,11 +35,11 @@ class Job:
         """If the wrapper is killed, the job gets SIGTERM, and SIGKILL after `patience`."""
         self.returncode: int | None = None
         """As `subprocess` has it: negative for a signal."""
-        self.terminal = terminal = Terminal()
+        self._terminal = terminal = Terminal()
         if sys.platform == "linux":  # so that its orphans can still be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._wants_terminal = foreground and terminal.is_free()
-        self._is_paused = False
+        self._is_paused, self._suspended_at = False, -math.inf
         self._session = os.getsid(0)
         self._others = {os.getpgrp(), *groups_below(os.getpid(), [self._session])}
         """The wrapper's group, and those of children that it had before it was `exec`ed."""
@@ -62,13 +64,20 @@ class Job:
                 elif pid == self._guard:
                     self._guard = None
 
+    def suspend(self) -> None:
+        """Only in a terminal's foreground, where somebody can continue it."""
+        if any(map(self._terminal.is_with, (os.getpgrp(), self._group))):
+            self._suspended_at = time.monotonic()
+            self.signal_all(signal.SIGTSTP)
+
     def resume(self) -> None:
         """Let it go on, if it was stopped together with the wrapper."""
         if self._is_paused:
-            self._is_paused = False
-            if self._wants_terminal and self.terminal.is_with(os.getpgrp()):
-                self.terminal.give_to(self._group)
-            self.signal_all(signal.SIGCONT)
+            # Finding them takes a while, in which a Ctrl-Z that came to the job would be lost.
+            self._is_paused, groups = False, self._groups(os.getpid())
+            if self._wants_terminal and self._terminal.is_with(os.getpgrp()):
+                self._terminal.give_to(self._group)
+            signal_groups(groups, signal.SIGCONT)
 
     def signal_command(self, number: int) -> None:
         if self.returncode is None:
@@ -87,20 +96,22 @@ class Job:
 
     def take_back_terminal(self) -> bool:
         """Say whether it had that."""
-        if had_terminal := self.terminal.is_with(self._group):
-            self.terminal.give_to(os.getpgrp())
+        if had_terminal := self._terminal.is_with(self._group):
+            self._terminal.give_to(os.getpgrp())
         return had_terminal
 
     def _take_terminal(self) -> None:
         if self._wants_terminal:
-            self.terminal.give_to(os.getpgrp())
+            self._terminal.give_to(os.getpgrp())
 
     def _stopped(self, number: int) -> None:
-        if number == signal.SIGSTOP or not self.terminal.exists:  # whoever did that will undo it
+        if number == signal.SIGSTOP or not self._terminal.exists:  # whoever did that will undo it
             return
         self._is_paused = True
         self._wants_terminal |= number in _FOR_THE_TERMINAL
-        if number in _FOR_THE_TERMINAL and self.terminal.is_with(os.getpgrp()):
+        if time.monotonic() - self._suspended_at < 1.0:  # even if the terminal stopped it first
+            number, self._suspended_at = signal.SIGTSTP, -math.inf
+        elif number in _FOR_THE_TERMINAL and self._terminal.is_with(os.getpgrp()):
             return
         # The shell must see this job stop. Nothing renews a lock meanwhile, so nothing may run.
         self.signal_all(signal.SIGSTOP)

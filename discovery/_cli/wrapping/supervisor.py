@@ -114,9 +114,8 @@ class Supervisor:
     def _pass_on(self, number: int) -> None:
         if (job := self._job) is None or number == signal.SIGCHLD:
             return
-        if number == signal.SIGTSTP:  # only from a terminal, where somebody can continue it
-            if job.terminal.is_with(os.getpgrp()):
-                job.signal_all(number)
+        if number == signal.SIGTSTP:
+            job.suspend()
         elif number in (signal.SIGTTIN, signal.SIGTTOU) and job.take_back_terminal():
             os.killpg(os.getpgrp(), signal.SIGCONT)  # a pager beside us wants it now
         elif number in _FOR_ALL:
