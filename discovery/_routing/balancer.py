@@ -83,20 +83,21 @@ class Balancer:
         A registry that returns from an outage may expire every record before their owners renew
         them. For one `ttl`, the instances from before are therefore used if there is no other.
         """
-        pid, latest, traffic = self._cached  # the first lines of `_plan` again, to spare a call
+        pid, latest, traffic = self._cached
         plan: Plan
         if not (
             pid == KNOWN_PID[0]
-            and (plan := traffic.latest) is not None
+            and (plan := traffic.steady) is not None
             and plan.snapshot is latest.snapshot
-            and plan.expires_at == inf
             and not latest.closed
             and max_age is None
         ):
             traffic, plan = self._plan(max_age, wait_until=inf)
             self._require_instances(plan, max_age)
+            if key is None and traffic.is_wary:
+                return traffic.pick_warily(plan)
         if key is None:
-            return traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
+            return plan.pick()
         return traffic.by_key(plan, key if type(key) is str else _checked(key))  # type: ignore[no-any-return]
 
     def candidates(

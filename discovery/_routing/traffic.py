@@ -52,6 +52,8 @@ class Traffic:
         self.in_flight: dict[str, int] = {}
         self.is_wary = False
         """Whether some instance may have to be passed over."""
+        self.steady: Plan | None = None
+        """`latest`, if that lasts and it is not wary. This spares `select()` both checks."""
         self._subject = subject
         self._counters = counters
         self._recall = recall
@@ -77,6 +79,7 @@ class Traffic:
                 plan = self.latest
                 if plan is None or not _holds(plan, snapshot):
                     plan = self.latest = self._make_plan(snapshot, plan)
+                    self._take_in_changes()
             self._log_news()
         return plan
 
@@ -110,7 +113,8 @@ class Traffic:
         health = self._health
         with self._lock:
             count = self.in_flight[address] = self.in_flight.get(address, 0) + 1
-            self.is_wary = self.is_wary or count > 1
+            if count > 1:
+                self.is_wary, self.steady = True, None
             if is_timed:
                 health.backlog.began(address)
             if address in health.peers.suspects:
@@ -167,6 +171,8 @@ class Traffic:
         self.is_wary = backlog.total > len(backlog.waiting) or bool(self._health.peers.suspects)
         if self._health.has_changed:
             self._expire_plan()
+        lasts = self.latest is not None and self.latest.expires_at == math.inf
+        self.steady = self.latest if lasts and not self.is_wary else None
 
     def _log_news(self) -> None:
         """Not under the lock, since a log handler may be slow."""
@@ -180,7 +186,7 @@ class Traffic:
     # Planning
 
     def _expire_plan(self) -> None:
-        self._health.has_changed = False
+        self._health.has_changed, self.steady = False, None
         if self.latest:
             self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
 

@@ -47,6 +47,8 @@ class Simulation:
         self.clock, self.pause, self.random = clock, pause, random.Random(seed)
         self.service = FixedService(**hosts)
         self.balancer = Balancer(self.service, **rules)
+        turns = self.balancer._traffic.get()._turns  # these would start where chance has it
+        turns.default_factory = lambda: itertools.count(seed)
         self.key = lambda: None
         self._order = itertools.count()
         self._events = [(clock.now, next(self._order), None, 0) for _ in range(threads)]
