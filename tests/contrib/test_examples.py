@@ -64,6 +64,12 @@ def test_no_request_is_lost(setup, keep, host, connect, tmp_path):
             worker.send_signal(signal.SIGHUP if "uwsgi" in setup else signal.SIGTERM)
             eventually(lambda worker=worker: worker not in server.children())
             eventually(lambda: len(server.children()) == 2)
+        # A watch that only starts after the thaw has met no outage, and so bridges none.
+        eventually(lambda: all(map(has_called, server.children())))
+
+    def has_called(worker):
+        called = {each.raddr.port for each in worker.net_connections() if each.raddr}
+        return called & {upstream.port for upstream, _ in upstreams}
 
     def freeze(meanwhile):
         (process := registry.server).freeze()

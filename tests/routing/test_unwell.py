@@ -105,9 +105,13 @@ def test_streams_that_have_begun_do_not_count_as_waiting(clock):
     assert [each.in_flight for each in balancer.explain()] == [18, 0]
 
 
-def test_streams_do_not_hide_a_slow_instance(clock):
+@pytest.mark.parametrize("first", "abc")
+def test_streams_do_not_hide_a_slow_instance(clock, first):
+    """If the first answer is the slow one, it takes longer to learn what is usual."""
     balancer = Balancer(FixedService(a={}, b={}, c={}))
-    for number in range(120):
+    while balancer.select().host != first:
+        pass
+    for number in range(180):
         with balancer.attempt(balancer.select(), timed=number % 2) as attempt:
             clock.now += number % 2 * (1.2 if attempt.instance.host == "a" else 0.02)
     assert [each.used for each in balancer.explain()] == [False, True, True]

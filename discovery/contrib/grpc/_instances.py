@@ -5,7 +5,7 @@ import functools
 import math
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -175,5 +175,11 @@ class Instances:
             weakref.finalize(self, subscription.close).atexit = False
 
     def _retire_removed(self, change: Change[Instance]) -> None:
-        if gone := {(each.host, self.options.port_of(each)) for each in change.removed.values()}:
+        def places(instances: Mapping[str, Instance]) -> set[tuple[str, int | None]]:
+            return {(each.host, self.options.port_of(each)) for each in instances.values()}
+
+        if gone := places(change.removed):
             self._pools.get().retire(lambda key: key[:2] in gone)
+        elif len(change.added) == len(change.snapshot):  # the first, which may follow a removal
+            listed = places(change.snapshot)
+            self._pools.get().retire(lambda key: key[:2] not in listed)

@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
+import pytest
 import trustme
 
 from discovery import Instance
@@ -50,9 +51,14 @@ def test_tls_with_a_name_and_call_credentials(serve, dial):
     assert wrong.calls == [] and tokens == ["Bearer t"] * 4
 
 
+@pytest.mark.parametrize("has_heard_of_it", [True, False])
 def test_a_removed_instances_channel_closes_with_its_last_call(
-    serve, dial, discovery_registry, keep
+    serve, dial, discovery_registry, keep, monkeypatch, has_heard_of_it
 ):
+    if not has_heard_of_it:  # the removal overtakes the first call of the channel's listener
+        monkeypatch.setattr(
+            "discovery._watch.listeners.ChangeListeners.catch_up", lambda self: None
+        )
     cable = keep(Cable("grpc", keep(contextlib.closing(Server()))))
     instance, requests = discovery_registry.add("api", cable.address), queue.SimpleQueue()
     stream = dial().Echo(iter(requests.get, None))
