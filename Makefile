@@ -3,6 +3,11 @@ VENV ?= .venv
 BACKEND ?= memory
 JOBS ?= 8
 
+SERVERS_etcd := etcd
+SERVERS_consul := consul
+SERVERS_kubernetes := etcd kube-apiserver
+ALL_SERVERS := etcd consul kube-apiserver
+
 EXAMPLE := docs/examples/sqlite_backend
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
@@ -11,8 +16,9 @@ WITH_SERVERS := $(BIN)/python scripts/with_servers.py
 .PHONY: help demo test test-oldest chaos bench lint clean
 
 help:
-	@echo "make demo [BACKEND=etcd|consul]   see a watcher live through a crash and an outage"
-	@echo "make test [ARGS='-k etcd']        run the tests on real etcd and Consul servers"
+	@echo "make demo [BACKEND=etcd]          see a watcher live through a crash and an outage"
+	@echo "                                  BACKEND is memory, etcd, consul or kubernetes"
+	@echo "make test [ARGS='-k etcd']        run the tests on real servers"
 	@echo "make test-oldest                  the same, with the oldest dependencies that are allowed"
 	@echo "make chaos [ARGS='--seed 7']      run random faults on three-node clusters"
 	@echo "make bench [ARGS=--quick]         measure the backends beside the bare clients"
@@ -26,24 +32,24 @@ $(VENV)/for-memory: setup.cfg | $(BIN)/python
 	$(INSTALL) --editable .
 	@touch $@
 
-$(VENV)/for-etcd $(VENV)/for-consul: $(VENV)/for-%: setup.cfg | $(BIN)/python
+$(VENV)/for-etcd $(VENV)/for-consul $(VENV)/for-kubernetes: $(VENV)/for-%: setup.cfg | $(BIN)/python
 	$(INSTALL) --editable '.[$*]' py-rattler
 	@touch $@
 
 $(VENV)/for-dev: setup.cfg $(EXAMPLE)/pyproject.toml | $(BIN)/python
-	$(INSTALL) --editable '.[etcd,consul,dev]' --editable $(EXAMPLE)
+	$(INSTALL) --editable '.[etcd,consul,kubernetes,dev]' --editable $(EXAMPLE)
 	@touch $@
 
 $(VENV)/for-%:
-	$(error BACKEND must be memory, etcd or consul, not '$*')
+	$(error BACKEND must be memory, etcd, consul or kubernetes, not '$*')
 
 demo: $(VENV)/for-$(BACKEND)
-	@$(WITH_SERVERS) $(filter-out memory,$(BACKEND)) -- $(BIN)/discovery demo --backend $(BACKEND)
+	@$(WITH_SERVERS) $(SERVERS_$(BACKEND)) -- $(BIN)/discovery demo --backend $(BACKEND)
 
 # The first line compiles the tests, which each of the processes would otherwise do for itself.
 test: $(VENV)/for-dev
 	@$(BIN)/python -m pytest --collect-only >/dev/null || true
-	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
+	$(WITH_SERVERS) $(ALL_SERVERS) -- $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 # Each `name>=version` of setup.cfg is pinned to that version.
 test-oldest:
@@ -52,10 +58,10 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS='--constraint .venv-oldest/pins.txt'
 
 chaos: $(VENV)/for-dev
-	$(WITH_SERVERS) etcd consul -- $(BIN)/python -m tests.chaos $(ARGS)
+	$(WITH_SERVERS) $(ALL_SERVERS) -- $(BIN)/python -m tests.chaos $(ARGS)
 
 bench: $(VENV)/for-dev
-	@$(WITH_SERVERS) etcd consul -- $(BIN)/python -m benchmarks $(ARGS)
+	@$(WITH_SERVERS) $(ALL_SERVERS) -- $(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/for-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Run a command with ETCD_BIN and CONSUL_BIN set: `with_servers.py etcd consul -- pytest`.
+"""Run a command with ETCD_BIN and its kin set: `with_servers.py etcd consul -- pytest`.
 
 A server that is neither named by its variable nor on PATH is installed from conda-forge into
 .servers/, which needs neither root nor conda.
@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parent.parent / ".servers"
+PACKAGES = {"kube-apiserver": "kubernetes-server"}  # the others are named after their program
 
 
 async def install(name: str, prefix: Path) -> None:
@@ -27,16 +28,16 @@ async def install(name: str, prefix: Path) -> None:
     await rattler.install(records, prefix, cache_dir=cache / "packages", show_progress=False)
 
 
-def locate(name: str) -> str:
-    variable = f"{name.upper()}_BIN"
+def locate(name: str, variable: str) -> str:
     if found := shutil.which(os.environ.get(variable) or name):
         return os.path.abspath(found)
     if os.environ.get(variable):
         sys.exit(f"{variable} is {os.environ[variable]!r}, which is not a program")
-    program = FOLDER / name / "bin" / name
+    package = PACKAGES.get(name, name)
+    program = FOLDER / package / "bin" / name
     if not program.exists():
         try:
-            asyncio.run(install(name, FOLDER / name))
+            asyncio.run(install(package, FOLDER / package))
         except Exception as error:
             sys.exit(f"Cannot install {name}: {error}\nPut it on PATH, or set {variable}.")
     return str(program)
@@ -45,7 +46,8 @@ def locate(name: str) -> str:
 def main(arguments: list[str]) -> None:
     split = arguments.index("--")
     for name in arguments[:split]:
-        os.environ[f"{name.upper()}_BIN"] = locate(name)
+        variable = f"{name.upper().replace('-', '_')}_BIN"
+        os.environ[variable] = locate(name, variable)
     command = arguments[split + 1 :]
     os.execvp(command[0], command)
 

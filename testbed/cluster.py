@@ -34,12 +34,8 @@ class Server(local.Server):
 class RealCluster(local.Cluster):
     """What can be done to the processes of either kind."""
 
+    server_class = Server
     servers: list[Server]  # type: ignore[assignment]
-
-    def new_server(self) -> Server:
-        plain = super().new_server()
-        self.servers[-1] = Server(plain.name, plain.folder, plain.port, plain.peer_ports)
-        return self.servers[-1]
 
     @abc.abstractmethod
     def transact(self, values: Mapping[Any, bytes | None]) -> object:

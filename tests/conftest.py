@@ -19,6 +19,7 @@ pytest.register_assert_rewrite("testbed", "tests.support")
 from testbed.consul import Consul  # noqa: E402
 from testbed.etcd import Etcd  # noqa: E402
 from testbed.host import Host  # noqa: E402
+from testbed.kubernetes import Kubernetes  # noqa: E402
 from tests.support.clock import time_from  # noqa: E402
 from tests.support.registries import KINDS  # noqa: E402
 from tests.support.waiting import TTL, eventually  # noqa: E402
@@ -32,8 +33,12 @@ REAL = ["etcd", "consul"]
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for variable in list(os.environ):  # no test may reach a registry that it did not start
-    if variable.startswith(("DISCOVERY_", "CONSUL_", "ETCDCTL_")) and variable != "CONSUL_BIN":
+    if (
+        variable.startswith(("DISCOVERY_", "CONSUL_", "ETCDCTL_", "KUBE"))
+        and "_BIN" not in variable
+    ):
         del os.environ[variable]
+os.environ["KUBECONFIG"] = os.devnull
 
 # Container images often set these. With the first, a child's `print` goes out in pieces, and a log
 # line can land between them. With the second, every child compiles the library again.
@@ -141,6 +146,19 @@ def etcd(shared):
 def consul(shared):
     """Shared between tests, which must leave it running."""
     return shared["consul"]
+
+
+@pytest.fixture(scope="session")
+def apiserver():
+    with Kubernetes() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def kubernetes(apiserver):
+    """It is slow to start, so tests share it. One may stop it, and the next finds it running."""
+    apiserver.start()
+    return apiserver
 
 
 @pytest.fixture

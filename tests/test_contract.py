@@ -4,6 +4,7 @@ import pkgutil
 
 import pytest
 
+from discovery._cli.local.kubernetes import slices_in
 from discovery.testing import contract
 from tests.support.registries import KINDS
 
@@ -15,12 +16,15 @@ def pytest_generate_tests(metafunc):
     given = metafunc.config.getoption("registry")
     if given and ":" not in given:
         pytest.fail(f"--registry takes MODULE:CLASS, such as {EXAMPLE}", pytrace=False)
-    metafunc.parametrize("kind", [given] if given else [*KINDS, *OTHERS])
+    metafunc.parametrize("kind", [given] if given else [*KINDS, "kubernetes", *OTHERS])
 
 
 class TestContract(contract.BackendContract):
     @pytest.fixture
-    def registry(self, kind, keep):
+    def registry(self, kind, keep, request):
+        if kind == "kubernetes":
+            (cluster := request.getfixturevalue(kind)).call("DELETE", slices_in("default"))
+            return cluster
         return keep((KINDS.get(kind) or pkgutil.resolve_name(kind))())
 
     @pytest.fixture

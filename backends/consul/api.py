@@ -161,7 +161,7 @@ class Api:
         return path + (f"?{urlencode(params)}" if params else "")
 
     def _excerpt(self, reply: Reply) -> str:
-        text, token = str(reply.buffer[:1000], errors="replace"), self._credentials.token
+        text, token = str(reply.buffer[:1000], errors="replace"), self._credentials.token.last
         return " ".join((text.replace(token, "...") if token else text).split())[:200]
 
     def _messages(self, requests: Sequence[Request]) -> list[Message]:

@@ -78,7 +78,7 @@ class ConsulBackend(Backend):
         return repr([self.identity(), endpoints, access])
 
     def credential_files(self) -> list[str]:
-        return [*self._tls.credential_files, *filter(None, [self._credentials.file])]
+        return [*self._tls.credential_files, *filter(None, [self._credentials.token.file])]
 
     def require(self, capability: Capability) -> None:
         if capability is Capability.LOCKS and "datacenter" in self.settings.options:

@@ -15,6 +15,7 @@ from .socket import Socket
 
 IN_FLIGHT = 128  # requests
 SLOW_FROM = 2**16  # bytes. A shorter reply is not worth compressing.
+MAX_WAIT = 86400.0  # the system cannot wait for much longer at once
 
 
 class Message(NamedTuple):
@@ -55,6 +56,7 @@ class Http1Connection:
         self._max_bytes = max_bytes
         self._host = route.authority.decode()
         self._unread = memoryview(b"")
+        self._endless: h11.Connection | None = None
 
     def exchange(
         self,
@@ -71,15 +73,10 @@ class Http1Connection:
         """
         replies: list[Reply] = []
         try:
-            self.is_receiving = False
-            while not self._socket.connect():
-                self._socket.wait(timeout)
-            # h11 does not pipeline, so each request has a parser of its own.
-            parsers = [(h11.Connection(h11.CLIENT), each) for each in messages[:IN_FLIGHT]]
-            self._socket.send(b"".join(self._encode(*each, compress) for each in parsers))
-            for parser, message in parsers:
+            for parser, message in self._send(messages[:IN_FLIGHT], timeout, compress):
                 patience = timeout / 2 if message.may_be_long and not compress else math.inf
-                replies.append(self._read(parser, Deadline(timeout, wait), patience))
+                head = self._read_head(parser, deadline := Deadline(timeout, wait))
+                replies.append(self._read_body(parser, head, deadline, patience))
                 if parser.their_state is not h11.DONE:
                     self.close()
                     break
@@ -91,6 +88,26 @@ class Http1Connection:
             if not (replies and isinstance(error, Dropped)):
                 raise
         return replies
+
+    def begin(self, message: Message, timeout: float) -> Reply:
+        """Ask for a reply that has no end. If its status is 200, the body is left to `read_part`.
+
+        The connection serves nothing else afterwards.
+        """
+        ((parser, _),) = self._send([message], timeout, compress=False)
+        head = self._read_head(parser, deadline := Deadline(timeout))
+        self._endless = parser
+        return head if head.code == 200 else self._read_body(parser, head, deadline, math.inf)
+
+    def read_part(self, seconds: float) -> bytes | None:
+        """None if nothing comes within that time. It is empty if the body has ended in order."""
+        assert self._endless
+        self.is_receiving = False  # so that the connection's end is not taken for the body's
+        try:
+            part = self._next_event(self._endless, Deadline(min(seconds, MAX_WAIT)))
+        except TimedOut:
+            return None
+        return part.data if isinstance(part, h11.Data) else b""
 
     def close_if_hung_up(self) -> None:
         """All that can arrive on an idle connection is its end."""
@@ -109,6 +126,17 @@ class Http1Connection:
         self.is_open = False
         self._socket.close()
 
+    def _send(
+        self, messages: Sequence[Message], timeout: float, compress: bool
+    ) -> list[tuple[h11.Connection, Message]]:
+        self.is_receiving = False
+        while not self._socket.connect():
+            self._socket.wait(timeout)
+        # h11 does not pipeline, so each request has a parser of its own.
+        parsers = [(h11.Connection(h11.CLIENT), each) for each in messages]
+        self._socket.send(b"".join(self._encode(*each, compress) for each in parsers))
+        return parsers
+
     def _encode(self, parser: h11.Connection, message: Message, compress: bool) -> bytes:
         headers = [("Host", self._host), *message.headers.items()]
         if message.body is not None or message.method != "GET":
@@ -119,12 +147,18 @@ class Http1Connection:
         body = parser.send(h11.Data(message.body)) if message.body else b""
         return head + body + parser.send(h11.EndOfMessage())
 
-    def _read(self, parser: h11.Connection, deadline: Deadline, patience: float) -> Reply:
-        """Raise `TooSlow` if a plain body is still arriving after `patience` seconds."""
+    def _read_head(self, parser: h11.Connection, deadline: Deadline) -> Reply:
         self.is_receiving = bool(self._unread)
         while not isinstance(head := self._next_event(parser, deadline), h11.Response):
             pass  # an interim reply, such as 100 Continue
         headers = {name.decode(): value.decode("latin-1") for name, value in head.headers}
+        return Reply(head.status_code, headers, memoryview(b""))
+
+    def _read_body(
+        self, parser: h11.Connection, head: Reply, deadline: Deadline, patience: float
+    ) -> Reply:
+        """Raise `TooSlow` if a plain body is still arriving after `patience` seconds."""
+        headers = head.headers
         if int(headers.get("content-length", 0)) > self._max_bytes:
             raise TooLong(self._max_bytes)
         is_gzip = headers.get("content-encoding") == "gzip"
@@ -136,7 +170,7 @@ class Http1Connection:
                 raise TooSlow
         if surplus := parser.trailing_data[0]:
             self._unread = memoryview(surplus + self._unread)
-        return Reply(head.status_code, headers, body.finish())
+        return Reply(head.code, headers, body.finish())
 
     def _next_event(self, parser: h11.Connection, deadline: Deadline) -> object:
         in_body = parser.their_state is h11.SEND_BODY

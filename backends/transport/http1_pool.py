@@ -30,9 +30,16 @@ class Crowded(Exception):
 
 class Http1Pool:
     def __init__(
-        self, route: Route, max_bytes: int, linger: float, on_crowded: Callable[[], object]
+        self,
+        route: Route,
+        max_bytes: int,
+        linger: float,
+        on_crowded: Callable[[], object] | None = None,
     ) -> None:
-        """A connection that has been idle for `linger` seconds is closed."""
+        """A connection that has been idle for `linger` seconds is closed.
+
+        Without `on_crowded`, the server is known to have no limit on connections.
+        """
         self._route = route
         self._max_bytes = max_bytes
         self._linger = linger
@@ -65,7 +72,7 @@ class Http1Pool:
                 may_retry = False
             finally:
                 self.give_back(connection)
-        if self.is_crowded and self._reported_until < time.monotonic():
+        if self._on_crowded and self.is_crowded and self._reported_until < time.monotonic():
             self._reported_until = self._crowded_until + CROWDED_FOR
             self._on_crowded()  # only now is it clear that the server has not simply stopped
         return replies
@@ -98,14 +105,23 @@ class Http1Pool:
                     each.close()
             self._changed.notify()
 
+    def reroute(self, route: Route) -> None:
+        """Dial by this route from now on, and drop the connections that are idle."""
+        with self._lock:
+            self._route = route
+            self._close_idle()
+
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for connection in [*self._busy, *self._held]:
                 connection.interrupt()
-            while self._idle:
-                self._idle.popitem()[0].close()
+            self._close_idle()
             self._changed.notify_all()
+
+    def _close_idle(self) -> None:
+        while self._idle:
+            self._idle.popitem()[0].close()
 
     def _take(self, patience: float) -> Http1Connection:
         with self._lock:
@@ -158,7 +174,7 @@ class Http1Pool:
         """If so, the pool is crowded from now on."""
         with self._lock:
             others = (*self._idle, *self._busy, *self._held)
-            if connection.is_new and any(each.is_open for each in others):
+            if self._on_crowded and connection.is_new and any(each.is_open for each in others):
                 self._crowded_until = time.monotonic() + CROWDED_FOR
                 return True
             return False

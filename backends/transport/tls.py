@@ -1,4 +1,4 @@
-"""TLS options, which etcd and Consul share."""
+"""TLS options, which the backends share."""
 
 import contextlib
 import os
@@ -14,14 +14,17 @@ from discovery.toolkit import parse_flag, read_text
 
 OPTIONS = ("ca_file", "cert_file", "key_file", "server_name")
 
+Pem = str | bytes
+"""A file's path, or what the file would hold."""
 
-@attrs.frozen
+
+@attrs.frozen(repr=False)
 class Tls:
     """The files are read for each new connection, so rotating them needs no restart."""
 
-    ca_file: str | None = None
-    cert_file: str | None = None
-    key_file: str | None = None
+    ca_file: Pem | None = None
+    cert_file: Pem | None = None
+    key_file: Pem | None = None
     server_name: str | None = None
     ca_path: str | None = None
     verify: bool = True
@@ -37,26 +40,29 @@ class Tls:
     def fingerprint(self) -> list[object]:
         paths = [self.ca_file, self.ca_path, self.cert_file, self.key_file]
         paths += [os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")]
-        return [self.server_name, self.verify, *(path and os.path.abspath(path) for path in paths)]
+        named = (os.path.abspath(each) if isinstance(each, str) else each for each in paths)
+        return [self.server_name, self.verify, *named]
 
     @property
     def credential_files(self) -> list[str]:
-        return [self.cert_file] if self.cert_file else []
+        return [self.cert_file] if isinstance(self.cert_file, str) else []
 
     def context(self) -> ssl.SSLContext:
         try:
             with _as_pem(self.ca_file) as ca_file:
                 context = ssl.create_default_context(cafile=ca_file, capath=self.ca_path)
         except (OSError, UnicodeError) as error:
-            raise Unavailable(f"cannot load the ca_file {self.ca_file!r} as PEM: {error}") from None
+            raise Unavailable(
+                f"cannot load the ca_file {_name(self.ca_file)} as PEM: {error}"
+            ) from None
         try:
             with _as_pem(self.cert_file) as cert_file, _as_pem(self.key_file) as key_file:
                 if cert_file:  # with a password given, OpenSSL never asks at the terminal
                     context.load_cert_chain(cert_file, key_file, password="")
         except (OSError, UnicodeError) as error:
             raise Unavailable(
-                f"cannot load the cert_file {self.cert_file!r} with the unencrypted key_file"
-                f" {self.key_file!r} as PEM: {error}"
+                f"cannot load the cert_file {_name(self.cert_file)} with the unencrypted key_file"
+                f" {_name(self.key_file)} as PEM: {error}"
             ) from None
         # As Go does, whatever the Python: the plain authorities of etcd's and Consul's guides are
         # accepted, which 3.13 would refuse, and so is an intermediate one without its root.
@@ -67,16 +73,20 @@ class Tls:
         return context
 
 
+def _name(pem: Pem | None) -> str:
+    return "that is given as data" if isinstance(pem, bytes) else repr(pem)
+
+
 @contextlib.contextmanager
-def _as_pem(path: str | None) -> Iterator[str | None]:
+def _as_pem(pem: Pem | None) -> Iterator[str | None]:
     """OpenSSL takes only a path, and neither UTF-16 nor a template's indentation.
 
-    So such a file is tidied into a private one, which lasts for the block.
+    So anything else is tidied into a private file, which lasts for the block.
     """
-    lines = read_text(path).splitlines() if path else []
-    tidy = [line.strip().encode(errors="surrogateescape") for line in lines]
-    if path is None or tidy == Path(path).read_bytes().splitlines():
-        yield path
+    text = pem.decode() if isinstance(pem, bytes) else read_text(pem) if pem else ""
+    tidy = [line.strip().encode(errors="surrogateescape") for line in text.splitlines()]
+    if pem is None or (isinstance(pem, str) and tidy == Path(pem).read_bytes().splitlines()):
+        yield pem
     else:
         with tempfile.NamedTemporaryFile(buffering=0) as file:
             file.write(b"\n".join([*tidy, b""]))

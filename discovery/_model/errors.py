@@ -55,7 +55,14 @@ class Unavailable(DiscoveryError):
 
 
 class Overloaded(Unavailable):
-    """The endpoint asked for fewer requests. A watch waits out its whole backoff."""
+    """The endpoint asked for fewer requests. A watch waits out its whole backoff.
+
+    `retry_after` is the seconds that the endpoint has named, which then take the backoff's place.
+    """
+
+    def __init__(self, *args: object, retry_after: float | None = None) -> None:
+        super().__init__(*args)
+        self.retry_after = retry_after
 
 
 class HistoryGone(DiscoveryError):

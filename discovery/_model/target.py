@@ -60,3 +60,5 @@ class Batch(NamedTuple):
     sizes: Sequence[int] = ()
     """The bytes that each entry adds to a full read, for `max_bytes`. Without them, only values
     that are bytes count."""
+    context: Any = None
+    """What the backend wants to know of the resulting state later. It must never be changed."""

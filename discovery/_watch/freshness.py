@@ -10,7 +10,7 @@ import threading
 
 from .._connection import Failover
 from .._model import DiscoveryError, Overloaded, Unavailable, as_discovery_error
-from .._threads import Scheduler, StepThread, jitter, now
+from .._threads import MAX_DELAY, Scheduler, StepThread, jitter, now
 from .follower import Follower
 from .proof import LARGE, Mark, Phase, Proof
 from .state import Failed
@@ -218,7 +218,7 @@ class FreshnessChecker:
         if isinstance(error, Overloaded) and len(self._failover) == 1:
             for proof in batch:  # a new stream would only add to the load
                 proof.follower.store.apply(Failed(error))
-                proof.postpone(now() + self._period)
+                proof.postpone(now() + max(self._period, min(error.retry_after or 0, MAX_DELAY)))
         elif isinstance(error, Unavailable):
             # All watches leave the endpoint together, or each would wait for a timeout of its own.
             for proof in list(self._proofs.values()):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._model import HistoryGone, Overloaded, Unavailable, as_discovery_error
-from .._threads import Backoff, StepThread, now
+from .._threads import MAX_DELAY, Backoff, StepThread, jitter, now
 from .state import Failed
 from .store import Store
 
@@ -66,6 +66,8 @@ class WatchLoop:
     def _back_off(self, exception: Exception) -> float:
         error, delay = as_discovery_error(exception), self._backoff.failed(now())
         traceback.clear_frames(exception.__traceback__)  # or the status would keep what was read
+        if isinstance(error, Overloaded) and error.retry_after:
+            delay = jitter(2 * min(error.retry_after, MAX_DELAY), spread=0.5)
         if isinstance(error, Overloaded) or not isinstance(error, Unavailable | HistoryGone):
             # `registry_answered` must not cut this short: the registry was answering all along.
             self._not_before = now() + delay

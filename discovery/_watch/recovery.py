@@ -146,14 +146,15 @@ class RegistrySource(Source):
                 f"the registry differs from what was seen at revision {position.revision}: an"
                 " event was lost, or the cluster was wiped or restored. Reading it again."
             )
-        elif batch.revision < position.revision or connection.proves_by_contents:
-            # This was a read of the present, and it has found the same contents.
+        elif batch.revision < position.revision:  # the same contents, in a registry that went back
+            self._store.apply(Changed(batch, asked))
+        elif connection.proves_by_contents:  # so this was a read of the present
             self._store.apply(Proved(asked, position, batch.revision))
 
     def _follow(self, follower: Follower) -> None:
         """Apply the stream's batches. Return when an audit is due, or the follower has ended."""
         link = follower.link
-        stream = link.connection.follow(self._target, follower.position.revision)
+        stream = link.connection.follow_from(self._target, follower.position)
         ends_itself = stream.end_within(self._audit_at - now())
         follower.follow(stream, math.inf if ends_itself else self._audit_at)
         self._checker.check(follower)

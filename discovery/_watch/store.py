@@ -156,7 +156,7 @@ class Store(Generic[V]):
         assert snapshot is not None
         # A large batch releases the GIL now and then, so another greenlet may have forked.
         self._process.park_if_inherited()
-        return change, Position(batch.revision, snapshot, len(self.index))
+        return change, Position(batch.revision, snapshot, len(self.index), batch.context)
 
     def _publish(self, state: WatchState) -> None:
         before = self.state

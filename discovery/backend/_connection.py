@@ -19,6 +19,8 @@ class Position(NamedTuple):
     snapshot: Mapping[str, Any]
     size: int
     """The number of keys, malformed ones included."""
+    context: Any = None
+    """That of the last batch."""
 
     def holds(self, batch: Batch) -> bool:
         """Whether a complete batch has the snapshot's contents."""
@@ -75,6 +77,10 @@ class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
     @abc.abstractmethod
     def follow(self, target: Target, revision: int) -> Stream:
         """What happens after `revision`, as deltas or as complete states. Does not block."""
+
+    def follow_from(self, target: Target, position: Position) -> Stream:
+        """A watch calls this, so write it if a stream needs the position's `context`."""
+        return self.follow(target, position.revision)
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
         """As `follow`. It may miss a change now and then, if that makes it quicker."""

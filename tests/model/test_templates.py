@@ -130,7 +130,9 @@ def test_so_is_a_variable_whose_error_shows_no_secret(variable, value, monkeypat
 
 
 def test_a_secret_may_hold_anything_and_is_never_shown():
-    assert Client("consul://a", token="$ECRET #1'").backend._credentials.token == "$ECRET #1'"
+    assert (
+        Client("consul://a", token="$ECRET #1'").backend._credentials.token.read() == "$ECRET #1'"
+    )
     with pytest.raises(ConfigError) as caught:
         Client("consul://a?token=abc&s3cret")
     assert "s3cret" not in str(caught.value)

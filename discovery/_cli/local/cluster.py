@@ -21,7 +21,7 @@ HOST = "127.0.0.1"
 
 
 def find_program(name: str) -> str:
-    variable = f"{name.upper()}_BIN"
+    variable = f"{name.upper().replace('-', '_')}_BIN"
     path = shutil.which(os.environ.get(variable) or name)
     if path is None:
         raise ConfigError(f"cannot find the program {name}: put it on PATH, or set {variable}")
@@ -69,9 +69,11 @@ class Cluster(abc.ABC):
     """Starts in `with`, and leaves nothing behind."""
 
     kind: ClassVar[str]
+    program_name: ClassVar[str]
+    server_class: ClassVar[type[Server]] = Server
 
     def __init__(self, size: int = 1) -> None:
-        self.program = find_program(self.kind)
+        self.program = find_program(self.program_name)
         self.size = size
         self.servers: list[Server] = []
         self._cleanup = contextlib.ExitStack()
@@ -91,7 +93,9 @@ class Cluster(abc.ABC):
 
     def new_server(self) -> Server:
         name = f"{self.kind}{len(self.servers) + 1}"
-        server = Server(name, self.folder / name, self.port(), (self.port(), self.port()))
+        server = self.server_class(
+            name, self.folder / name, self.port(), (self.port(), self.port())
+        )
         self.servers.append(server)
         return server
 

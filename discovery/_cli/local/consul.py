@@ -8,7 +8,7 @@ from .http import request
 
 
 class ConsulCluster(Cluster):
-    kind = "consul"
+    kind = program_name = "consul"
 
     def config(self, server: Server) -> dict[str, Any]:
         raft, serf = server.peer_ports

@@ -5,7 +5,7 @@ from .http import request
 
 
 class EtcdCluster(Cluster):
-    kind = "etcd"
+    kind = program_name = "etcd"
 
     def peer_url(self, server: Server) -> str:
         return f"http://{HOST}:{server.peer_ports[0]}"

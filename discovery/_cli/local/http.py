@@ -1,6 +1,7 @@
 """A plain request to a local server, whatever the proxy variables say."""
 
 import http.client
+import ssl
 from collections.abc import Mapping
 
 from .cluster import HOST
@@ -13,9 +14,12 @@ def request(
     body: bytes | None = None,
     headers: Mapping[str, str] | None = None,
     timeout: float = 2.0,
+    tls: ssl.SSLContext | None = None,
 ) -> tuple[int, bytes]:
     """The status and the body, or 0 and the error."""
     connection = http.client.HTTPConnection(HOST, port, timeout=timeout)
+    if tls:
+        connection = http.client.HTTPSConnection(HOST, port, timeout=timeout, context=tls)
     try:
         connection.request(method, path, body, dict(headers or {}))
         response = connection.getresponse()

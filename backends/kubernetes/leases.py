@@ -1,0 +1,230 @@
+"""Locks as client-go has them: a Lease names its holder, who keeps rewriting it.
+
+The server ends no Lease. A rival takes one over once it has not changed for its duration, by the
+rival's own clock. Every write names the version that it replaces, so only one of a race lands.
+"""
+
+import contextlib
+import email.utils
+import functools
+import math
+import re
+import secrets
+import time
+from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
+from typing import Any, NamedTuple
+
+import msgspec
+
+from discovery.backend import (
+    AccessDenied,
+    Batch,
+    HistoryGone,
+    Holder,
+    LockView,
+    Prefix,
+    SessionExpired,
+    Unavailable,
+)
+
+from ..transport.http1 import Reply
+from .api import Api, Request, Resource, Status
+from .names import lease_name
+from .watch import Watch
+
+MAX_REMEMBERED = 4096
+MAX_RACES = 3
+CLOCK_MARGIN = 10.0
+OURS = {"app.kubernetes.io/managed-by": "discovery-watch"}
+_IDENTITY = re.compile(r"(.*)_(v1-[0-9a-f]{32})", re.DOTALL)  # the value, and the session
+
+
+class _Write(msgspec.Struct):
+    time: datetime | None = None
+
+
+class _Metadata(msgspec.Struct, rename="camel"):
+    name: str
+    uid: str
+    resource_version: int
+    labels: dict[str, str] = {}
+    managed_fields: list[_Write] = []
+
+
+class _Spec(msgspec.Struct, rename="camel"):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    acquire_time: datetime | None = None
+    renew_time: datetime | None = None
+    lease_transitions: int = 0
+
+
+class _Fields(msgspec.Struct):
+    metadata: _Metadata
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+
+
+class Lease(NamedTuple):
+    metadata: _Metadata
+    spec: _Spec
+    document: dict[str, Any]
+    """All of it, so that a write keeps what others have put there."""
+    expires_at: float
+
+    @property
+    def holder(self) -> Holder | None:
+        """The token of a holder is the version at which it first sees itself."""
+        if not (identity := self.spec.holder_identity):
+            return None
+        ours = _IDENTITY.fullmatch(identity)
+        value, session = ours.groups() if ours else (identity, "foreign")
+        return Holder(session, self.metadata.resource_version, value.encode())
+
+    def is_held_by(self, session: str | None) -> bool:
+        return self.holder is not None and self.holder.session == session
+
+
+class Leases:
+    """A client's locks, on any of its connections. A session is only a name, made up here."""
+
+    def __init__(self, namespace: str) -> None:
+        verbs = "get, watch, create, update and delete"
+        self._resource = Resource("coordination.k8s.io", "leases", verbs, namespace)
+        self._duration = 0
+        self._held: dict[str, Lease] = {}  # by session, as it was last seen
+        self._first_seen = functools.lru_cache(MAX_REMEMBERED)(lambda *state: time.monotonic())
+
+    def open_session(self, ttl: float) -> str:
+        self._duration = math.ceil(ttl) + 1  # client-go sees no renewal within the same second
+        return f"v1-{secrets.token_hex(16)}"
+
+    def close_session(self, session: str) -> None:
+        self._held.pop(session, None)
+
+    def view(self, api: Api, name: str, session: str | None) -> LockView:
+        return self._view(name, self._get(api, lease_name(name)), session)
+
+    def contend(self, api: Api, name: str, value: bytes, session: str) -> LockView:
+        lease = self._get(api, lease_name(name))
+        if (view := self._view(name, lease, session)).holder:
+            return view
+        now = _now()
+        spec = {
+            "holderIdentity": f"{value.decode()}_{session}",
+            "leaseDurationSeconds": self._duration,
+            "acquireTime": now,
+            "renewTime": now,
+            "leaseTransitions": lease.spec.lease_transitions + 1 if lease else 0,
+        }
+        if won := self._update(api, lease, spec) if lease else self._create(api, name, spec):
+            return self._view(name, won, session)
+        return self.view(api, name, session)._replace(retry_after=0.0)
+
+    def renew(self, api: Api, session: str) -> None:
+        """A session that only waits has nothing to renew."""
+
+        def write(lease: Lease) -> Lease | None:
+            return self._update(api, lease, {"renewTime": _now()})
+
+        if (lease := self._held.get(session)) and not self._as_holder(api, lease, session, write):
+            raise SessionExpired(f"the Lease {lease.metadata.name!r} was deleted or taken over")
+
+    def leave(self, api: Api, name: str, session: str) -> bool:
+        lease = self._held.pop(session, None) or self._get(api, lease_name(name))
+        return self._as_holder(api, lease, session, functools.partial(self._release, api))
+
+    def follow(self, api: Api, name: str, version: int) -> Watch:
+        params = {"fieldSelector": f"metadata.name={lease_name(name)}"}
+        params |= {"resourceVersion": str(version)} if version else {}
+        return _LeaseWatch(api, Request(self._resource, params=params))
+
+    def _view(self, name: str, lease: Lease | None, session: str | None) -> LockView:
+        version = lease.metadata.resource_version if lease else 0
+        view = LockView(None, version, Prefix(name), Prefix(name))
+        if lease and session and lease.is_held_by(session):
+            self._held[session] = lease
+            return view._replace(holder=lease.holder)
+        if lease and lease.holder and (left := lease.expires_at - time.monotonic()) > 0:
+            return view._replace(holder=lease.holder, retry_after=left)
+        return view
+
+    def _as_holder(
+        self, api: Api, lease: Lease | None, session: str, write: Callable[[Lease], object]
+    ) -> bool:
+        """Say whether the session still held it. A write gives None if the Lease has changed."""
+        for _ in range(MAX_RACES):
+            if not (lease and lease.is_held_by(session)):
+                return False
+            if write(lease):
+                return True
+            lease = self._get(api, lease.metadata.name)
+        raise Unavailable(f"{api.name} has a Lease that others keep writing to while it is held")
+
+    def _get(self, api: Api, name: str) -> Lease | None:
+        return self._send(api, Request(self._resource, name, expected=(200, 404)))
+
+    def _create(self, api: Api, name: str, spec: dict[str, Any]) -> Lease | None:
+        notes = {"discovery-watch/lock": name}
+        body = {"metadata": {"name": lease_name(name), "labels": OURS, "annotations": notes}}
+        request = Request(self._resource, method="POST", body=body | {"spec": spec})
+        return self._send(api, request._replace(expected=(201, 409)))
+
+    def _update(self, api: Api, lease: Lease, spec: dict[str, Any]) -> Lease | None:
+        """The document has the Lease's uid, without which this would make a deleted one again."""
+        body = lease.document | {"spec": lease.document.get("spec", {}) | spec}
+        request = Request(self._resource, lease.metadata.name, method="PUT", body=body)
+        return self._send(api, request._replace(expected=(200, 404, 409)))
+
+    def _release(self, api: Api, lease: Lease) -> object:
+        """One that this library made is deleted, or each name ever locked would leave one."""
+        metadata = lease.metadata
+        if OURS.items() <= metadata.labels.items():
+            unchanged = {"uid": metadata.uid, "resourceVersion": str(metadata.resource_version)}
+            request = Request(self._resource, metadata.name, method="DELETE")
+            request = request._replace(body={"preconditions": unchanged}, expected=(200, 404, 409))
+            with contextlib.suppress(AccessDenied):  # client-go's usual Role does not allow it
+                return api.send(request).code == 200
+        return self._update(api, lease, {"holderIdentity": "", "leaseDurationSeconds": 1})
+
+    def _send(self, api: Api, request: Request) -> Lease | None:
+        if (reply := api.send(request)).code in (404, 409):
+            api.decode(reply.buffer, Status)  # a proxy's 404 says nothing about the Lease
+            return None
+        found = api.decode(reply.buffer, _Fields)
+        metadata, spec = found.metadata, found.spec
+        seen_at = self._first_seen(metadata.uid, metadata.resource_version, spec.renew_time)
+        duration = 0 if _is_long_dead(found, reply) else spec.lease_duration_seconds
+        return Lease(metadata, spec, api.decode(reply.buffer, dict[str, Any]), seen_at + duration)
+
+
+def _is_long_dead(lease: _Fields, reply: Reply) -> bool:
+    """Without this, a job that tries once and exits would never get a crashed holder's Lease.
+
+    One wrong clock cannot cause it: both the holder's stamp and the server's own must be old.
+    """
+    renewed = lease.spec.renew_time
+    written = [each.time.timestamp() for each in lease.metadata.managed_fields if each.time]
+    date = email.utils.parsedate_tz(reply.headers.get("date", ""))
+    if not (renewed and written and date):
+        return False
+    age = min(time.time() - renewed.timestamp(), email.utils.mktime_tz(date) - max(written))
+    return age > lease.spec.lease_duration_seconds + CLOCK_MARGIN
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
+class _LeaseWatch(Watch):
+    """It wakes a waiter when the holder changes, and not for each renewal."""
+
+    def batches(self) -> Iterator[Batch]:
+        try:
+            while event := self.next_event(self._ends_at):
+                spec = (found := self._api.decode(event.object, _Fields)).spec
+                is_renewal = spec.holder_identity and spec.renew_time != spec.acquire_time
+                if event.type != "MODIFIED" or not is_renewal:
+                    yield Batch(found.metadata.resource_version, [])
+        except HistoryGone:  # nobody has written it for long, so a new look would find the same
+            self._closed.wait(min(3600, self._ends_at - time.monotonic()))
