@@ -14,10 +14,12 @@ from . import (
     calls,
     faults,
     idle,
+    kubernetes,
     load,
     locks,
     memory,
     recovery,
+    registries,
     routing,
     sharing,
     speed,
@@ -27,9 +29,9 @@ from . import (
 )
 from .bench import FULL, QUICK, Bench
 from .checkpoint import Checkpoint
-from .registries import KINDS
 from .report import report
 
+KINDS = [*registries.KINDS, "kubernetes"]
 SECTIONS = {
     "speed": speed.run,
     "tls": speed.over_tls,
@@ -43,6 +45,7 @@ SECTIONS = {
     "calls": calls.run,
     "unwell": unwell.run,
     "locks": locks.run,
+    "kubernetes": kubernetes.run,
     "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,
@@ -59,7 +62,7 @@ SLOW = ("unwell", "sharing", "faults", "stress", "bulk")
     help="Use your own registry, under a scratch name that is removed afterwards. It gets up to"
     " 45,000 instances and 200 watchers, but no fault. Give one for etcd, for Consul, or for each.",
 )
-@click.option("--backend", multiple=True, type=click.Choice(list(KINDS)), help="Default: all.")
+@click.option("--backend", multiple=True, type=click.Choice(KINDS), help="Default: all.")
 @click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), help="Default: all.")
 @click.option(
     "--out",

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -15,6 +14,7 @@ import etcd3
 import discovery
 
 from .bench import Bench
+from .processes import spawned
 from .results import Series
 
 ALONE, HANDOVER = "acquire and release, ms", "handover among contenders, ms"
@@ -60,7 +60,7 @@ def run(bench: Bench) -> None:
         with contextlib.ExitStack() as stack:
             teams = {
                 contender: [
-                    stack.enter_context(_process(contender, registry.url))
+                    stack.enter_context(spawned(_serve, contender, registry.url))
                     for _ in range(CONTENDERS)
                 ]
                 for contender in ("discovery", PEERS[registry.kind])
@@ -86,20 +86,6 @@ def _take_turns(team: list[Connection], count: int, hold: float) -> float:
     holds = sorted(each for pipe in team for each in pipe.recv())
     inside = sum(left - entered for entered, left in holds)
     return float(holds[-1][1] - holds[0][0] - inside) / (len(holds) - 1)
-
-
-@contextlib.contextmanager
-def _process(contender: str, url: str) -> Iterator[Connection]:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_serve, args=[theirs, contender, url], daemon=True)
-    process.start()
-    theirs.close()
-    try:
-        yield ours
-    finally:
-        process.kill()
-        process.join()
 
 
 def _serve(pipe: Connection, contender: str, url: str) -> None:

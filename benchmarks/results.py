@@ -8,7 +8,9 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
+PACKAGES: tuple[str, ...]
 PACKAGES = ("grpcio", "h2", "h11", "python3-etcd3", "etcd3gw", "py-consul", "uhashring", "msgspec")
+PACKAGES += ("kubernetes", "lightkube")
 
 
 class Series(NamedTuple):

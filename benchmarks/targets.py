@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, idle, locks, routing, sharing, speed, unwell
+from . import calls, idle, kubernetes, locks, routing, sharing, speed, unwell
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -141,6 +141,19 @@ TARGETS = [
             ("handover among 8", 1.0, locks.HANDOVER, locks.CONTENDERS),
         ]
         for kind, peer in locks.PEERS.items()
+    ),
+    *(
+        _beside(peer, f"Kubernetes: {what}, {size} endpoints", limit, ours)
+        for size in kubernetes.SIZES
+        for what, limit, measure, peer in [
+            ("delay", 1.0, kubernetes.DELAY, kubernetes.OFFICIAL),
+            ("delay", 1.0, kubernetes.DELAY, kubernetes.LIGHTKUBE),
+            ("CPU per event", 0.25, kubernetes.CPU, kubernetes.OFFICIAL),
+        ]
+        for ours in [_ours(measure, "kubernetes", size)]
+    ),
+    _beside(
+        kubernetes.OFFICIAL, "Kubernetes: import", 0.25, _ours(kubernetes.IMPORT, "kubernetes", 1)
     ),
     *(
         _shared(what, limit, measure, kind, ours, theirs)

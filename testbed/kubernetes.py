@@ -33,8 +33,8 @@ class Kubernetes(local.KubernetesCluster):
     etcd: Etcd
     servers: list[Server]  # type: ignore[assignment]
 
-    def __init__(self) -> None:
-        super().__init__(Etcd())
+    def __init__(self, members: int = 1) -> None:
+        super().__init__(Etcd(members))
         self.tokens["app"] = secrets.token_hex()
         self.client_ca = trustme.CA()
 

@@ -91,7 +91,7 @@ class Api:
         if self.send(_READY).code in (403, 500):
             raise Unavailable(f"{self.name} is not ready. It may be starting, or have lost etcd.")
 
-    def decode(self, data: bytes | memoryview | msgspec.Raw, kind: type[T]) -> T:
+    def decode(self, data: bytearray | memoryview, kind: type[T]) -> T:
         try:
             return msgspec.json.decode(data, type=kind, strict=False)  # versions come as text
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -25,13 +25,14 @@ from discovery.backend import (
     LockView,
     Prefix,
     SessionExpired,
+    Stream,
     Unavailable,
 )
 
 from ..transport.http1 import Reply
 from .api import Api, Request, Resource, Status
 from .names import lease_name
-from .watch import Watch
+from .watch import Event, Watch
 
 MAX_REMEMBERED = 4096
 MAX_RACES = 3
@@ -134,10 +135,10 @@ class Leases:
         lease = self._held.pop(session, None) or self._get(api, lease_name(name))
         return self._as_holder(api, lease, session, functools.partial(self._release, api))
 
-    def follow(self, api: Api, name: str, version: int) -> Watch:
+    def follow(self, api: Api, name: str, version: int) -> Stream:
         params = {"fieldSelector": f"metadata.name={lease_name(name)}"}
         params |= {"resourceVersion": str(version)} if version else {}
-        return _LeaseWatch(api, Request(self._resource, params=params))
+        return _LeaseWatch(api, Request(self._resource, params=params), Event[_Fields])
 
     def _view(self, name: str, lease: Lease | None, session: str | None) -> LockView:
         version = lease.metadata.resource_version if lease else 0
@@ -216,15 +217,15 @@ def _now() -> str:
     return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
 
 
-class _LeaseWatch(Watch):
+class _LeaseWatch(Watch[_Fields]):
     """It wakes a waiter when the holder changes, and not for each renewal."""
 
     def batches(self) -> Iterator[Batch]:
         try:
             while event := self.next_event(self._ends_at):
-                spec = (found := self._api.decode(event.object, _Fields)).spec
+                spec = event.object.spec
                 is_renewal = spec.holder_identity and spec.renew_time != spec.acquire_time
                 if event.type != "MODIFIED" or not is_renewal:
-                    yield Batch(found.metadata.resource_version, [])
+                    yield Batch(event.object.metadata.resource_version, [])
         except HistoryGone:  # nobody has written it for long, so a new look would find the same
             self._closed.wait(min(3600, self._ends_at - time.monotonic()))

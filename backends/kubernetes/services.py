@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import msgspec
 
-from discovery.backend import Batch, Position, Unavailable, paced
+from discovery.backend import Batch, Position, Stream, Unavailable, paced
 
 from .api import Api, Request, Resource
 from .names import split_service
-from .slices import NO_SLICE, SERVICE_LABEL, Health, Object, Slice, Slices, choose, entry
+from .slices import NO_SLICE, SERVICE_LABEL, Copy, Health, Object, Slice, Slices, choose, entry
 from .watch import Event, Watch
 
 MAX_HOLD = 0.5
@@ -73,7 +73,7 @@ class Services:
         listed = [each for each in entries if each.value is not None]
         return Batch(found.metadata.resource_version, listed, complete=True, context=slices)
 
-    def follow(self, service: str, position: Position) -> Watch:
+    def follow(self, service: str, position: Position) -> Stream:
         namespace, name = split_service(service, self._namespace)
         request = _of_services(namespace, [name])
         params = {**request.params, "resourceVersion": position.revision}
@@ -143,14 +143,14 @@ class Services:
         )
 
 
-class _SliceWatch(Watch):
+class _SliceWatch(Watch[Object]):
     """An endpoint that moves to another slice can be in none for a moment.
 
     So a change that takes one away is held back briefly, and passed on with those that follow it.
     """
 
     def __init__(self, api: Api, request: Request, service: str, slices: Slices) -> None:
-        super().__init__(api, request)
+        super().__init__(api, request, Event[Object])
         self._service = service
         self._slices = slices
         self._version = 0
@@ -162,38 +162,43 @@ class _SliceWatch(Watch):
 
     def batches(self) -> Iterator[Batch]:
         while event := self.next_event(self._ends_at):
-            before = self._slices
-            changed = self._await_returns(before, self._apply(event))
-            copies = choose(slices := self._slices, changed)
-            entries = [entry(self._service, slices, id, copies.get(id)) for id in changed]
-            yield Batch(self._version, entries, context=slices)
+            copies = self._take_in(event)
+            entries = [entry(self._service, self._slices, *each) for each in copies.items()]
+            yield Batch(self._version, entries, context=self._slices)
 
-    def _apply(self, event: Event) -> set[str]:
+    def _take_in(self, first: Event[Object]) -> dict[str, Copy | None]:
+        """Apply it, and more while an endpoint is missing. Return those that they concern."""
+        before, changed, awaited = self._slices, set[str](), set[str]()
+        latest = time.monotonic() + 2 * self._hold
+        event: Event[Object] | None = first
+        while event:
+            changed |= self._apply(event)
+            copies = dict.fromkeys(changed) | choose(self._slices, changed)
+            if not (missing := _missing(before, copies)):
+                break
+            if not missing <= awaited:
+                awaited, self._held_until = missing, min(latest, time.monotonic() + self._hold)
+            is_due = time.monotonic() >= self._held_until
+            event = None if is_due else self.next_event(self._held_until)
+        self._held_until = -math.inf
+        return copies
+
+    def _apply(self, event: Event[Object]) -> set[str]:
         """Return the ids of the endpoints that it concerns."""
-        found, slices = self._api.decode(event.object, Object), dict(self._slices)
+        found, slices = event.object, dict(self._slices)
         old, new = slices.pop(found.metadata.name, NO_SLICE), NO_SLICE
         if event.type != "DELETED":
             new = slices[found.metadata.name] = Slice.of(found)
         self._slices, self._version = slices, found.metadata.resource_version
         return new.differences(old)
 
-    def _await_returns(self, before: Slices, changed: set[str]) -> set[str]:
-        latest, awaited = time.monotonic() + 2 * self._hold, set[str]()
-        while missing := self._missing(before, changed):
-            if not missing <= awaited:
-                awaited, self._held_until = missing, min(latest, time.monotonic() + self._hold)
-            is_due = time.monotonic() >= self._held_until
-            if is_due or not (event := self.next_event(self._held_until)):
-                break
-            changed |= self._apply(event)
-        self._held_until = -math.inf
-        return changed
 
-    def _missing(self, before: Slices, ids: set[str]) -> set[str]:
-        copies = choose(self._slices, ids)
-        return {
-            id
-            for id, old in choose(before, ids).items()
-            if old.health is not Health.ABSENT
-            and (id not in copies or copies[id].is_worse_than(old))
-        }
+def _missing(before: Slices, copies: Mapping[str, Copy | None]) -> set[str]:
+    """The endpoints that were listed, and have lost the copy that counted."""
+    doubtful = {id for id, copy in copies.items() if not copy or any(copy.drawbacks)}
+    return {
+        id
+        for id, old in (choose(before, doubtful) if doubtful else {}).items()
+        if old.health is not Health.ABSENT
+        and (not (new := copies[id]) or new.drawbacks > old.drawbacks)
+    }

@@ -1,6 +1,8 @@
 """Turning a Service's EndpointSlices into instances."""
 
 import enum
+import itertools
+import operator
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
@@ -93,7 +95,8 @@ class Slice(NamedTuple):
         ours, theirs = self.endpoints, other.endpoints
         if (self.port, self.ports) != (other.port, other.ports):
             return {*ours, *theirs}
-        return {id for id, each in ours.items() if theirs.get(id) != each} | (theirs.keys() - ours)
+        unequal = map(operator.ne, ours.values(), map(theirs.get, ours))
+        return {*itertools.compress(ours, unequal), *theirs.keys() - ours}
 
 
 NO_SLICE = Slice(0, False, None, {}, {})
@@ -103,22 +106,19 @@ Slices = Mapping[str, Slice]
 class Copy(NamedTuple):
     """An endpoint as one slice has it. Of a Pod's copies, the one that sorts first counts."""
 
-    has_no_port: bool
-    is_ipv6: bool
+    drawbacks: tuple[bool, bool]
+    """Whether it has no port, and whether it is IPv6."""
     health: Health
     slice_name: str
-
-    def is_worse_than(self, other: "Copy") -> bool:
-        """Whether it is of a kind that would not count beside the other, however well it was."""
-        return (self.has_no_port, self.is_ipv6) > (other.has_no_port, other.is_ipv6)
 
 
 def choose(slices: Slices, ids: Set[str] | None = None) -> dict[str, Copy]:
     """The copy that counts of each endpoint, or of those with these ids."""
     chosen: dict[str, Copy] = {}
     for name, each in slices.items():
+        drawbacks = not each.port, each.is_ipv6
         for id in paced(list(each.endpoints if ids is None else each.endpoints.keys() & ids)):
-            copy = Copy(not each.port, each.is_ipv6, each.endpoints[id].conditions.health, name)
+            copy = Copy(drawbacks, each.endpoints[id].conditions.health, name)
             chosen[id] = min(copy, chosen.get(id, copy))
     return chosen
 

@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -17,18 +18,21 @@ from .api import Api, Request, Status
 
 MIN_LIFE = 0.5  # a server ends a watch from time to time, but one that does so at once is faulty
 
+T = TypeVar("T")
 
-class Event(msgspec.Struct):
+
+class Event(msgspec.Struct, Generic[T]):
     type: str
-    object: msgspec.Raw
+    object: T
 
 
-class Watch(Stream):
-    def __init__(self, api: Api, request: Request) -> None:
+class Watch(Stream, Generic[T]):
+    def __init__(self, api: Api, request: Request, kind: type[Event[T]]) -> None:
         self._api = api
+        self._kind = kind
         self._request = request._replace(params={**request.params, "watch": "true"})
         self._connection: Http1Connection | None = None
-        self._lines: collections.deque[bytes] = collections.deque()
+        self._lines: collections.deque[bytearray] = collections.deque()
         self._unfinished = bytearray()
         self._began_at, self._ends_at, self._busy_until = math.inf, math.inf, -math.inf
         self._closed = threading.Event()
@@ -56,15 +60,17 @@ class Watch(Stream):
         if connection := self._connection:
             connection.interrupt()
 
-    def next_event(self, until: float) -> Event | None:
+    def next_event(self, until: float) -> Event[T] | None:
         """None at the time `until`, or if the server has ended the watch."""
         while not self._lines:
             if not self._receive(until):
                 return None
-        event = self._api.decode(self._lines.popleft(), Event)
-        if event.type == "ERROR":  # such as 410, after the reply has begun with 200
-            raise self._api.refusal(self._api.decode(event.object, Status), self._request.resource)
-        return event
+        line = self._lines.popleft()
+        try:
+            return self._api.decode(line, self._kind)
+        except Unavailable:  # an error, such as 410, comes as an event with another kind of object
+            status = self._api.decode(line, Event[Status]).object
+            raise self._api.refusal(status, self._request.resource) from None
 
     def _begin(self, messages: list[Message], timeout: float) -> list[Reply]:
         self._let_go()
@@ -90,7 +96,7 @@ class Watch(Stream):
             return False
         *ends, rest = part.split(b"\n")
         for end in ends:
-            self._lines.append(bytes(self._unfinished + end))
+            self._lines.append(self._unfinished + end)
             self._unfinished.clear()
         self._unfinished += rest
         self._busy_until = time.monotonic() + settings.timeout if rest else -math.inf

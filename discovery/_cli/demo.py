@@ -4,28 +4,26 @@ import collections
 import contextlib
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import click
 
-from discovery import Client, NotReady, ServiceWatcher, StaleSnapshot, State
+from discovery import Client, Instance, NotReady, ServiceWatcher, StaleSnapshot, State
 
+from .demo_registry import TTL, Registry, local_registry
 from .demo_web import WebServer
-from .local import ConsulCluster, EtcdCluster
+from .local.cluster import HOST
 from .local.http import request
 from .options import json_option
 from .output import Output
 
-TTL = 2.0
 REQUESTS = 6
-Outage = tuple[Callable[[], None], Callable[[], None]]  # how to begin one, and how to end it
 
 
 @click.command()
 @click.option(
     "--backend",
-    type=click.Choice(["memory", "etcd", "consul"]),
+    type=click.Choice(["memory", "etcd", "consul", "kubernetes"]),
     help="Start a registry of this kind on loopback. Default: memory.",
 )
 @click.option("--url", metavar="URL", help="Use this registry instead. It is not taken down.")
@@ -35,26 +33,25 @@ def demo(backend: str | None, url: str | None, as_json: bool) -> None:
     if backend and url:
         raise click.UsageError("Give either --backend or --url.")
     with contextlib.ExitStack() as stack:
-        service, outage = f"discovery-demo-{uuid.uuid4().hex[:8]}", None
         if url is None or url.rstrip("/") == "memory:":
-            service = "web"
-            url, outage = stack.enter_context(_registry(backend or "memory"))
-        client = stack.enter_context(Client(url, ttl=TTL))
+            service, registry = "web", stack.enter_context(local_registry(backend or "memory"))
+        else:
+            service, registry = f"discovery-demo-{uuid.uuid4().hex[:8]}", Registry(url)
+        client = stack.enter_context(Client(registry.url, ttl=TTL))
 
-        def start(name: str) -> WebServer:
-            return stack.enter_context(contextlib.closing(WebServer(name, service, url, TTL)))
+        def start(name: str) -> Callable[[], None]:
+            """Return a function that crashes it."""
+            server = stack.enter_context(contextlib.closing(WebServer(name)))
+            instance = Instance(service, HOST, server.port, id=name)
+            lose_record = stack.enter_context(registry.listing(instance))
 
-        Story(client.watch_service(service), Output(as_json)).tell(start, outage)
+            def crash() -> None:
+                lose_record()
+                server.close()
 
+            return crash
 
-@contextlib.contextmanager
-def _registry(kind: str) -> Iterator[tuple[str, Outage]]:
-    if kind == "memory":
-        memory: Any = Client("memory://demo").backend
-        yield "memory://demo", (memory.store.stop, memory.store.start)
-    else:
-        with EtcdCluster() if kind == "etcd" else ConsulCluster() as cluster:
-            yield cluster.url, (cluster.kill, cluster.start)
+        Story(client.watch_service(service), Output(as_json)).tell(start, registry)
 
 
 class Story:
@@ -62,20 +59,20 @@ class Story:
         self._web = web
         self._output = output
 
-    def tell(self, start: Callable[[str], WebServer], outage: Outage | None) -> None:
+    def tell(self, start: Callable[[str], Callable[[], None]], registry: Registry) -> None:
         web = self._web
-        self._chapter(f"Three HTTP servers register, with a TTL of {TTL:g} s.")
+        self._chapter(f"Three HTTP servers {registry.how}.")
         web.wait_ready()
         with web.subscribe_state(self._output.status), web.subscribe(self._output.change):
-            servers = [start(name) for name in ("web-1", "web-2", "web-3")]
+            crashes = [start(name) for name in ("web-1", "web-2", "web-3")]
             self._route(once=lambda: len(web.snapshot()) == 3)
 
             self._chapter("web-2 crashes, without a word to the registry.")
-            servers[1].crash()
+            crashes[1]()
             self._route(once=lambda: set(web.snapshot()) == {"web-1", "web-3"})
-            if outage is None:
+            if registry.outage is None:
                 return
-            stop_registry, start_registry = outage
+            stop_registry, start_registry = registry.outage
 
             self._chapter("The registry goes away. The watcher says so, and keeps serving.")
             stop_registry()

@@ -1,11 +1,8 @@
-"""The demo's service: an HTTP server that registers itself."""
+"""The demo's service."""
 
 import http.server
 import threading
 from typing import Any
-
-from discovery import Client, Instance
-from discovery.toolkit import Harness
 
 from .local.cluster import HOST
 
@@ -13,7 +10,7 @@ from .local.cluster import HOST
 class WebServer:
     """A real HTTP server on loopback that answers with its name."""
 
-    def __init__(self, name: str, service: str, url: str, ttl: float) -> None:
+    def __init__(self, name: str) -> None:
         class Handler(http.server.BaseHTTPRequestHandler):
             def do_GET(self) -> None:
                 self.send_response(200)
@@ -25,18 +22,8 @@ class WebServer:
 
         self._server = http.server.HTTPServer((HOST, 0), Handler)
         threading.Thread(target=self._server.serve_forever, args=[0.05], name=name).start()
-        self._client = Client(url, ttl=ttl)
-        self._client.register(Instance(service, HOST, self._server.server_port, id=name))
-
-    def crash(self) -> None:
-        """Stop without telling the registry, as after kill -9."""
-        Harness(self._client).crash()
-        self._stop_serving()
+        self.port = self._server.server_port
 
     def close(self) -> None:
-        self._client.close()
-        self._stop_serving()
-
-    def _stop_serving(self) -> None:
         self._server.shutdown()
         self._server.server_close()

@@ -18,7 +18,7 @@ class Capability(enum.Enum):
     """It needs sessions too, unless the connection is an `AgentConnection`."""
     MEMBERS = "members"
     LOCKS = "locks"
-    """It needs keys and sessions too."""
+    """It needs `renew_session` and `close_session` too, and by default keys."""
 
 
 def missing(method: str) -> Refused:

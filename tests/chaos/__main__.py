@@ -7,18 +7,21 @@ import sys
 import click
 
 from .campaign import Campaign
+from .kubernetes import KubernetesCampaign
+
+CAMPAIGNS = {"etcd": Campaign, "consul": Campaign, "kubernetes": KubernetesCampaign}
 
 
 @click.command()
-@click.option("--backend", "kinds", type=click.Choice(["etcd", "consul"]), multiple=True)
+@click.option("--backend", "kinds", type=click.Choice(list(CAMPAIGNS)), multiple=True)
 @click.option("--seed", type=int, help="Default: a random one, which is printed.")
 @click.option("--faults", default=300, show_default=True, help="For each backend.")
 def main(kinds, seed, faults):
     logging.disable(logging.WARNING)
     seed = random.randrange(10**6) if seed is None else seed
-    for kind in kinds or ("etcd", "consul"):
+    for kind in kinds or CAMPAIGNS:
         click.echo(f"{kind}: {faults} faults with seed {seed}")
-        campaign = Campaign(kind, seed)
+        campaign = CAMPAIGNS[kind](kind, seed)
         try:
             campaign.run(faults)
         except AssertionError as error:

@@ -12,7 +12,7 @@ import grpc
 import psutil
 from etcd3 import etcdrpc
 
-from discovery import Client, Instance, State
+from discovery import Client, Instance, State, Unavailable
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -26,7 +26,8 @@ from .forker import Forker
 from .history import History, Judge, contents, state
 
 TTL = 2.0
-REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError)  # how an operator's call fails
+# How an operator's call fails
+REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError, Unavailable)
 
 # Up to three of these are laid over each other, and then lifted.
 TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
@@ -67,10 +68,14 @@ class Campaign:
                     where = f"{self._kind}, seed {self._seed}, fault {self.faults.total()} {faults}"
                     raise AssertionError(f"{where}: {error}") from error
 
-    def _draw(self):
+    def _weights(self):
         weights = {**TIMED, **SOLO}
         if self._kind == "consul":
             del weights["compact"]  # it keeps no history
+        return weights
+
+    def _draw(self):
+        weights = self._weights()
         drawn = self._random.choices(list(weights), list(weights.values()), k=3)
         timed = [each for each in dict.fromkeys(drawn) if each in TIMED]
         timed.sort(key="descriptors".__eq__)  # the other faults need some, so it comes last
@@ -107,16 +112,28 @@ class Campaign:
         sharing = [each.watcher for each in self.judges[3:]]
         eventually(lambda: all(watcher.status.shared for watcher in sharing))
 
-    def _set_up(self, keep, limit):
+    def _start_cluster(self, keep):
+        """Return the URL that leads through the cables."""
         autopilot = {"cleanup_dead_servers": False}
         cluster = keep(Etcd(3) if self._kind == "etcd" else Consul(3, autopilot=autopilot))
         self._cluster, self._meddler = cluster, keep(meddler_for(cluster))
         self._cables = [keep(Cable(self._kind, server)) for server in cluster.servers]
-        cabled = f"{self._kind}://" + ",".join(cable.address for cable in self._cables)
+        return f"{self._kind}://" + ",".join(cable.address for cable in self._cables)
+
+    def _watch(self, client):
+        return client.watch_prefix("k/")
+
+    def _list_the_service(self):
+        registrar = self._owner.registrar("chaos")
+        for id in "abc":
+            registrar.register(Instance("web", "127.0.0.1", 80, id=id))
+
+    def _set_up(self, keep, limit):
+        cabled = self._start_cluster(keep)
         self._host = keep(Host())
         self._backed_up = self._write_until_answered()
-        cluster.back_up()
-        urls = {"direct": cluster.url, "cabled": cabled, "meddled": self._meddler.url}
+        self._cluster.back_up()
+        urls = {"direct": self._cluster.url, "cabled": cabled, "meddled": self._meddler.url}
         clients = {
             name: keep(Client(url, ttl=TTL, audit_interval=20)) for name, url in urls.items()
         }
@@ -127,13 +144,11 @@ class Campaign:
         }.items():
             clients[name] = keep(Client(url, ttl=TTL, audit_interval=20, share=self._host.folder))
         for name, client in clients.items():
-            self.judges.append(Judge(name, client.watch_prefix("k/"), self._history, TTL))
+            self.judges.append(Judge(name, self._watch(client), self._history, TTL))
         self._clients = clients
         self._owner, self._service = clients["cabled"], clients["direct"].watch_service("web")
         self._forker = Forker(keep, cabled, TTL)
-        registrar = self._owner.registrar("chaos")
-        for id in "abc":
-            registrar.register(Instance("web", "127.0.0.1", 80, id=id))
+        self._list_the_service()
         self._converge()
         for name in ("direct", "cabled", "shared"):  # whose locks are direct, through the cables
             contend = functools.partial(self.contenders.contend, name, clients[name].lock("lock"))
@@ -166,7 +181,7 @@ class Campaign:
             reaches(self._service, set("abc"), within=20)
 
     def _some(self, things):
-        return self._random.sample(things, self._random.choice([1, 1, 1, 2, 3]))
+        return self._random.sample(things, min(len(things), self._random.choice([1, 1, 1, 2, 3])))
 
     @contextlib.contextmanager
     def _kill(self):

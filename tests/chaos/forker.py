@@ -10,8 +10,12 @@ from tests.support.waiting import eventually
 PROGRAM = """
 import logging, os, sys, time, discovery
 logging.disable(logging.WARNING)
-kept, watcher = [0, "starting"], discovery.Client(sys.argv[1], ttl=sys.argv[2]).watch_prefix("k/")
-watcher.subscribe(lambda change: kept.__setitem__(0, int(change.snapshot["k/number"])))
+kept, client = [0, "starting"], discovery.Client(sys.argv[1], ttl=sys.argv[2])
+if sys.argv[1].startswith("kubernetes"):
+    watcher, number = client.watch_service("k"), lambda snapshot: snapshot["number"].meta["zone"]
+else:
+    watcher, number = client.watch_prefix("k/"), lambda snapshot: snapshot["k/number"]
+watcher.subscribe(lambda change: kept.__setitem__(0, int(number(change.snapshot))))
 watcher.subscribe_state(lambda status: kept.__setitem__(1, status.state.value))
 while os.read(0, 1):
     if os.fork() == 0:

@@ -7,6 +7,7 @@ from discovery._threads import now
 from discovery._watch import Proved, RegistrySource, freshness
 from discovery._watch.freshness import FreshnessChecker
 from tests.chaos.campaign import Campaign
+from tests.chaos.kubernetes import KubernetesCampaign
 
 
 @pytest.mark.parametrize("kind", ["etcd", "consul"])
@@ -15,6 +16,12 @@ def test_a_short_schedule_breaks_no_promise(kind):
     campaign.run(16)
     assert all(judge.live_samples and judge.changes > 8 for judge in campaign.judges)
     assert campaign.contenders.acquisitions > 3
+
+
+def test_a_short_schedule_breaks_no_promise_on_kubernetes():
+    campaign = KubernetesCampaign("kubernetes", seed=1)
+    campaign.run(1, only=["mute", "rename", "holder", "cut"])
+    assert all(judge.live_samples and judge.changes > 3 for judge in campaign.judges)
 
 
 def test_changes_that_move_no_index_and_a_fork_break_no_promise():

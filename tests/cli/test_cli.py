@@ -166,7 +166,7 @@ def test_watch_ends_when_nobody_reads_it(etcd, name):
         assert watch.communicate(timeout=10)[1] == b""
 
 
-@pytest.mark.parametrize("backend", ["memory", "etcd", "consul"])
+@pytest.mark.parametrize("backend", ["memory", "etcd", "consul", "kubernetes"])
 def test_the_demo_tells_its_story(backend):
     result = run("demo", "--backend", backend, "--json")
     assert (result.returncode, result.stderr) == (0, "")

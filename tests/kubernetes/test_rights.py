@@ -1,10 +1,15 @@
 """RBAC: the least that is needed, and rights that come and go."""
 
+import json
+import re
+from pathlib import Path
+
 import pytest
+import yaml
 
 from discovery import AccessDenied, State, Unavailable
-from testbed.kubernetes import LEASES, SLICES
-from tests.support.commands import invoke
+from testbed.kubernetes import LEASES, RBAC, SLICES
+from tests.support.commands import invoke, python
 from tests.support.slices import pod, put
 from tests.support.waiting import TTL, Recorder, becomes, errors_of, eventually, reaches
 
@@ -94,3 +99,21 @@ def test_a_lock_names_its_role_and_does_without_the_right_to_delete(kubernetes, 
     grant(kubernetes, namespace, LEASES, "get", "create", "update")
     for _ in range(2):
         assert lock.acquire(0) and lock.release()
+
+
+def test_the_role_and_the_example_of_the_manual_work_as_written(kubernetes, connect, name):
+    page = (Path(__file__).parents[2] / "docs" / "kubernetes.md").read_text()
+    page = page.replace("payments", name).replace("namespace: shop", f"namespace: {name}")
+    kubernetes.add_namespace(name)
+    for each in yaml.safe_load_all(re.search("```yaml\n(.*?)```", page, re.S)[1]):
+        kubernetes.call("POST", f"{RBAC}/{name}/{each['kind'].lower()}s", each)
+    accounts = f"/api/v1/namespaces/{name}/serviceaccounts"
+    kubernetes.call("POST", accounts, {"metadata": {"name": "web"}})
+    token = json.loads(kubernetes.call("POST", f"{accounts}/web/token", {}))["status"]["token"]
+    put(kubernetes, "api", "a", [pod("a")], namespace=name)
+    url = kubernetes.url_for({"token": token}, name)
+    code = re.search(r'```python title="caller.py"\n(.*?)```', page, re.S)[1]
+    assert python(code.replace("kubernetes://", url)).stdout == "10.1.0.1:80 State.LIVE\n"
+    with connect(url).lock("job"):
+        assert not connect(url).lock("job").acquire(0.2)
+    assert kubernetes.get(f"/apis/coordination.k8s.io/v1/namespaces/{name}/leases")["items"] == []

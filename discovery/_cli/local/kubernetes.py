@@ -43,7 +43,7 @@ class KubernetesCluster(Cluster):
         )
         server.command = [
             self.program,
-            f"--etcd-servers=http://{self.etcd.servers[0].address}",
+            "--etcd-servers=" + ",".join(f"http://{each.address}" for each in self.etcd.servers),
             f"--bind-address={HOST}",
             f"--advertise-address={HOST}",
             f"--secure-port={server.port}",
