@@ -26,3 +26,9 @@ def fill_in(options: Mapping[str, str], variables: Mapping[str, str]) -> dict[st
     """Add the options that are not given, but for which a variable stands."""
     found = {name: text(variable) for name, variable in variables.items() if name not in options}
     return {**{name: value for name, value in found.items() if value}, **options}
+
+
+def in_use(options: Mapping[str, str], variables: Mapping[str, str], *others: str) -> list[str]:
+    """Those that `fill_in` takes a value from, and those of the `others` that are set."""
+    wanted = [variable for name, variable in variables.items() if name not in options]
+    return [variable for variable in (*wanted, *others) if os.environ.get(variable, "").strip()]

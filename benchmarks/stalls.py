@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 from discovery._watch import RegistrySource
 from discovery.backend import HistoryGone
@@ -47,7 +48,7 @@ def _during_a_resync(team: worker.Team) -> list[float]:
     watcher = team[0].watcher
 
     def resync() -> None:
-        source = watcher._watch.get().loop.source
+        source = cast(Any, watcher._watch.get()).loop.source
         assert isinstance(source, RegistrySource) and source._follower
         old = source._follower
         old.end(HistoryGone("as if compacted"))

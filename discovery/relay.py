@@ -1,7 +1,8 @@
 """Running a host's relay, and looking at it. See docs/sharing.md."""
 
 from ._client import open_relay as _open_relay
-from ._connection import registry_url as _registry_url
+from ._connection import registry_urls as _registry_urls
+from ._model import ConfigError as _ConfigError
 from ._model import export as _export
 from ._relay import RelayStatus, SharedWatch, status, statuses
 
@@ -12,7 +13,9 @@ def run(url: str | None = None, **options: object) -> None:
     It takes over from a relay that a worker has started, and raises `Refused` beside another
     one like itself.
     """
-    _open_relay(_registry_url(url), options, None).run()
+    if len(urls := _registry_urls(url)) > 1:
+        raise _ConfigError("a relay serves one registry: run one for each, with that one's URL")
+    _open_relay(urls[0], options, None).run()
 
 
 __all__ = ["RelayStatus", "SharedWatch", "run", "status", "statuses"]

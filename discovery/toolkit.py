@@ -1,6 +1,6 @@
 """What integrations, test helpers and backends need beside the API. See docs/toolkit.md."""
 
-from ._client import AppClient, Harness, open_clients, register_server
+from ._client import AppClient, Harness, check_instance, open_clients, register_server
 from ._model import export as _export
 from ._model import (
     join_address,
@@ -23,6 +23,7 @@ __all__ = [
     "Process",
     "as_advertised",
     "at_fork",
+    "check_instance",
     "join_address",
     "open_clients",
     "parse_count",

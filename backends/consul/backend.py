@@ -67,6 +67,7 @@ class ConsulBackend(Backend):
         )
         self._tls = tls.Tls.of(options)
         self._credentials = Credentials(given)
+        self.variables = variables.in_use(given, _VARIABLES, *self._credentials.variables)
         self._dialer = Deferred(self._load_dialer, "consul", "h11", lazy=bool(settings.share))
 
     def connect(self, endpoint: Endpoint) -> Connection:

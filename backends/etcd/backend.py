@@ -54,6 +54,10 @@ class EtcdBackend(Backend):
         skips = variables.flag("ETCDCTL_INSECURE_SKIP_TLS_VERIFY")
         self._tls = attrs.evolve(tls.Tls.of(options), verify=not skips)
         self._login = find_login(url.username, url.password)
+        login = {"ETCDCTL_USER": url.username, "ETCDCTL_PASSWORD": url.password}
+        others = [name for name, given in login.items() if self._login and given is None]
+        others += ["ETCDCTL_INSECURE_SKIP_TLS_VERIFY"] if skips else []
+        self.variables = variables.in_use(settings.options, _VARIABLES, *others)
         self._layout = Layout(settings, settings.options.get("layout") or "default")
         self._dialer = Deferred(self._load_dialer, "h2", "etcd3", lazy=bool(settings.share))
 

@@ -55,7 +55,7 @@ class KubernetesBackend(Backend):
         return KubernetesConnection(Api(self._cluster, self.settings), self.settings, self._leases)
 
     def identity(self) -> str:
-        return f"{super().identity()} {self._cluster.base_path}"
+        return f"{super().identity()} {self._cluster.base_path}".strip()
 
     def fingerprint(self) -> str:
         credentials = self._cluster.credentials.fingerprint()

@@ -17,7 +17,7 @@ from .watch import list_, watch
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="discovery-watch")
 def main() -> None:
-    """Look at, and take part in, service discovery on etcd or Consul."""
+    """Look at, and take part in, service discovery on etcd, Consul or Kubernetes."""
 
 
 for command in (

@@ -19,6 +19,7 @@ from discovery.backend import (
     Target,
 )
 
+from .._client import parts_of, parts_with
 from .hints import nearest
 from .options import json_option, url_option
 from .output import Output
@@ -36,10 +37,19 @@ def doctor(
     services: tuple[str, ...], prefixes: tuple[str, ...], url: str | None, as_json: bool
 ) -> None:
     """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
-    backend, output = Client(url).backend, Output(as_json)
+    client, output, passed = Client(url), Output(as_json), []
     targets: list[Target] = [*(Service(name.strip()) for name in services), *map(Prefix, prefixes)]
-    for target in targets:
-        backend.check(target)
+    homes = {target: parts_with(client, target) for target in targets}
+
+    def check(part: Client) -> None:
+        own = [target for target, parts in homes.items() if part in parts]
+        passed.append(_check_endpoints(part.backend, own, output))
+
+    output.for_each(client, parts_of(client), check)
+    sys.exit(not all(passed))
+
+
+def _check_endpoints(backend: Backend, targets: list[Target], output: Output) -> bool:
     has_sessions = Capability.SESSIONS in backend.capabilities
     registry: set[str] = set()
     failed = False
@@ -60,7 +70,7 @@ def doctor(
             fields = {"endpoint": str(endpoint), "check": check, "result": result, "detail": detail}
             output.line(f"{endpoint}  {result:7}  {check}: {detail}", fields, _COLOURS[result])
             failed |= result == "failed"
-    sys.exit(failed)
+    return not failed
 
 
 def _same_registry(connection: Connection, timeout: float, first: set[str]) -> Iterator[Finding]:

@@ -10,9 +10,9 @@ import time
 import click
 
 from discovery import Client, ConfigError, DiscoveryError, NotReady, Refused, Unavailable
-from discovery.backend import AgentConnection, Capability, Connection, Drain, Key, Listing
+from discovery.backend import AgentConnection, Connection, Drain, Key, Listing
 
-from .._client import ask, connect_to
+from .._client import ask, connect_to, registering_parts
 from .hints import about_an_empty_service, nearest
 from .options import Seconds, json_option, url_option
 from .output import Output
@@ -27,6 +27,10 @@ timeout_option = click.option(
     show_default=True,
     help="How long to wait for the instance's process to confirm.",
 )
+
+
+class _Absent(Refused):
+    """The registry has no such record."""
 
 
 @click.command()
@@ -63,14 +67,40 @@ def _who() -> str:
 
 
 def _order(url: str | None, key: Key, order: Drain | None, output: Output, timeout: float) -> None:
-    with Client(url, share=False) as client, contextlib.ExitStack() as stack:
-        client.backend.require(Capability.REGISTRATION)
+    """Every registry that has the record gets the order, even if another has failed."""
+    absences: list[Refused] = []
+
+    def order_in(part: Client) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                found = _find(part, key, stack)
+            except _Absent as absence:
+                absences.append(absence)
+                if len(parts) > 1:
+                    output.note(str(absence))
+            else:
+                _carry_out(*found, key, order, output, timeout)
+
+    with Client(url, share=False) as client:
+        parts = registering_parts(client)
         client.watch_service(key[0])  # this checks the name, and starts nothing
-        connection, before = _find(client, key, stack)
-        after = _apply(connection, key, before, order, timeout)
-        with contextlib.suppress(DiscoveryError):  # the order itself has been carried out
-            if order and not _serving(connection, key[0]):
-                output.note(f"warning: no instance of {key[0]!r} serves now")
+        output.for_each(client, parts, order_in)
+    if len(absences) == len(parts):
+        raise absences[0]
+
+
+def _carry_out(
+    connection: Connection,
+    before: Listing,
+    key: Key,
+    order: Drain | None,
+    output: Output,
+    timeout: float,
+) -> None:
+    after = _apply(connection, key, before, order, timeout)
+    with contextlib.suppress(DiscoveryError):  # the order itself has been carried out
+        if order and not _serving(connection, key[0]):
+            output.note(f"warning: no instance of {key[0]!r} serves now")
     assert before.record and after.record
     drain, own = after.record.drain, after.record.instance.draining
     changed = bool(before.record.drain) != bool(drain)
@@ -97,32 +127,33 @@ def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connec
             if not isinstance(connection, AgentConnection):
                 break
     if not found:
-        raise Refused(_why_not(client, key))
+        raise _why_not(client, key)
     return max(
         found, key=lambda each: (each[1].alive, each[1].record and each[1].record.incarnation)
     )
 
 
-def _why_not(client: Client, key: Key) -> str:
+def _why_not(client: Client, key: Key) -> Refused:
     records = ask(client, lambda connection: list(connection.inspect(key[0])))
     for found in records:
         if found.key == key[1] and found.agent:
-            return (
+            return Refused(
                 f"{_describe(key)} belongs to the Consul agent on {found.agent}. Run this there, or"
                 " name that agent in --url."
             )
         if key[1] in (found.key, found.instance and found.instance.id):
-            return (
+            return Refused(
                 f"{_describe(key)} was registered by other software, which could undo a drain. Use"
                 " that software, or on Consul `consul maint`."
             )
     if not records:
-        return f"the service {key[0]!r} has no record.{about_an_empty_service(client, key[0])}"
+        hint = about_an_empty_service(client, key[0])
+        return _Absent(f"the service {key[0]!r} has no record.{hint}")
     addressed = [each.key for each in records if each.instance and each.instance.address == key[1]]
     hint = f" That address has the id {addressed[0]!r}." if addressed else ""
     ids = (each.instance.id for each in records if each.instance)
     hint = hint or nearest(key[1], ids) or " `discovery list --all` shows the ids."
-    return f"there is no {_describe(key)}.{hint}"
+    return _Absent(f"there is no {_describe(key)}.{hint}")
 
 
 def _apply(

@@ -23,7 +23,12 @@ class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 
 url_option = click.option(
-    "--url", metavar="URL", help="The registry, such as etcd://host:2379. Default: $DISCOVERY_URL."
+    "--url",
+    metavar="URL",
+    multiple=True,
+    callback=lambda context, option, urls: " ".join(urls) or None,
+    help="The registry, such as etcd://host:2379. Repeat it for several, and write a fallback as"
+    " fallback=URL. Default: $DISCOVERY_URL.",
 )
 ttl_option = click.option(
     "--ttl", type=Seconds(), help="Seconds within which trouble is noticed. Default: 10."

@@ -6,13 +6,13 @@ import json
 import math
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 import click
 
-from discovery import Change, Instance, Member, State, Status
+from discovery import Change, Client, DiscoveryError, Instance, Member, State, Status
 from discovery.toolkit import printable
 
 _MARKS = {"added": ("+", "green"), "updated": ("~", "yellow"), "removed": ("-", "red")}
@@ -55,10 +55,28 @@ class Output:
     def __init__(self, as_json: bool) -> None:
         self._json = as_json
         self._lock = threading.Lock()
+        self._labels: Mapping[str, object] = {}
+
+    def for_each(self, client: Client, parts: list[Client], act: Callable[[Client], None]) -> None:
+        """With several registries, name each above its lines, and go on after one has failed."""
+        if len(client.backends) == 1:
+            act(client)
+            return
+        failures = []
+        for part in parts:
+            self._labels = {"registry": (name := part.backend.identity())}
+            if not self._json:
+                self.line(f"== {name}", {}, "cyan")
+            try:
+                act(part)
+            except DiscoveryError as error:
+                failures.append(f"{name}: {error}")
+        if failures:
+            raise DiscoveryError(" ".join(failures))
 
     def line(self, text: str, fields: Mapping[str, object], colour: str | None = None) -> None:
         if self._json:
-            text = json.dumps(fields)
+            text = json.dumps({**self._labels, **fields})
         elif colour and not os.environ.get("NO_COLOR"):
             text = click.style(printable(text), fg=colour)  # echo strips it from a pipe
         else:

@@ -9,8 +9,7 @@ from typing import Any
 import click
 
 from discovery import Check, Client, ConfigError, Instance
-from discovery.backend import Record
-from discovery.toolkit import as_advertised, parse_text, split_address
+from discovery.toolkit import check_instance, parse_text, split_address
 
 from .options import Seconds, json_option, log_to_stderr, ttl_option, url_option
 from .output import Output
@@ -87,15 +86,14 @@ def register(
         ports=_pairs("--port", "NAME=PORT", ports),
     )
     with Client(url, ttl=ttl, advertise=advertise) as client:
-        instance = as_advertised(client.backend, given)
+        instance = check_instance(client, given)  # bad input must not start the command
         health_check = _check(check or f"tcp://{_address_to_check(given, instance)}")
-        client.backend.check(Record(instance, 0))  # bad input must not start the command
         if client.backend.settings.url.backend == "memory":
             log.warning("memory:// ends with this process, and no other can see what it holds")
         if as_json:
             Output(as_json).entry(instance.id, instance)
         supervisor = Supervisor(command, {})
-        registration = client.register(instance, health_check)
+        registration = client.register(given, health_check)
         default = DRAIN if command else 0.0
         supervisor.run(withdraw=registration.close, drain=default if drain is None else drain)
     supervisor.exit()

@@ -9,7 +9,7 @@ import click
 from discovery import Client
 from discovery.backend import Connection, Service
 
-from .._client import ask
+from .._client import ask, parts_of, parts_with
 from .hints import about_an_empty_service
 from .options import json_option, log_to_stderr, url_option
 from .output import Output, describe
@@ -24,7 +24,12 @@ def services(url: str | None, as_json: bool) -> None:
     """Print each service, with how many instances serve, drain, fail and cannot be read."""
     log_to_stderr(logging.WARNING)  # such as that ACLs hide some
     with Client(url, share=False) as client:
-        output, counts = Output(as_json), ask(client, _count)
+        output = Output(as_json)
+        output.for_each(client, parts_of(client), lambda part: _show_counts(part, output, as_json))
+
+
+def _show_counts(client: Client, output: Output, as_json: bool) -> None:
+    counts = ask(client, _count)
     width = max(map(len, ["SERVICE", *counts]))
     if not counts:
         output.note("(empty)")
@@ -46,8 +51,12 @@ def _count(connection: Connection) -> dict[str, collections.Counter[str]]:
 
 def show_all(client: Client, name: str, output: Output) -> None:
     client.watch_service(name)  # this checks the name, and starts nothing
-    target = Service(name.strip())
-    records = ask(client, lambda connection: list(connection.inspect(target.name)))
+    parts = parts_with(client, Service(name := name.strip()))
+    output.for_each(client, parts, lambda part: _show_records(part, name, output))
+
+
+def _show_records(client: Client, name: str, output: Output) -> None:
+    records = ask(client, lambda connection: list(connection.inspect(name)))
     for _, key, instance, condition, reason, _ in sorted(records, key=lambda found: found.key):
         text = describe(key, attrs.evolve(instance, draining=False)) if instance else key
         value = attrs.asdict(instance) if instance else None

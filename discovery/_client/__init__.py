@@ -1,7 +1,17 @@
 """Puts the subsystems together as a `Client`."""
 
 from .app import AppClient
-from .client import Client, ask, connect_to, open_clients, register_server
+from .client import (
+    Client,
+    ask,
+    check_instance,
+    connect_to,
+    open_clients,
+    parts_of,
+    parts_with,
+    register_server,
+    registering_parts,
+)
 from .harness import Harness
 from .sharing import open_relay
 
@@ -10,8 +20,12 @@ __all__ = [
     "Client",
     "Harness",
     "ask",
+    "check_instance",
     "connect_to",
     "open_clients",
     "open_relay",
+    "parts_of",
+    "parts_with",
     "register_server",
+    "registering_parts",
 ]

@@ -5,8 +5,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
-from .._config import parse_url
-from .._connection import load_backend, registry_url
+from .._connection import Urls, load_registries, registry_urls
 from .._model import Closed
 from .client import Client, move_client
 
@@ -19,17 +18,17 @@ class AppClient:
     _all: ClassVar["weakref.WeakSet[AppClient]"] = weakref.WeakSet()
     _redirects: ClassVar[list[str]] = []
 
-    def __init__(self, url: str | None, options: Mapping[str, Any]) -> None:
-        self._given = registry_url(url), options
+    def __init__(self, url: Urls, options: Mapping[str, Any]) -> None:
+        self._given = registry_urls(url), options
         url, options = self._effective(anew=True)
         self.client = Client(url, **options)
         self._in_use = url, options
         self._all.add(self)
 
-    def configure(self, url: str | None, options: Mapping[str, Any]) -> None:
+    def configure(self, url: Urls, options: Mapping[str, Any]) -> None:
         """Take new settings. If they cannot be used, raise `ConfigError` and keep the old."""
-        url = registry_url(url)
-        load_backend(url, options)  # only to check the settings
+        url = registry_urls(url)
+        load_registries(url, options)  # only to check the settings
         self._given = url, options
         try:
             self._move(anew=True)
@@ -64,11 +63,11 @@ class AppClient:
             move_client(self.client, *wanted)
             self._in_use = wanted
 
-    def _effective(self, *, anew: bool) -> tuple[str, Mapping[str, Any]]:
-        url, options = self._given
-        parsed = parse_url(url)
-        obeyed = anew and parsed.backend == "memory" and parsed.hosts
-        if not self._redirects or obeyed or url == self._redirects[-1]:
-            return url, options
-        settings = load_backend(url, options).settings
-        return self._redirects[-1], {name: getattr(settings, name) for name in _CARRIED}
+    def _effective(self, *, anew: bool) -> tuple[list[str], Mapping[str, Any]]:
+        urls, options = self._given
+        if not self._redirects or urls == self._redirects[-1:]:
+            return urls, options
+        settings = [each.backend.settings for each in load_registries(urls, options)]
+        if anew and all(each.url.backend == "memory" and each.url.hosts for each in settings):
+            return urls, options
+        return self._redirects[-1:], {name: getattr(settings[0], name) for name in _CARRIED}

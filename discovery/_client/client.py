@@ -5,16 +5,17 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 from .._config import Endpoint
-from .._connection import Session, load_backend, registry_url
+from .._connection import Registry, Session, Urls, load_registries
 from .._formats import Drain, Key
 from .._locking import Election, Lock
 from .._model import (
     ConfigError,
+    DiscoveryError,
     Instance,
     Member,
     Members,
@@ -26,11 +27,21 @@ from .._model import (
     client_closed,
     parse_seconds,
     unquoted,
+    within,
 )
-from .._registration import Check, Registrar, Registration, RegistrationManager
+from .._registration import (
+    Check,
+    Registrar,
+    Registration,
+    RegistrationManager,
+    advertised,
+    register,
+)
 from .._routing import ServiceWatcher
 from .._threads import Audience, PerProcess, closes_aside
-from .._watch import Watcher, move_watcher
+from .._union import Registry as UnionPart
+from .._union import UnionManager
+from .._watch import Manager, Watcher, move_watcher
 from ..backend import Backend, Capability, Connection
 from .runtime import Runtime, warn_of_unclosed_clients
 from .sharing import find_starter
@@ -68,12 +79,14 @@ def connect_to(client: "Client", endpoint: Endpoint) -> Iterator[Connection]:
 
 
 class Client:
-    """One registry, shared by all of a process's threads.
+    """One registry or several, shared by all of a process's threads.
 
     Making a client or a watcher starts no thread and touches no network, so both are safe at
     module level. Options may also be given in the URL's query; arguments win.
 
-    url: such as `etcd://10.0.0.1:2379,10.0.0.2:2379`. Default: `$DISCOVERY_URL`.
+    url: such as `etcd://10.0.0.1:2379,10.0.0.2:2379`. Default: `$DISCOVERY_URL`. With a list, a
+        service is the union of what they list. Keys, locks and members are the first's.
+    fallback: a registry, or a list, whose instances are used only when no other is usable.
     ttl: within this many seconds a watcher has a change, or is STALE. Default: 10.
     audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
     ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
@@ -85,8 +98,9 @@ class Client:
 
     def __init__(
         self,
-        url: str | None = None,
+        url: str | Sequence[str] | None = None,
         *,
+        fallback: str | Sequence[str] | None = None,
         ttl: float | str | timedelta | None = None,
         audit_interval: float | str | timedelta | None = None,
         ready_timeout: float | str | timedelta | None = None,
@@ -95,19 +109,20 @@ class Client:
         advertise: str | None = None,
         **options: object,
     ) -> None:
-        url = registry_url(url)
         options.update(ttl=ttl, audit_interval=audit_interval, ready_timeout=ready_timeout)
-        options.update(cache_dir=cache_dir, share=share, advertise=advertise)
-        self._watchers: dict[Target | Members, Watcher[Any]] = {}
-        self._closed = self._closes_at_exit = False
-        self._session_audience = Audience()
-        self._configure(url, options)
+        options.update(cache_dir=cache_dir, share=share, advertise=advertise, fallback=fallback)
+        self._set_up(load_registries(url, options))
         warn_of_unclosed_clients(self._backend)
 
     @property
     def backend(self) -> Backend:
-        """The registry's settings, endpoints and capabilities."""
+        """The first registry's settings, endpoints and capabilities."""
         return self._backend
+
+    @property
+    def backends(self) -> tuple[Backend, ...]:
+        """Those of each registry, in the order of a status's `sources`. Fallbacks come last."""
+        return tuple(each.backend for each in self._parts)
 
     @property
     def watchers(self) -> Mapping[Target | Members, Watcher[Any]]:
@@ -117,8 +132,11 @@ class Client:
     @property
     def registrations(self) -> Mapping[Key, Registration]:
         """This process's registrations by service name and id, until each has been withdrawn."""
-        manager = self._runtime.get().registrations
-        return {record.key: Registration(manager, record) for record in manager.desired.all()}
+        records: dict[Key, dict[RegistrationManager, Any]] = {}
+        for manager in (each._runtime.get().registrations for each in self._parts):
+            for record in manager.desired.all():
+                records.setdefault(record.key, {})[manager] = record
+        return {key: Registration(each) for key, each in records.items()}
 
     @property
     def session(self) -> Session:
@@ -131,7 +149,8 @@ class Client:
             raise ConfigError(f"the service name {name!r} is in quotes: leave those out")
 
         def is_registering() -> bool:
-            records = self._runtime.get().registrations.desired.all()
+            managers = (each._runtime.get().registrations for each in self._parts)
+            records = (record for each in managers for record in each.desired.all())
             return any(record.key[0] == name and record.wanted for record in records)
 
         make = functools.partial(ServiceWatcher, is_registering=is_registering)
@@ -149,8 +168,16 @@ class Client:
         return self._watcher(Watcher, Members())
 
     def services(self) -> list[str]:
-        """The names of the services that have a record, sorted. This asks the registry."""
-        return sorted(ask(self, lambda connection: connection.service_names()))
+        """The names of the services that have a record, sorted. This asks every registry."""
+        names: set[str] = set()
+        for part in self._parts:
+            try:
+                names.update(ask(part, lambda connection: connection.service_names()))
+            except DiscoveryError as error:
+                if not self._others:
+                    raise
+                raise within(part.backend.identity(), error) from error
+        return sorted(names)
 
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
@@ -176,8 +203,7 @@ class Client:
         This returns at once, even if the registry is down. Registering the same name and id
         again updates that registration.
         """
-        manager = self._registrations()
-        return Registration(manager, manager.declare(instance, check))
+        return self._register(instance, check, None)
 
     def registrar(self, owner: str, probation: float = 60.0) -> Registrar:
         """Take charge of `owner`'s records, sparing the inherited for `probation` seconds.
@@ -185,12 +211,9 @@ class Client:
         The probation is counted from the first contact with the registry.
         """
         check_name(owner, "an owner")
-        self._require_open()
-        if (layout := self._backend.service_layout()) and layout.style != "default":
-            raise ConfigError(f"layout={layout.style} is only for reading, so it has no registrar")
-        manager = self._registrations()
-        seconds = parse_seconds("probation", probation)
-        return Registrar(manager, manager.open_ownership(owner, seconds))
+        managers, seconds = self._registrations(), parse_seconds("probation", probation)
+        self._close_at_exit()
+        return Registrar({each: each.open_ownership(owner, seconds) for each in managers})
 
     def lock(self, name: str) -> Lock:
         """A lock that is not acquired yet. Making one starts nothing."""
@@ -214,13 +237,30 @@ class Client:
         self._close(deregister=exc_type is None)
 
     def __repr__(self) -> str:
-        endpoints = ",".join(map(str, self._backend.endpoints))
-        return f"<Client of {self._backend.settings.url.backend}://{endpoints}>"
+        urls = (
+            f"{each.settings.url.backend}://{','.join(map(str, each.endpoints))}"
+            for each in self.backends
+        )
+        return f"<Client of {' and '.join(urls)}>"
 
-    def _configure(self, url: str, options: Mapping[str, object]) -> None:
-        backend = load_backend(url, options)
-        starter = find_starter(backend, url, options)
-        self._backend = backend
+    @property
+    def _parts(self) -> list["Client"]:
+        """This client is the first registry's own, and has another for each further one."""
+        return [self, *self._others]
+
+    def _set_up(self, registries: Sequence[Registry]) -> None:
+        self._watchers: dict[Target | Members, Watcher[Any]] = {}
+        self._closed = self._closes_at_exit = False
+        self._session_audience = Audience()
+        self._configure(registries)
+
+    def _configure(self, registries: Sequence[Registry]) -> None:
+        url, options, backend, is_fallback = registries[0]
+        starter, others = find_starter(backend, url, options), []
+        for registry in registries[1:]:
+            others.append(other := Client.__new__(Client))
+            other._set_up([registry])
+        self._backend, self._is_fallback, self._others = backend, is_fallback, others
         self._runtime: PerProcess[Runtime] = PerProcess(
             lambda parent: Runtime(backend, parent, starter)
         )
@@ -229,35 +269,49 @@ class Client:
     def _close(self, *, deregister: bool) -> None:
         """Without `deregister`, registrars leave their records to the next process."""
         atexit.unregister(self._at_exit)
+        runtimes = [each._mark_closed() for each in self._parts]
+        self._session_audience.dismiss()
+        self._stop(runtimes, deregister=deregister)
+
+    def _mark_closed(self) -> Runtime:
         runtime = self._runtime.get()
         with runtime.lock:
             self._closed = True
             _open.pop(self, None)
-        self._session_audience.dismiss()
-        self._stop(runtime, deregister=deregister)
+        return runtime
 
     @closes_aside
-    def _stop(self, runtime: Runtime, *, deregister: bool) -> None:
-        runtime.close(deregister=deregister)
+    def _stop(self, runtimes: list[Runtime], *, deregister: bool) -> None:
+        for finish in [each.begin_to_close(deregister=deregister) for each in runtimes]:
+            finish()
         for watcher in self.watchers.values():
             watcher.close()
 
     def _at_exit(self) -> None:
         self._close(deregister=False)  # in a forked child this closes only what the child made
 
-    def _registrations(self) -> RegistrationManager:
-        self._prepare_for(Capability.REGISTRATION)
-        return self._runtime.get().registrations
+    def _registrations(self) -> list[RegistrationManager]:
+        self._require_open()
+        return [each._runtime.get().registrations for each in registering_parts(self)]
+
+    def _register(
+        self,
+        instance: Instance,
+        check: Check | Callable[[], object] | None,
+        drains: MutableMapping[str, Drain] | None,
+    ) -> Registration:
+        managers = self._registrations()
+        self._close_at_exit()
+        return register(dict.fromkeys(managers), instance, check, drains)
 
     def _lock_name(self, name: str) -> str:
-        self._prepare_for(Capability.LOCKS)
+        self._require_open()
+        self._backend.require(Capability.LOCKS)
+        self._close_at_exit()
         name = name.strip() if isinstance(name, str) else name
         return self._backend.lock_name(_check_text(name, "a lock's name"))
 
-    def _prepare_for(self, capability: Capability) -> None:
-        """Require the capability, and have the client let go of what it holds at exit."""
-        self._require_open()
-        self._backend.require(capability)
+    def _close_at_exit(self) -> None:
         if not self._closes_at_exit:
             self._closes_at_exit = True
             atexit.register(self._at_exit)
@@ -271,14 +325,22 @@ class Client:
             self._require_open()
             watcher = self._watchers.get(target)
             if watcher is None:
-                if not isinstance(target, Members):
+                if isinstance(target, Service):
+                    parts_with(self, target)
+                elif isinstance(target, Prefix):
                     self._backend.check(target)
                 watcher = self._watchers[target] = make(
                     target,
-                    lambda: self._runtime.get().watches,
+                    lambda: self._manager(target),
                     lambda: self._watchers.pop(target, None),
                 )
             return cast(W, watcher)
+
+    def _manager(self, target: Target | Members) -> Manager:
+        if not (self._others and isinstance(target, Service)):
+            return self._runtime.get().watches
+        parts = self._parts
+        return UnionManager([UnionPart(p._runtime.get().watches, p._is_fallback) for p in parts])
 
     def _write(self, request: Callable[[Connection], None]) -> None:
         self._backend.require(Capability.KEYS)
@@ -291,6 +353,49 @@ def _check_text(text: str, what: str) -> str:
     return text
 
 
+def parts_of(client: Client) -> list[Client]:
+    """For each of its registries, a client whose `backend` is that one, and which `ask` takes."""
+    return client._parts
+
+
+def parts_with(client: Client, target: Target) -> list[Client]:
+    """Those whose registry could hold the target. Raises `ConfigError` if there is none."""
+    candidates = client._parts if isinstance(target, Service) else [client]
+    return _accepting(candidates, lambda backend: backend.check(target))
+
+
+def registering_parts(client: Client) -> list[Client]:
+    """Those that are no fallback, and take registrations. Raises `ConfigError` if there is none."""
+
+    def require(backend: Backend) -> None:
+        backend.require(Capability.REGISTRATION)
+        if (layout := backend.service_layout()) and layout.style != "default":
+            raise ConfigError(
+                f"layout={layout.style} is only for reading that framework's records."
+                " Register through a client without layout=."
+            )
+
+    return _accepting([each for each in client._parts if not each._is_fallback], require)
+
+
+def _accepting(parts: list[Client], check: Callable[[Backend], None]) -> list[Client]:
+    accepting, errors = [], []
+    for part in parts:
+        try:
+            check(part.backend)
+            accepting.append(part)
+        except ConfigError as error:
+            errors.append(error)
+    if not accepting:
+        raise errors[0]
+    return accepting
+
+
+def check_instance(client: Client, instance: Instance) -> Instance:
+    """Raise the `ConfigError` that `client.register` would, or give the instance as advertised."""
+    return next(iter(advertised(client._registrations(), instance).values()))
+
+
 def register_server(
     client: Client, instance: Instance, check: Check | None, drains: MutableMapping[str, Drain]
 ) -> Registration:
@@ -299,17 +404,19 @@ def register_server(
     An operator's drain is kept in `drains`, under the service's name, before it is confirmed.
     Whatever is registered with the same mapping is drained too.
     """
-    manager = client._registrations()  # noqa: SLF001
-    return Registration(manager, manager.declare(instance, check, drains=drains))
+    return client._register(instance, check, drains)
 
 
-def move_client(client: Client, url: str, options: Mapping[str, object]) -> None:
-    """Point it at another registry. Its watchers come along, and its registrations end.
+def move_client(client: Client, url: Urls, options: Mapping[str, object]) -> None:
+    """Point it at other registries. Its watchers come along, and its registrations end.
 
     Only a registry in memory is contacted before the next use.
     """
-    old = runtime_of(client).get()
-    client._configure(url, options)  # noqa: SLF001
+    old, others = runtime_of(client).get(), client._others
+    client._configure(load_registries(url, options))
+    is_in_memory = all(each.settings.url.backend == "memory" for each in client.backends)
     for watcher in client.watchers.values():
-        move_watcher(watcher, start=client.backend.settings.url.backend == "memory")
+        move_watcher(watcher, start=is_in_memory)
     old.close(deregister=True)
+    for other in others:
+        other.close()

@@ -4,15 +4,19 @@ from typing import Any
 
 from .._model import Members, State
 from .._watch import Aged, Watch
-from .client import Client, runtime_of
+from .client import Client, parts_of, runtime_of
 from .runtime import Runtime
 
 
 class Harness:
-    """What `MemoryRegistry` and the backend contract use. It has no place in production code."""
+    """What `MemoryRegistry` and the backend contract use. It has no place in production code.
+
+    Of a client with several registries it drives the first, but `crash` stops them all.
+    """
 
     def __init__(self, client: Client) -> None:
         self._runtimes = runtime_of(client)
+        self._all_runtimes = [runtime_of(each) for each in parts_of(client)]
 
     def hurry(self) -> None:
         """Start the next heartbeat, the next proofs and any waiting reconnects now."""
@@ -49,7 +53,8 @@ class Harness:
 
     def crash(self) -> None:
         """Stop without telling the registry, as if the process were killed."""
-        self._runtime.halt()
+        for each in self._all_runtimes:
+            each.get().halt()
 
     @property
     def _runtime(self) -> Runtime:

@@ -1,8 +1,10 @@
 """A client's threads and connections in one process."""
 
+import functools
 import logging
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._connection import Failback, Failover, Heartbeat, IdentityGuard
@@ -11,7 +13,15 @@ from .._members import MemberSource
 from .._model import Members, Target
 from .._registration import RegistrationManager
 from .._threads import CallbackPool, PerProcess, Scheduler, StepThread, await_log, now
-from .._watch import JOIN_TIMEOUT, FreshnessChecker, RegistrySource, Source, Store, WatchManager
+from .._watch import (
+    JOIN_TIMEOUT,
+    FreshnessChecker,
+    RegistrySource,
+    Source,
+    Store,
+    Watch,
+    WatchManager,
+)
 from ..backend import Backend
 
 if TYPE_CHECKING:
@@ -103,12 +113,17 @@ class Runtime:
 
     def close(self, *, deregister: bool) -> None:
         """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
-        started = now()
+        self.begin_to_close(deregister=deregister)()
+
+    def begin_to_close(self, *, deregister: bool) -> Callable[[], None]:
+        """This waits for nothing, and returns what does the rest."""
         # What others depend on comes first, in case the process ends before this is through.
-        records = self.registrations.close(deregister=deregister)
+        started, records = now(), self.registrations.close(deregister=deregister)
         self.locks.close()
-        watches = self.watches.close()
-        deadline = self.registrations.withdraw(records)
+        return functools.partial(self._finish, started, records, self.watches.close())
+
+    def _finish(self, started: float, records: list[Any], watches: list[Watch[Any]]) -> None:
+        deadline = self.registrations.await_withdrawal(records, started)
         self.locks.await_leaving(started + LOCKS_TIMEOUT)
         self.heartbeat.thread.join(deadline)
         self.halt()

@@ -102,6 +102,15 @@ class Settings:
                 )
 
 
+def is_common(option: str) -> bool:
+    """Whether it means the same for every backend."""
+    return option in _COMMON
+
+
+def takes_option(option: str, declared: Collection[str]) -> bool:
+    return is_common(option) or option in declared or _ALIASES.get(option) in declared
+
+
 def resolve_settings(
     url: Url, arguments: Mapping[str, object], declared: Collection[str]
 ) -> Settings:

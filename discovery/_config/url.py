@@ -112,7 +112,10 @@ def parse_endpoints(
             own = (scheme[2] or transport or default_transport).lower() if name == backend else name
             item = item[scheme.end() :]
             if own not in ("http", "https", "unix"):
-                raise ConfigError(f"{name}:// cannot be an endpoint of {backend}://")
+                raise ConfigError(
+                    f"{name}:// cannot be an endpoint of {backend}://. Separate the URLs of several"
+                    " registries with a space."
+                )
             if transport and own != transport:
                 raise ConfigError(f"the endpoint {own}://{item} contradicts {backend}+{transport}")
         own = own or default_transport

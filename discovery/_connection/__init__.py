@@ -4,7 +4,8 @@ from .failback import Failback
 from .failover import Failover, Link
 from .heartbeat import Heartbeat
 from .identity import IdentityGuard
-from .loader import load_backend, registry_url
+from .loader import load_backend
+from .registries import Registry, Urls, load_registries, registry_urls
 from .session import Session
 
 __all__ = [
@@ -13,7 +14,10 @@ __all__ = [
     "Heartbeat",
     "IdentityGuard",
     "Link",
+    "Registry",
     "Session",
+    "Urls",
     "load_backend",
-    "registry_url",
+    "load_registries",
+    "registry_urls",
 ]

@@ -1,36 +1,37 @@
 """Finding a backend by its URL scheme."""
 
 import contextlib
-import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib import metadata
 
 from .._config import parse_url, resolve_settings
-from .._model import ConfigError, unquoted
+from .._model import ConfigError
 from ..backend import Backend
 
 GROUP = "discovery.backends"
 
 
-def registry_url(url: str | None) -> str:
-    if url is None or url == "":
-        url = os.environ.get("DISCOVERY_URL", "")
-    if isinstance(url, str) and not unquoted(url):
-        raise ConfigError(
-            "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
-        )
-    return url
-
-
 def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
     parsed = parse_url(url)
-    scheme, point = parsed.backend, _find(parsed.backend)
+    kind = find_backend(parsed.backend)
+    with _importing(parsed.backend, kind.__module__):  # it may load its client library only now
+        return kind(resolve_settings(parsed, arguments, kind.options))
+
+
+def find_backend(scheme: str) -> type[Backend]:
+    point = _find(scheme)
+    with _importing(scheme, point.module):
+        kind: type[Backend] = point.load()
+    return kind
+
+
+@contextlib.contextmanager
+def _importing(scheme: str, module: str) -> Iterator[None]:
     try:
-        backend_class: type[Backend] = point.load()
-        return backend_class(resolve_settings(parsed, arguments, backend_class.options))
+        yield
     except ImportError as error:
-        remedy = f"Install the dependencies of {point.module}."
-        if point.module.startswith("discovery_backends."):
+        remedy = f"Install the dependencies of {module}."
+        if module.startswith("discovery_backends."):
             remedy = (
                 f"Install discovery-watch with its {scheme!r} extra, from where you got it."
                 f' In a checkout that is pip install ".[{scheme}]".'

@@ -31,6 +31,7 @@ from .errors import (
     client_closed,
     explain,
     overdue,
+    within,
 )
 from .exports import export
 from .instance import (
@@ -117,4 +118,5 @@ __all__ = [
     "split_address",
     "state_of",
     "unquoted",
+    "within",
 ]

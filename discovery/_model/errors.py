@@ -94,6 +94,13 @@ def overdue(what: str, age: float) -> Unavailable:
     )
 
 
+def within(registry: str, error: DiscoveryError) -> DiscoveryError:
+    """The same kind of error, which says in which of several registries it arose."""
+    named = type(error)(f"{registry}: {error}")
+    named.__cause__ = error
+    return named
+
+
 def as_discovery_error(error: Exception) -> DiscoveryError:
     """Wrap an unexpected exception as `Unavailable`, so that a background thread retries."""
     if isinstance(error, DiscoveryError):

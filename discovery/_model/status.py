@@ -50,6 +50,12 @@ class Status(Pickled):
     """Those resyncs that a proof or an audit forced, the server having reported nothing."""
     shared: bool = False
     """Whether the watch goes through the host's relay right now."""
+    _sources: tuple["Status", ...] = attrs.field(default=(), repr=False)
+
+    @property
+    def sources(self) -> tuple["Status", ...]:
+        """The status for each of the client's registries, in order."""
+        return self._sources or (self,)
 
 
 @attrs.frozen(kw_only=True)

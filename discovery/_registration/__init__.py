@@ -8,6 +8,14 @@ from .check import Check
 from .host import as_advertised
 from .manager import RegistrationManager
 from .registrar import Registrar
-from .registration import Registration
+from .registration import Registration, advertised, register
 
-__all__ = ["Check", "Registrar", "Registration", "RegistrationManager", "as_advertised"]
+__all__ = [
+    "Check",
+    "Registrar",
+    "Registration",
+    "RegistrationManager",
+    "advertised",
+    "as_advertised",
+    "register",
+]

@@ -1,12 +1,16 @@
 """Health checks that gate a registration."""
 
 import contextlib
+import copy
+import math
 import socket
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
 
 from .._model import ConfigError, check_callable, parse_count, parse_seconds, split_address
+from .._threads import now
 
 if TYPE_CHECKING:
     from http.client import HTTPConnection
@@ -105,6 +109,30 @@ class _Page(NamedTuple):
             connection.request("GET", quote(path, safe="%/?&=:;,+@"))
             with connection.getresponse() as response:
                 return response.status, response.getheader("Location")
+
+
+def shared_check(check: Check) -> Check:
+    """For several runners. Its probe is still called one call at a time, and about as often."""
+    lock, ran_at = threading.Lock(), -math.inf
+    result: object = None
+    error: Exception | None = None
+
+    def probe() -> object:
+        nonlocal ran_at, result, error
+        with lock:
+            if now() - ran_at > 0.8 * check.interval:  # so no runner gets one result twice
+                try:
+                    result, error = check.probe(), None
+                except Exception as raised:
+                    error = raised
+                ran_at = now()
+            if error:
+                raise error
+            return result
+
+    shared = copy.copy(check)
+    shared.probe = probe
+    return shared
 
 
 def as_check(check: Check | Callable[[], object] | None) -> Check | None:

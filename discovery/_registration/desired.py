@@ -112,13 +112,12 @@ class DesiredState:
             self.changed.notify_all()
 
     def await_withdrawal(
-        self, records: Collection[DesiredRecord], silence: float, limit: float
+        self, records: Collection[DesiredRecord], started: float, silence: float, limit: float
     ) -> float:
         """Wait until they are gone, or the registry has been silent for `silence` seconds.
 
         Its answers prolong the wait by at most `limit`. Return the deadline that applied last.
         """
-        started = now()
         with self.changed:
             while True:
                 deadline = max(started, min(self._answered_at, started + limit)) + silence

@@ -1,14 +1,14 @@
 """A client's registrations in one process."""
 
 import time
-from collections.abc import Callable, Collection, MutableMapping
+from collections.abc import Callable, Collection, Mapping, MutableMapping
 
 from .._connection import Failover, Heartbeat
 from .._formats import Drain, Record
 from .._model import Closed, ConfigError, Instance, Unavailable, client_closed, split_address
-from .._threads import CallbackPool, Process, Scheduler
+from .._threads import CallbackPool, Process, Scheduler, now
 from ..backend import Backend
-from .check import Check, as_check
+from .check import Check
 from .desired import DesiredState
 from .host import as_advertised
 from .ownership import Ownership
@@ -43,27 +43,31 @@ class RegistrationManager:
             scheduler,
             pool,
         )
-        self._backend = backend
+        self.backend = backend
         self._heartbeat = heartbeat
         self._scheduler = scheduler
         self._closed = False
 
+    def checked(self, instance: Instance) -> Instance:
+        """As it would be advertised. Raises `ConfigError` if the registry could never hold it."""
+        if not isinstance(instance, Instance):
+            raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
+        self.backend.check(Record(instance := as_advertised(self.backend, instance), 0))
+        return instance
+
     def declare(
         self,
         instance: Instance,
-        check: Check | Callable[[], object] | None,
-        ownership: Ownership | None = None,
-        drains: MutableMapping[str, Drain] | None = None,
+        check: Check | None,
+        ownership: Ownership | None,
+        drains: MutableMapping[str, Drain] | None,
     ) -> DesiredRecord:
-        if not isinstance(instance, Instance):
-            raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
-        instance, check = as_advertised(self._backend, instance), as_check(check)
         with self.desired.changed:  # without the lock, an owner's incarnation could change
             if ownership:
                 wanted = Record(instance, ownership.incarnation, ownership.owner)
             else:
                 wanted = Record(instance, time.time_ns())
-            self._backend.check(wanted)
+            self.backend.check(wanted)
             shortage = self._start(ownership)
             record = self.desired.declare(wanted, check, drains)
             if shortage:
@@ -77,21 +81,20 @@ class RegistrationManager:
         except ConfigError:
             return id
         is_default = instance.id == id and self.desired.get((name, id)) is None
-        return as_advertised(self._backend, instance).id if is_default else id
+        return as_advertised(self.backend, instance).id if is_default else id
 
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
         def checked(instance: Instance) -> Instance:
             changed = change(instance)
-            self._backend.check(Record(changed, record.incarnation, record.owner))
+            self.backend.check(Record(changed, record.incarnation, record.owner))
             return changed
 
         self.desired.amend(record, checked)
 
-    def withdraw(self, records: Collection[DesiredRecord]) -> float:
-        """Close them, and wait for the registry. Return the deadline of that wait."""
-        self.desired.close(records)
+    def await_withdrawal(self, records: Collection[DesiredRecord], since: float) -> float:
+        """For records that were closed at the time `since`. Return the deadline of the wait."""
         silence = 0.0 if self.reconciler.thread.stopped else CLOSE_TIMEOUT
-        return self.desired.await_withdrawal(records, silence, limit=CLOSE_EXTENSION)
+        return self.desired.await_withdrawal(records, since, silence, limit=CLOSE_EXTENSION)
 
     def open_ownership(self, owner: str, probation: float) -> Ownership:
         with self.desired.changed:
@@ -119,7 +122,7 @@ class RegistrationManager:
     def close(self, *, deregister: bool) -> list[DesiredRecord]:
         """Begin to withdraw or hand over everything, and to end the session.
 
-        Return the records for `withdraw` to wait for.
+        Return the records for `await_withdrawal`.
         """
         with self.desired.changed:
             self._closed = True
@@ -141,3 +144,12 @@ class RegistrationManager:
 
     def _wake(self) -> None:
         self.reconciler.thread.wake()
+
+
+def withdraw(records: Mapping[RegistrationManager, Collection[DesiredRecord]]) -> None:
+    """All are closed first, so that a frozen registry delays the withdrawal from no other."""
+    started = now()
+    for manager, own in records.items():
+        manager.desired.close(own)
+    for manager, own in records.items():
+        manager.await_withdrawal(own, started)

@@ -1,13 +1,13 @@
 """Registration for a supervisor, whose services outlive it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from .._model import Closed, Instance, check_name, check_service_name
 from .._threads import closes_aside, now
 from .check import Check
-from .manager import RegistrationManager
+from .manager import RegistrationManager, withdraw
 from .ownership import Ownership
-from .registration import Registration
+from .registration import Registration, register
 
 
 class Registrar:
@@ -17,29 +17,35 @@ class Registrar:
     removes nothing. Afterwards it removes the owner's records that were not declared.
     """
 
-    def __init__(self, manager: RegistrationManager, ownership: Ownership) -> None:
-        self._manager = manager
-        self._ownership = ownership
+    def __init__(self, ownerships: Mapping[RegistrationManager, Ownership]) -> None:
+        """It has one in each of the client's registries."""
+        self._ownerships = ownerships
+        manager, self._first = next(iter(ownerships.items()))
+        self._process = manager.process
 
     @property
     def on_probation(self) -> bool:
-        return self._ownership.on_probation(now())
+        return any(each.on_probation(now()) for each in self._ownerships.values())
 
     def register(
         self, instance: Instance, check: Check | Callable[[], object] | None = None
     ) -> Registration:
         """Declare an instance. If it equals an inherited record, watchers see no change."""
-        return Registration(self._manager, self._open().declare(instance, check, self._ownership))
+        return register(self._open(), instance, check)
 
     def deregister(self, name: str, id: str) -> None:
         """Remove one of the owner's records, declared or inherited, even on probation."""
         name, id = check_service_name(name), check_name(id, "an instance's id")
-        key = name, self._manager.advertised_id(name, id)
-        self._open().withdraw(self._ownership.deregister(key, now()))
+        first, records = next(iter(self._open())), {}
+        for manager, ownership in self._ownerships.items():
+            key = name, (manager if manager.settings.advertise else first).advertised_id(name, id)
+            records[manager] = ownership.deregister(key, now())
+        withdraw(records)
 
     def restored(self) -> None:
         """Say that everything has been declared, which ends the probation."""
-        self._open().end_probation(self._ownership)
+        for manager, ownership in self._open().items():
+            manager.end_probation(ownership)
 
     @closes_aside
     def close(self, *, deregister: bool = True) -> None:
@@ -47,9 +53,9 @@ class Registrar:
 
         What is left lasts for the rest of its `ttl`.
         """
-        if not self._manager.process.inherited:
-            records = self._manager.close_ownership(self._ownership, deregister=deregister)
-            self._manager.withdraw(records)
+        if not self._process.inherited:
+            owned = self._ownerships.items()
+            withdraw({at: at.close_ownership(each, deregister=deregister) for at, each in owned})
 
     def __enter__(self) -> "Registrar":
         return self
@@ -58,7 +64,7 @@ class Registrar:
         # If the supervisor crashes, its services are still running, so their records stay.
         self.close(deregister=exc_type is None)
 
-    def _open(self) -> RegistrationManager:
-        if self._ownership.closed or self._manager.process.inherited:
-            raise Closed(f"the registrar {self._ownership.owner!r} is closed in this process")
-        return self._manager
+    def _open(self) -> Mapping[RegistrationManager, Ownership]:
+        if self._first.closed or self._process.inherited:
+            raise Closed(f"the registrar {self._first.owner!r} is closed in this process")
+        return self._ownerships

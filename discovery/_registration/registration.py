@@ -1,10 +1,11 @@
 """The handle on a registered instance."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import attrs
 
+from .._formats import Drain
 from .._model import (
     AccessDenied,
     Closed,
@@ -13,12 +14,53 @@ from .._model import (
     RegistrationState,
     RegistrationStatus,
     explain,
+    within,
 )
 from .._threads import closes_aside, deadline_after, now
-from .manager import RegistrationManager
+from .check import Check, as_check, shared_check
+from .manager import RegistrationManager, withdraw
+from .ownership import Ownership
 from .record import DesiredRecord
 
 _LISTED = (RegistrationState.VISIBLE, RegistrationState.SUPERSEDED)
+_WORST_FIRST = (
+    RegistrationState.CLOSED,
+    RegistrationState.UNHEALTHY,
+    RegistrationState.PENDING,
+    RegistrationState.SUPERSEDED,
+    RegistrationState.VISIBLE,
+)
+
+
+def register(
+    registries: Mapping[RegistrationManager, Ownership | None],
+    instance: Instance,
+    check: Check | Callable[[], object] | None,
+    drains: MutableMapping[str, Drain] | None = None,
+) -> "Registration":
+    """Declare it to each registry. If one of them could never hold it, none gets it."""
+    instances = advertised(list(registries), instance)
+    if (check := as_check(check)) and len(registries) > 1:
+        check = shared_check(check)
+    if len(registries) > 1 and drains is None and not any(registries.values()):
+        # An operator's drain in one registry is then written to the others too.
+        manager, first = next(iter(instances.items()))
+        before = manager.desired.get((first.name, first.id))
+        drains = before.shared_drains if before and before.instance else {}
+    return Registration(
+        {
+            manager: manager.declare(instances[manager], check, ownership, drains)
+            for manager, ownership in registries.items()
+        }
+    )
+
+
+def advertised(
+    managers: Sequence[RegistrationManager], instance: Instance
+) -> dict[RegistrationManager, Instance]:
+    """Each has the address that the first has, unless it has an `advertise` of its own."""
+    first = managers[0].checked(instance)
+    return {each: each.checked(instance if each.settings.advertise else first) for each in managers}
 
 
 class Registration:
@@ -28,41 +70,34 @@ class Registration:
     and has no effect on the parent's.
     """
 
-    def __init__(self, manager: RegistrationManager, record: DesiredRecord) -> None:
-        self._manager = manager
-        self._record = record
+    def __init__(self, records: Mapping[RegistrationManager, DesiredRecord]) -> None:
+        """It has a record in each of the client's registries, and each is kept independently."""
+        self._records = records
+        manager, self._record = next(iter(records.items()))
+        self._process = manager.process
 
     @property
     def status(self) -> RegistrationStatus:
-        if self._manager.process.inherited:
-            return RegistrationStatus(state=RegistrationState.CLOSED, last_error=None)
-        return self._record.status(now(), self._manager.settings.ttl)
+        """With several registries, it is that of the one where it stands worst."""
+        statuses = map(self._status_in, self._records)
+        return min(statuses, key=lambda each: (_WORST_FIRST.index(each.state), not each.last_error))
 
     @property
     def instance(self) -> Instance | None:
         """As advertised, with a wildcard resolved and any operator's drain. None once closed."""
         instance = self._record.instance
-        if instance and self._record.drain:
+        if instance and any(each.drain for each in self._records.values()):
             return attrs.evolve(instance, draining=True)
         return instance
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
-        """Wait until others can see it as last declared.
+        """Wait until others can see it as last declared, in every registry.
 
         Raise `NotReady` with the cause, or `AccessDenied` at once.
         """
         deadline = deadline_after(timeout)
-        changed = self._own_manager().desired.changed
-        with changed:
-            while (status := self.status).state not in _LISTED:
-                error = status.last_error
-                if status.state is RegistrationState.CLOSED:
-                    raise Closed(f"the registration of {self._record} is closed: register it again")
-                if isinstance(error, AccessDenied):
-                    raise AccessDenied(f"cannot register {self._record}: {error}") from error
-                if now() >= deadline:
-                    raise NotReady(f"{self._record} is not visible: {explain(error)}") from error
-                changed.wait(min(deadline - now(), 3600))
+        for manager in self._own_records():
+            self._await_listing(manager, deadline)
 
     def update(
         self,
@@ -80,7 +115,11 @@ class Registration:
             "draining": draining,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        self._own_manager().amend(self._record, lambda instance: attrs.evolve(instance, **given))
+        for manager, record in self._own_records().items():  # all first, so that it is all or none
+            if record.instance:
+                manager.checked(attrs.evolve(record.instance, **given))
+        for manager, record in self._records.items():
+            manager.amend(record, lambda instance: attrs.evolve(instance, **given))
 
     def drain(self) -> None:
         """Stay listed, but be selected no more. `update(draining=False)` undoes it."""
@@ -93,8 +132,8 @@ class Registration:
         This waits for a registry that answers. With one that does not, the withdrawal goes on in
         the background.
         """
-        if not self._manager.process.inherited:
-            self._manager.withdraw([self._record])
+        if not self._process.inherited:
+            withdraw({manager: [record] for manager, record in self._records.items()})
 
     def __enter__(self) -> "Registration":
         return self
@@ -105,7 +144,29 @@ class Registration:
     def __repr__(self) -> str:
         return f"<Registration of {self._record}, {self.status.state.value}>"
 
-    def _own_manager(self) -> RegistrationManager:
-        if self._manager.process.inherited:
+    def _own_records(self) -> Mapping[RegistrationManager, DesiredRecord]:
+        if self._process.inherited:
             raise Closed(f"{self._record} was registered by the parent process, not by this one")
-        return self._manager
+        return self._records
+
+    def _status_in(self, manager: RegistrationManager) -> RegistrationStatus:
+        if self._process.inherited:
+            return RegistrationStatus(state=RegistrationState.CLOSED, last_error=None)
+        record = self._records[manager]
+        status = record.status(now(), manager.settings.ttl)
+        if len(self._records) > 1 and record.healthy and status.state is RegistrationState.PENDING:
+            error = status.last_error or NotReady(explain(None))
+            return attrs.evolve(status, last_error=within(manager.backend.identity(), error))
+        return status
+
+    def _await_listing(self, manager: RegistrationManager, deadline: float) -> None:
+        with manager.desired.changed:
+            while (status := self._status_in(manager)).state not in _LISTED:
+                error = status.last_error
+                if status.state is RegistrationState.CLOSED:
+                    raise Closed(f"the registration of {self._record} is closed: register it again")
+                if isinstance(error, AccessDenied):
+                    raise AccessDenied(f"cannot register {self._record}: {error}") from error
+                if now() >= deadline:
+                    raise NotReady(f"{self._record} is not visible: {explain(error)}") from error
+                manager.desired.changed.wait(min(deadline - now(), 3600))

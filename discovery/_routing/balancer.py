@@ -1,7 +1,6 @@
 """The public face of routing."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
 from math import inf
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
 from .._watch import Watcher
 from .attempt import Attempt
 from .explanation import Explanation
+from .fallback import Fallback, Tier, in_turn
 from .plan import Plan
 from .rules import Rules
 from .supply import Supply
@@ -69,8 +69,15 @@ class Balancer:
         )
         self._traffic: PerProcess[Traffic] = PerProcess(
             lambda parent: Traffic(
-                supply.target, self._rules, supply.counters.get(), supply.stand_ins
+                supply.target,
+                self._rules,
+                supply.counters.get(),
+                supply.stand_ins,
+                lambda: supply.has_fallback and bool(self._fallback.tier().plan.rotations),
             )
+        )
+        self._fallback = Fallback(
+            supply, lambda: Traffic(supply.target, self._rules, supply.counters.get())
         )
         supply.traffics[self._traffic] = None
         supply.remember_for(self._rules.keep_last)
@@ -106,11 +113,13 @@ class Balancer:
         *,
         max_age: float | None = None,
         timeout: float | None = None,
+        attempts: int | None = None,
     ) -> Iterator[Instance]:
         """What `select` would give, and then every other instance once, in order of preference.
 
         A host that has not been offered yet comes before another port of one that has. `timeout`
-        limits the wait of a watch that has just started.
+        limits the wait of a watch that has just started. A fallback's instances come last. If you
+        will try only so many `attempts`, one of those takes the last of them.
         """
         deadline = inf
         if timeout is not None:
@@ -118,11 +127,11 @@ class Balancer:
         traffic, plan = self._plan(max_age, deadline)
         if plan.outage or not plan.rotations:
             self._require_instances(plan, max_age)
-        if key is not None:
-            return traffic.for_key(plan, _checked(key))
-        first = traffic.pick_warily(plan) if traffic.is_wary else plan.pick()
-        # Most calls need only the first, and so never pay for making and closing a generator.
-        return chain([first], chain.from_iterable(map(traffic.after, [plan], [first])))
+        found = traffic.candidates(plan, key if key is None else _checked(key))
+        if not self._supply.has_fallback:
+            return found
+        is_main = traffic is self._traffic.get()
+        return in_turn(found, self._other_tier(is_main, key), attempts if is_main else None)
 
     def attempt(self, instance: Instance, *, retry: bool = False, timed: bool = True) -> Attempt:
         """Count a request as in flight for a `with` block, and learn from how that ends.
@@ -132,6 +141,8 @@ class Balancer:
         pid, _, traffic = self._cached
         if pid != KNOWN_PID[0]:
             traffic = self._traffic.get()
+        if self._supply.has_fallback:
+            traffic = self._fallback.traffic_for(instance, traffic)
         key = plan.eligible.key_of(instance) if (plan := traffic.latest) else instance.address
         return Attempt(traffic, key, instance, retry, timed)
 
@@ -152,15 +163,20 @@ class Balancer:
         After a `ConfigError`, all the old rules still hold.
         """
         self._rules = self._traffic.get().update(rules)
+        self._fallback.traffic.get().update(rules)
         self._supply.remember_for(self._rules.keep_last)
 
     def explain(self) -> Explanation:
         """Whether each instance is used now, and why not. It waits for the first sync."""
-        traffic, plan = self._plan(None)
-        standings = tuple(traffic.standings(plan))
+        traffic, plan = chosen = main = Tier(*self._main_plan(None))
+        others = []
+        if self._supply.has_fallback:
+            traffic, plan = chosen = self._fallback.choose(main)
+            others = self._fallback.standings(main, chosen)
+        standings = (*traffic.standings(plan), *others)
         if not plan.rotations:
             return Explanation(str(self._no_instances(plan)), standings)
-        source = ""
+        source = "" if chosen is main else ", from the fallback"
         if plan.outage:
             source = ", kept after they left" if plan.outage.is_kept else ", from before an outage"
         used = f"{sum(each.used for each in standings)} of {len(standings)} instances are used"
@@ -176,6 +192,15 @@ class Balancer:
 
     def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
         """`wait_until` limits a young watch's wait for an empty service to fill."""
+        found = self._main_plan(max_age, wait_until)
+        return self._fallback.choose(Tier(*found)) if self._supply.has_fallback else found
+
+    def _other_tier(self, is_main: bool, key: str | bytes | None) -> Iterator[Instance]:
+        traffic, plan = self._fallback.tier() if is_main else self._main_plan(None)
+        if plan.rotations:
+            yield from traffic.candidates(plan, key)
+
+    def _main_plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
         pid, latest, traffic = self._cached
         if pid == KNOWN_PID[0] and not latest.closed and max_age is None:
             plan = traffic.latest
@@ -217,8 +242,8 @@ class Balancer:
     def _remarks(self) -> str:
         status = self._supply.status
         unreadable = f". Unreadable records: {status.skipped}" if status.skipped else ""
-        stale = f". The snapshot is {status.age:.0f} s old" if status.state is State.STALE else ""
-        return unreadable + stale
+        why = f"The snapshot is {status.age:.0f} s old" if status.age < inf else status.last_error
+        return unreadable + (f". {why}" if status.state is State.STALE else "")
 
 
 def _checked(key: str | bytes) -> str | bytes:

@@ -47,7 +47,9 @@ class Ejections:
                 if history.successes >= LATELY:
                     del self.histories[address]
 
-    def is_shared(self, address: str, lanes: list[Lane], rules: Rules, now: float) -> bool:
+    def is_shared(
+        self, address: str, lanes: list[Lane], has_standby: bool, rules: Rules, now: float
+    ) -> bool:
         """Whether ejecting it would only burden others that fail too."""
         others = []
         for each in (each for lane in lanes if lane.share for each in lane.members):
@@ -55,7 +57,6 @@ class Ejections:
                 return False
             if each != address and now >= history.until:
                 others.append(history)
-        has_standby = not all(lane.share for lane in lanes)
         are_all_down = all(history.in_a_row >= rules.eject_after - 1 for history in others)
         return bool(others) and not (has_standby and are_all_down)
 

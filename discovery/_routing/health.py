@@ -74,11 +74,13 @@ class Health:
         else:
             self._announce(logging.INFO, f"{address} does as well as its peers again")
 
-    def consider_ejecting(self, address: str, rules: Rules, lanes: list[Lane], now: float) -> None:
+    def consider_ejecting(
+        self, address: str, rules: Rules, lanes: list[Lane], has_standby: bool, now: float
+    ) -> None:
         if not self.ejections.failed(address, rules, now):
             return
         if address in self.peers.suspects or not self.ejections.is_shared(
-            address, lanes, rules, now
+            address, lanes, has_standby, rules, now
         ):
             seconds = self.ejections.eject(address, rules, now)
             self._counters.add("ejections")

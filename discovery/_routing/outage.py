@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from .._config import Settings
 from .._model import Change, DiscoveryError, Instance, Snapshot, Unavailable, edit
 from .._threads import now
-from .._watch import Observer, Watch
+from .._watch import Observer, Watching
 
 EXPIRY_LAG = 1.0  # a registry that was frozen may answer before it lets records expire
 LEASE_LEFT = 0.75  # of `ttl`, just before a renewal. A shorter outage expires nothing.
@@ -37,7 +37,7 @@ def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
 class OutageMemory(Observer):
     """Remembers a service's instances from before an outage, until `ttl` after the recovery."""
 
-    def __init__(self, settings: Settings, watch: Callable[[], Watch[Instance]]) -> None:
+    def __init__(self, settings: Settings, watch: Callable[[], Watching]) -> None:
         self._settings = settings
         self._watch = watch
         self._current: Outage | None = None
@@ -48,7 +48,7 @@ class OutageMemory(Observer):
     def began_in_outage(self) -> bool:
         """Whether the registry was down, or frozen, before the watch had any snapshot."""
         watch = self._watch()
-        took = watch.store.first_sync_at - (watch.started_at or 0.0)
+        took = watch.tiers[0].first_sync_at - (watch.started_at or 0.0)
         return self._failed_at_first or self._settings.period < took < math.inf
 
     def moved(self, settings: Settings) -> None:
@@ -56,7 +56,9 @@ class OutageMemory(Observer):
         self._failed_at_first = False
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        self._current = Outage(snapshot, self._watch().store.state.proven_at, expires_records=True)
+        self._current = Outage(
+            snapshot, self._watch().tiers[0].state.proven_at, expires_records=True
+        )
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
         if change and (self._current or self._last):
@@ -65,12 +67,12 @@ class OutageMemory(Observer):
                 _amended(self._last, change),
             )
         # A worker that joins a relay during an outage gets the error first, and then the snapshot.
-        store = self._watch().store
+        store = self._watch().tiers[0]
         if complete and not self._current and (error := store.state.error):
             self.failed(error, store.snapshot)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        proven_at, current = self._watch().store.state.proven_at, self._current
+        proven_at, current = self._watch().tiers[0].state.proven_at, self._current
         if current:
             self._current = current._replace(proven_at=min(proven_at, current.proven_at))
         elif isinstance(error, Unavailable) and snapshot:
@@ -81,7 +83,7 @@ class OutageMemory(Observer):
             self._failed_at_first = True
 
     def refreshed(self) -> None:
-        if (current := self._current) and self._watch().store.state.error is None:
+        if (current := self._current) and self._watch().tiers[0].state.error is None:
             if self._is_real(current):
                 self._last = current._replace(forget_at=now() + self._settings.ttl)
             self._current = None
@@ -99,7 +101,7 @@ class OutageMemory(Observer):
         So this waits for up to one heartbeat, in which the owners of expired records put them back.
         """
         watch, settings = self._watch(), self._settings
-        store = watch.store
+        store = watch.tiers[0]
         synced_at = store.first_sync_at if store.state.position else watch.started_at or 0.0
         wait = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
         store.wait_for(lambda: store.snapshot, min(deadline, synced_at + wait))

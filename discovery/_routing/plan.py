@@ -34,6 +34,12 @@ class Plan:
     in_use: int
     """How many instances are in lanes that have a share."""
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether all of its instances have gone, are draining or are ejected."""
+        is_kept = self.outage is not None and self.outage.is_kept
+        return is_kept or len(self.ejected) == len(self.eligible.by_address)
+
     def group_shares(self) -> dict[str | None, int]:
         """Of the groups that have an instance to use."""
         shares: dict[str | None, int] = {}

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from .._config import Settings
 from .._model import Change, Instance, Service, Snapshot, Status
 from .._threads import now
-from .._watch import Watch, Watcher
+from .._watch import Watcher, Watching
 from .departures import Departures
 from .outage import Outage, OutageMemory
 from .rules import Rules
 from .supply import Latest, Supply
+
+_EMPTY: Snapshot[Instance] = Snapshot({}, 0)
 
 
 class WatchedService(OutageMemory, Supply):
@@ -19,8 +21,8 @@ class WatchedService(OutageMemory, Supply):
         watcher: Watcher[Instance],
         target: Service,
         settings: Settings,
-        watch: Callable[[], Watch[Instance]],
-        started: Callable[[], Watch[Instance]],
+        watch: Callable[[], Watching],
+        started: Callable[[], Watching],
         is_registering: Callable[[], bool],
     ) -> None:
         """`started` returns the same as `watch`, after starting it if necessary.
@@ -39,15 +41,19 @@ class WatchedService(OutageMemory, Supply):
         return self._watcher.status
 
     def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
-        snapshot = self._watcher.snapshot(max_age)
-        if snapshot or self.recall() or not (self.began_in_outage or self._is_registering()):
-            return snapshot
-        self.await_instance(wait_until)
-        return self._watcher.snapshot()
+        is_empty = not self._watcher.snapshot(max_age)
+        if is_empty and not self.recall() and (self.began_in_outage or self._is_registering()):
+            self.await_instance(wait_until)
+            self._watcher.snapshot()  # this raises if it has been closed meanwhile
+        return self._watch().tiers[0].snapshot or _EMPTY
+
+    def reserve(self) -> Snapshot[Instance]:
+        return self._watch().tiers[-1].snapshot or _EMPTY
 
     def latest(self) -> Latest | None:
         watch = self._started()
-        return None if watch.started_at is None else watch.store
+        self.has_fallback = len(watch.tiers) > 1
+        return None if watch.started_at is None else watch.tiers[0]
 
     def await_first_sync(self, deadline: float) -> None:
         watch = self._started()

@@ -55,6 +55,8 @@ class Supply(abc.ABC):
 
     def __init__(self, target: Service) -> None:
         self.target = target
+        self.has_fallback = False
+        """It is up to date once `latest` has been called."""
         self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
         self.budget: PerProcess[RetryBudget] = PerProcess(lambda parent: RetryBudget(target))
         self.traffics: weakref.WeakKeyDictionary[PerProcess[Any], None]
@@ -72,6 +74,10 @@ class Supply(abc.ABC):
     @abc.abstractmethod
     def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
         """As `Watcher.snapshot`. If instances are about to register, it may wait `wait_until`."""
+
+    def reserve(self) -> Snapshot[Instance]:
+        """If it `has_fallback`: the instances that only that lists."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def latest(self) -> Latest | None:

@@ -45,6 +45,7 @@ class Traffic:
         rules: Rules,
         counters: Counters,
         recall: Callable[[Rules], Outage | None] = lambda rules: None,
+        has_fallback: Callable[[], bool] = bool,
     ) -> None:
         self.rules = rules
         self.latest: Plan | None = None
@@ -57,6 +58,7 @@ class Traffic:
         self._subject = subject
         self._counters = counters
         self._recall = recall
+        self._has_fallback = has_fallback
         self._lock = threading.RLock()
         self._health = Health(counters, self._skip_a_turn)
         self._listed: Eligible | None = None
@@ -90,8 +92,13 @@ class Traffic:
         self._log_news()
         return instance
 
-    def after(self, plan: Plan, first: Instance) -> Iterator[Instance]:
-        return plan.after(first, self._health.is_avoided)
+    def candidates(self, plan: Plan, key: str | bytes | None) -> Iterator[Instance]:
+        if key is not None:
+            return self.for_key(plan, key)
+        first = self.pick_warily(plan) if self.is_wary else plan.pick()
+        # Most calls need only the first, and so never pay for making and closing a generator.
+        rest = map(plan.after, [first], [self._health.is_avoided])
+        return itertools.chain([first], itertools.chain.from_iterable(rest))
 
     def by_key(self, plan: Plan, key: str | bytes) -> Instance:
         built = self._ring  # the first lines of `_ring_of` again, to spare a call
@@ -146,7 +153,8 @@ class Traffic:
                     health.ejections.succeeded(address, moment)
                 elif ok is False and may_eject:
                     lanes = [each.lane for each in plan.rotations]
-                    health.consider_ejecting(address, self.rules, lanes, moment)
+                    has_standby = not all(lane.share for lane in lanes) or self._has_fallback()
+                    health.consider_ejecting(address, self.rules, lanes, has_standby, moment)
             if self.is_wary or health.has_changed:
                 self._take_in_changes()
         if ok is False:

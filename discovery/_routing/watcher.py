@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable
 
 from .._model import Instance, Service
-from .._watch import Watcher, WatchManager
+from .._watch import Manager, Watcher
 from .balancer import Balancer
 from .service import WatchedService
 from .supply import TrafficCounts
@@ -18,7 +18,7 @@ class ServiceWatcher(Watcher[Instance]):
     def __init__(
         self,
         target: Service,
-        manager: Callable[[], WatchManager],
+        manager: Callable[[], Manager],
         on_close: Callable[[], object],
         is_registering: Callable[[], bool],
     ) -> None:

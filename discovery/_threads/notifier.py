@@ -60,14 +60,17 @@ class StateNotifier(Generic[S]):
 
     def __init__(
         self,
-        subject: str,
+        subject: str | None,
         status: Callable[[], S],
         ttl: float,
         scheduler: Scheduler,
         pool: CallbackPool,
         lock: threading.Condition,
     ) -> None:
-        """`lock` must be the one that `status` takes, if any, so that two locks never nest."""
+        """`lock` must be the one that `status` takes, if any, so that two locks never nest.
+
+        Without a `subject`, nothing is logged.
+        """
         self._subject = subject
         self._status: Callable[[], S] = status
         self._ttl = ttl
@@ -110,7 +113,7 @@ class StateNotifier(Generic[S]):
             self._scheduler.after(self._ttl - status.age, self.check)
         elif status.state is State.CLOSED:
             self._scheduler.cancel(self.check)
-        if changed and status.state is State.STALE:
+        if changed and self._subject and status.state is State.STALE:
             log.warning("%s is stale: %s", self._subject, explain(status.last_error))
-        elif changed:
+        elif changed and self._subject:
             log.info("%s is %s", self._subject, status.state.value)

@@ -10,7 +10,7 @@ from .manager import WatchManager
 from .recovery import RegistrySource
 from .state import Aged, Changed, Connected, Failed, Proved, Recovered
 from .store import Observer, Store
-from .watch import JOIN_TIMEOUT, Watch
+from .watch import JOIN_TIMEOUT, Manager, Watch, Watching
 from .watcher import Watcher, move_watcher
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Connected",
     "Failed",
     "FreshnessChecker",
+    "Manager",
     "Observer",
     "Proved",
     "Recovered",
@@ -29,5 +30,6 @@ __all__ = [
     "Watch",
     "WatchManager",
     "Watcher",
+    "Watching",
     "move_watcher",
 ]

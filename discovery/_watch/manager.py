@@ -31,28 +31,32 @@ class WatchManager:
     ) -> None:
         self.settings = backend.settings
         self.checker = checker
-        self._backend = backend
+        self.backend = backend
         self._new_source = new_source
         self._heartbeat = heartbeat
-        self._scheduler = scheduler
-        self._pool = pool
+        self.scheduler = scheduler
+        self.pool = pool
         self._lock = threading.RLock()
         self._running: set[Watch[Any]] = set()
         self._closed = False
 
     def create(
-        self, target: Target | Members, observers: Iterable[Observer], parent: Watch[Any] | None
+        self,
+        target: Target | Members,
+        observers: Iterable[Observer],
+        parent: Watch[Any] | None,
+        subject: str = "",
     ) -> Watch[Any]:
         """This starts nothing. In a forked child, `parent` is the watch that was inherited."""
         settings, inherited = self.settings, parent.store if parent else None
-        store: Store[Any] = Store(target, settings, self._scheduler, self._pool, inherited)
+        store: Store[Any] = Store(target, settings, self.scheduler, self.pool, inherited, subject)
         for observer in observers:
             store.observe(observer)
         cache = None
         if settings.cache_dir and isinstance(target, Target):
-            file = CacheFile(settings.cache_dir, self._backend.identity(), target)
-            store.observe(cache := Cache(file, store, settings, self._scheduler, self._pool))
-        backoff = Backoff(reset_after=settings.ttl, longest=self._backend.max_backoff)
+            file = CacheFile(settings.cache_dir, self.backend.identity(), target)
+            store.observe(cache := Cache(file, store, settings, self.scheduler, self.pool))
+        backoff = Backoff(reset_after=settings.ttl, longest=self.backend.max_backoff)
         loop = WatchLoop(f"watch {target}", self._new_source(target, store), store, backoff)
         return Watch(target, store, loop, cache)
 
@@ -68,7 +72,7 @@ class WatchManager:
             if wanted := not (self._closed or watch.store.closed):
                 self._running.add(watch)
         if wanted:
-            watch.start(self._scheduler, self.settings)
+            watch.start(self.scheduler, self.settings)
         else:
             watch.close()
 

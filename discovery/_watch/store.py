@@ -64,22 +64,26 @@ class Store(Generic[V]):
         scheduler: Scheduler,
         pool: CallbackPool,
         parent: "Store[V] | None" = None,
+        subject: str | None = "",
     ) -> None:
-        """`parent` is the parent process's. Its locks may be held for ever, so none is taken."""
+        """`parent` is the parent process's. Its locks may be held for ever, so none is taken.
+
+        `subject` is its name in the log, if that is not just the target. With None it logs nothing.
+        """
         self.state: WatchState = parent.state.for_a_child() if parent else WatchState()
         self.snapshot: Snapshot[V] | None = None
         """That of `state`, one step nearer for `select()`."""
         self.first_sync_at = math.inf
         self.closed = False
         self.index = KeyIndex(target, settings)
-        self._target = target
+        self._subject = str(target) if subject == "" else subject
         self._ttl = settings.ttl
         self._process = Process()
         self._changed = Condition()
         self._observers: list[Observer] = []
         self.listeners: ChangeListeners[V] = ChangeListeners(pool)
         self.notifier = StateNotifier(
-            str(target), self.status, settings.ttl, scheduler, pool, self._changed
+            self._subject, self.status, settings.ttl, scheduler, pool, self._changed
         )
         if parent:
             self.listeners.inherit(parent.listeners)
@@ -180,7 +184,8 @@ class Store(Generic[V]):
                 observer.committed(change, batch.complete)
         if (error := after.error) and (error is not before.error or isinstance(event, Aged)):
             level = logging.DEBUG if type(error) is type(before.error) else logging.WARNING
-            log.log(level, "watching %s: %s", self._target, error)
+            if self._subject:
+                log.log(level, "watching %s: %s", self._subject, error)
             for observer in self._observers:
                 observer.failed(error, after.snapshot)
         if after.proven_at != before.proven_at or (batch and batch.complete):

@@ -1,7 +1,8 @@
 """One watcher's working parts in one process."""
 
 import functools
-from typing import Generic
+from collections.abc import Iterable, Sequence
+from typing import Any, Generic, Protocol
 
 from .._config import Settings
 from .._model import AccessDenied, Members, Refused, Target, V
@@ -9,9 +10,35 @@ from .._threads import Scheduler, now
 from .cache import Cache
 from .loop import WatchLoop
 from .state import Failed
-from .store import Store
+from .store import Observer, Store
 
 JOIN_TIMEOUT = 0.2  # how long a close waits for interrupted threads to end
+
+
+class Watching(Protocol):
+    """What a `Watcher` needs of a `Watch`, or of a union of several."""
+
+    store: Store[Any]
+    tiers: Sequence[Store[Any]]
+    """For a balancer: the store of the instances to use, and that of a fallback if there is one."""
+    started_at: float | None
+
+    @property
+    def is_hopeless(self) -> bool: ...
+    def close(self) -> None: ...
+    def join(self, deadline: float) -> None: ...
+
+
+class Manager(Protocol):
+    """It makes, starts and stops one kind of watch."""
+
+    settings: Settings
+
+    def create(
+        self, target: Target | Members, observers: Iterable[Observer], parent: Any
+    ) -> Watching: ...
+    def start(self, watch: Any) -> None: ...
+    def stop(self, watch: Any) -> None: ...
 
 
 class Watch(Generic[V]):
@@ -26,6 +53,7 @@ class Watch(Generic[V]):
     ) -> None:
         self.target = target
         self.store = store
+        self.tiers: Sequence[Store[V]] = [store]
         self.loop = loop
         self.started_at: float | None = None
         self._cache = cache
@@ -56,3 +84,6 @@ class Watch(Generic[V]):
             self._cache.close()
         self.store.close()
         self.loop.stop()
+
+    def join(self, deadline: float) -> None:
+        self.loop.thread.join(deadline)

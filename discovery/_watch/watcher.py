@@ -24,9 +24,8 @@ from .._model import (
     parse_seconds,
 )
 from .._threads import Audience, PerProcess, Subscription, closes_aside, deadline_after, now
-from .manager import WatchManager
 from .store import Observer, Store
-from .watch import JOIN_TIMEOUT, Watch
+from .watch import JOIN_TIMEOUT, Manager, Watching
 
 W = TypeVar("W")
 
@@ -43,7 +42,7 @@ class Watcher(Generic[V]):
     def __init__(
         self,
         target: Target | Members,
-        manager: Callable[[], WatchManager],
+        manager: Callable[[], Manager],
         on_close: Callable[[], object],
         observers: Sequence[Observer] = (),
     ) -> None:
@@ -53,7 +52,7 @@ class Watcher(Generic[V]):
         self._on_close = on_close
         self._closed = False
         self._audience = Audience()
-        self._watch: PerProcess[Watch[V]] = PerProcess(
+        self._watch: PerProcess[Watching] = PerProcess(
             lambda parent: manager().create(target, observers, parent)
         )
 
@@ -131,7 +130,7 @@ class Watcher(Generic[V]):
             self._on_close()
         if not watch.store.closed:
             self._manager().stop(watch)
-            watch.loop.thread.join(now() + JOIN_TIMEOUT)
+            watch.join(now() + JOIN_TIMEOUT)
 
     def __enter__(self: W) -> W:
         return self
@@ -144,16 +143,18 @@ class Watcher(Generic[V]):
         return f"<{type(self).__name__} of {self._target}, {state.value}>"
 
     def _move(self, start: bool) -> None:
-        old, new = self._watch.get().store, self._watch.renew().store
+        left = self._watch.get()
+        old, new = left.store, self._watch.renew().store
         new.listeners.inherit(old.listeners)
         new.notifier.inherit(old.notifier)
         old.notifier.clear()  # to its listeners, the watcher does not close
+        left.close()
         for observer in self._observers:
             observer.moved(self._manager().settings)
         if start and (new.listeners.subscribers or new.notifier.copy_listeners()):
             self._started()
 
-    def _started(self) -> Watch[V]:
+    def _started(self) -> Watching:
         watch = self._watch.get()
         if watch.started_at is None:
             if self._closed:
@@ -162,7 +163,7 @@ class Watcher(Generic[V]):
                 self._manager().start(watch)
         return watch
 
-    def _started_by(self, deadline: float) -> Watch[V]:
+    def _started_by(self, deadline: float) -> Watching:
         """Keep trying while the process cannot start any thread."""
         watch = self._started()
         while watch.started_at is None and not watch.store.closed and now() < deadline:
@@ -190,7 +191,7 @@ class Watcher(Generic[V]):
         store.wait_for(lambda: store.snapshot is not seen)
         return None if store.closed else store.snapshot
 
-    def _await_snapshot(self, watch: Watch[V], deadline: float) -> None:
+    def _await_snapshot(self, watch: Watching, deadline: float) -> None:
         store = watch.store
         store.wait_for(lambda: store.snapshot is not None or watch.is_hopeless, deadline)
         error = store.state.error

@@ -36,6 +36,8 @@ class Backend(abc.ABC):
     """Whether the URL may have `user:password@`."""
     max_backoff: ClassVar[float] = MAX_DELAY
     """The most seconds between a watch's retries. Lower it only if a retry costs nothing."""
+    variables: Collection[str] = ()
+    """The environment variables that it has taken credentials or other options from."""
     _capabilities: frozenset[Capability] | None = None
 
     def __init__(self, settings: Settings, default_transport: str = "http") -> None:

@@ -98,14 +98,16 @@ class Route:
 
     def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
         """Raises a `DiscoveryError` if there is nothing to call."""
-        balancer, max_age = self.balancer, self.options.max_age
+        balancer, max_age, attempts = self.balancer, self.options.max_age, self.options.attempts
         try:
-            found = balancer.candidates(key, max_age=max_age, timeout=timeout)
+            found = balancer.candidates(key, max_age=max_age, timeout=timeout, attempts=attempts)
         except DiscoveryError as error:
             self._recover(error, may_block=timeout is None)
             if self.balancer is balancer:
                 raise
-            found = self.balancer.candidates(key, max_age=max_age, timeout=timeout)
+            found = self.balancer.candidates(
+                key, max_age=max_age, timeout=timeout, attempts=attempts
+            )
         self._has_worked = True
         return found
 

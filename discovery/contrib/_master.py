@@ -30,7 +30,7 @@ DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # how a master passes that file on to i
 class RegistrationConfig:
     instance: dict[str, Any]
     check: str | None
-    url: str | None = attrs.field(repr=False)
+    url: str | list[str] | None = attrs.field(repr=False)
     options: dict[str, object] = attrs.field(repr=False)
     drain: float
     doubtful: bool

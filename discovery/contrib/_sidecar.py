@@ -13,8 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from discovery import Check, Client, ConfigError, DiscoveryError, Instance, Registration
-from discovery.backend import Record
-from discovery.toolkit import as_advertised, register_server
+from discovery.toolkit import check_instance, register_server
 
 from .._helpers import send_reply
 from ._drains import Drains
@@ -33,12 +32,11 @@ class Advertiser:
     def __init__(self, config: dict[str, Any], finished_at: Callable[[], float]) -> None:
         self.client = Client(config["url"], **config["options"])
         self.registration: Registration | None = None
-        self._instance = as_advertised(self.client.backend, Instance(**config["instance"]))
+        self._instance = check_instance(self.client, Instance(**config["instance"]))
         probes = [Check.tcp(self._instance.address).probe] if config.get("doubtful") else []
         probes += [HealthPage(config["check"], finished_at)] if config["check"] else []
         check = Check(lambda: all(probe() for probe in probes), timeout=3 * WAIT)
         self._check = check if probes else None
-        self.client.backend.check(Record(self._instance, 0))
 
     def advertise(self, ready: bool, drains: Drains) -> None:
         if ready and self.registration is None:

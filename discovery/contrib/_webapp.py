@@ -71,4 +71,7 @@ def _options(options: Any) -> dict[str, Any]:
 
 def _describe(status: Status) -> dict[str, object]:
     age = None if status.age == math.inf else round(status.age, 3)
-    return {"state": status.state.value, "age": age, "entries": status.entries}
+    report: dict[str, object] = {"state": status.state.value, "age": age, "entries": status.entries}
+    if len(status.sources) > 1:
+        report["sources"] = [_describe(each) for each in status.sources]
+    return report

@@ -25,7 +25,7 @@ def install(
     check: str | None = None,
     ports: Mapping[str, int] | None = None,
     drain: float = 2.0,
-    url: str | None = None,
+    url: str | list[str] | None = None,
     **options: object,
 ) -> None:
     """Add hooks to a configuration. Call it last: hooks that are defined above it still run.
@@ -111,6 +111,8 @@ def _as_json(name: str, value: object) -> object:
         return os.fspath(value)
     if isinstance(value, timedelta):
         return value.total_seconds()
+    if isinstance(value, list | tuple):
+        return [_as_json(name, each) for each in value]
     if not isinstance(value, str | int | float | None):
         raise ConfigError(f"{name} must be text or a number here, not a {type(value).__name__}")
     return value

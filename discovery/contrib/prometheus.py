@@ -9,6 +9,7 @@ from typing import Any
 import attrs
 
 from discovery import Client, Closed, RegistrationState, ServiceWatcher, State, Status
+from discovery.backend import Backend
 from discovery.relay import status as relay_status
 from discovery.toolkit import Process
 
@@ -55,10 +56,7 @@ class DiscoveryCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
         for name, report in self._reports.items():
-            for metric in report.collect():
-                if name is not None:
-                    for sample in metric.samples:
-                        sample.labels["client"] = name
+            for metric in _labelled(report.collect(), {} if name is None else {"client": name}):
                 if (first := families.setdefault(metric.name, metric)) is not metric:
                     first.samples += metric.samples
         return iter(families.values())
@@ -77,7 +75,9 @@ class _Report:
         yield self._registrations(pid)
         yield from self._traffic(pid)
         if self._host:
-            yield from self._relay()
+            for backend in (backends := self._client.backends):
+                label = {"registry": backend.identity()} if len(backends) > 1 else {}
+                yield from _labelled(self._relay(backend), label)
 
     def _watches(self, pid: str) -> Iterator[Metric]:
         watchers = self._client.watchers.items()
@@ -92,6 +92,13 @@ class _Report:
         for values, status in statuses.items():
             shared.add_metric(values, status.shared)
         yield shared
+        if len(backends := self._client.backends) > 1:
+            sources = {
+                (*values, backend.identity()): source
+                for values, status in statuses.items()
+                for backend, source in zip(backends, status.sources, strict=False)
+            }
+            yield from _watch_metrics("discovery_source", [*labels, "registry"], sources)
 
     def _traffic(self, pid: str) -> Iterator[Metric]:
         watchers = {
@@ -119,8 +126,8 @@ class _Report:
                 metric.add_metric([pid, service], getattr(traffic, field))
             yield metric
 
-    def _relay(self) -> Iterator[Metric]:
-        found = relay_status(self._client.backend)
+    def _relay(self, backend: Backend) -> Iterator[Metric]:
+        found = relay_status(backend)
         up = found is not None and found.error is None
         yield GaugeMetricFamily("discovery_relay_up", "1 if the host's relay answers", up)
         if found and up:
@@ -158,6 +165,13 @@ class _Report:
             for state in RegistrationState:
                 metric.add_metric([pid, service, state.value], by_state[state])
         return metric
+
+
+def _labelled(metrics: Iterator[Metric], labels: Mapping[str, str]) -> Iterator[Metric]:
+    for metric in metrics:
+        for sample in metric.samples:
+            sample.labels.update(labels)
+        yield metric
 
 
 def _count_selectable(watcher: ServiceWatcher) -> int:

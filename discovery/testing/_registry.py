@@ -128,7 +128,7 @@ class MemoryRegistry:
 
     def _has_caught_up(self, client: Client) -> bool:
         past_compaction = all(
-            watcher.status.revision >= self._store.compacted
+            watcher.status.sources[0].revision >= self._store.compacted
             for target, watcher in client.watchers.items()
             if watcher.started and not isinstance(target, Members)
         )

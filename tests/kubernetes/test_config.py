@@ -143,7 +143,7 @@ def test_several_files_are_merged_and_the_first_wins(monkeypatch, tmp_path):
     names = ["missing", "empty", "a", "b"]
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(["", *(str(tmp_path / n) for n in names)]))
     identities = [
-        Client(f"kubernetes://?{query}").backend.identity().strip()
+        Client(f"kubernetes://?{query}").backend.identity()
         for query in ("", "context=d", "namespace=three")
     ]
     assert identities == [

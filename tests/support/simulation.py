@@ -16,7 +16,7 @@ NEVER = float("inf")
 class FixedService(Supply):
     """Instances that no registry lists. Each keyword is a host, with its instance's fields."""
 
-    status = types.SimpleNamespace(skipped=0, state=State.LIVE)
+    status = types.SimpleNamespace(skipped=0, age=0, state=State.LIVE)
 
     def __init__(self, **hosts):
         super().__init__(Service("api"))

@@ -1,0 +1,71 @@
+"""What the instances of several registries add up to. It has no thread, lock or clock."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from .._model import Change, Instance, Snapshot
+
+Records = dict[str, Instance]
+"""What one registry lists at one address, by key."""
+
+
+class Merge:
+    """An address counts once, as the first registry that lists it has it."""
+
+    def __init__(self, are_fallbacks: Sequence[bool]) -> None:
+        self.entries: tuple[Records, Records] = {}, {}
+        """The result: the instances of the main registries, and those that only a fallback has."""
+        self.serving = 0
+        """How many of the former are not draining."""
+        self._are_fallbacks = are_fallbacks
+        self._seen: list[Snapshot[Instance] | None] = [None for _ in are_fallbacks]
+        self._listed: list[dict[str, Records]] = [{} for _ in are_fallbacks]
+        self._keys: dict[str, list[str]] = {}  # in the result, by address
+
+    def take(self, index: int, change: Change[Instance]) -> set[str]:
+        """Take in one registry's next change, and return the keys that it may have altered."""
+        listed, before, addresses = self._listed[index], self._seen[index], {}
+        self._seen[index] = change.snapshot
+        for key in (*change.removed, *change.updated):
+            assert before is not None
+            address = before[key].address
+            del listed[address][key]
+            if not listed[address]:
+                del listed[address]
+            addresses[address] = self._keys.get(address, [])
+        for key, instance in (*change.added.items(), *change.updated.items()):
+            listed.setdefault(address := instance.address, {})[key] = instance
+            addresses[address] = self._keys.get(address, [])
+        altered = set()
+        for address in addresses:  # all first, so that a key can pass to another address
+            altered.update(self._vacate(address))
+        for address, old_keys in addresses.items():
+            altered.update(self._fill(address, old_keys))
+        return altered
+
+    def _vacate(self, address: str) -> list[str]:
+        main, fallback = self.entries
+        for key in (keys := self._keys.pop(address, [])):
+            if key in main:
+                self.serving -= not main.pop(key).draining
+            else:
+                del fallback[key]
+        return keys
+
+    def _fill(self, address: str, old_keys: list[str]) -> list[str]:
+        found = [(index, at[address]) for index, at in enumerate(self._listed) if address in at]
+        if not found:
+            return []
+        is_drained = any(all(each.draining for each in rows.values()) for _, rows in found)
+        (index, records), keys = found[0], self._keys.setdefault(address, [])
+        for key, instance in records.items():
+            if is_drained and not instance.draining:
+                instance = attrs.evolve(instance, draining=True)
+            # An id that another address has too is told apart, for as long as it is listed.
+            while f"{key}@{address}" in old_keys or any(key in each for each in self.entries):
+                key = f"{key}@{address}"
+            self.entries[self._are_fallbacks[index]][key] = instance
+            self.serving += not (instance.draining or self._are_fallbacks[index])
+            keys.append(key)
+        return keys

@@ -1,0 +1,121 @@
+"""A store whose contents come from several watches, and whose status is that of them all."""
+
+import math
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+
+from .._model import DiscoveryError, Instance, Service, Snapshot, State, Status, Unavailable, within
+from .._watch import Aged, Failed, Observer, Proved, Store, Watch, WatchManager
+
+# For a registry that cannot have a service of that name
+_NOTHING = Status(
+    state=State.LIVE,
+    age=0.0,
+    last_error=None,
+    endpoint=None,
+    revision=0,
+    entries=0,
+    skipped=0,
+    resumes=0,
+    resyncs=0,
+    repairs=0,
+)
+
+
+class Part(Observer):
+    """One registry's watch, and how much of what it knows has been merged."""
+
+    def __init__(self, name: str, watch: Watch[Instance] | None, on_news: Callable[[], None]):
+        self.name = name
+        self.watch = watch
+        self.merged: Snapshot[Instance] | None = None
+        self._on_news = on_news
+        self._proven_at = -math.inf if watch else math.inf
+        self._named: tuple[DiscoveryError | None, DiscoveryError | None] = None, None
+
+    @property
+    def is_known(self) -> bool:
+        return self.watch is None or self.merged is not None
+
+    @property
+    def proven_at(self) -> float:
+        """A proof counts only once the snapshot that it is for has been merged."""
+        if self.watch and (state := self.watch.store.state).snapshot is self.merged:
+            self._proven_at = state.proven_at
+        return self._proven_at
+
+    def status(self) -> Status:
+        return self.watch.store.status() if self.watch else _NOTHING
+
+    def named(self, error: DiscoveryError | None) -> DiscoveryError | None:
+        """The same error gives the same result, so that a store does not take it for news."""
+        if (known := self._named)[0] is not error:
+            known = self._named = error, error and within(self.name, error)
+        return known[1]
+
+    def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
+        self._on_news()
+
+    def refreshed(self) -> None:
+        self._on_news()
+
+
+class MergedStore(Store[Instance]):
+    """It logs nothing, since each of its parts does."""
+
+    def __init__(
+        self,
+        target: Service,
+        parts: Sequence[Part],
+        home: WatchManager,
+        ttl: float,
+        parent: Store[Instance] | None,
+    ) -> None:
+        """`ttl` is the longest of the parts'."""
+        self._parts = parts
+        self._reporting = threading.RLock()
+        settings = attrs.evolve(home.settings, ttl=ttl, max_entries=sys.maxsize)
+        super().__init__(target, settings, home.scheduler, home.pool, parent, subject=None)
+
+    def status(self) -> Status:
+        own, sources = super().status(), tuple(each.status() for each in self._parts)
+        is_live = all(each.state is State.LIVE for each in sources)
+        state = State.STALE if own.state is State.LIVE and not is_live else own.state
+        return attrs.evolve(
+            own,
+            state=state,
+            age=max(own.age, *(each.age for each in sources)),
+            last_error=self._error(sources) or own.last_error,
+            endpoint=", ".join(each.endpoint for each in sources if each.endpoint) or None,
+            skipped=sum(each.skipped for each in sources),
+            resumes=sum(each.resumes for each in sources),
+            resyncs=sum(each.resyncs for each in sources),
+            repairs=sum(each.repairs for each in sources),
+            shared=any(each.shared for each in sources),
+            sources=sources,
+        )
+
+    def report(self) -> None:
+        """Take in the parts' proofs and errors, which tell a balancer of an outage."""
+        with self._reporting:
+            errors = (
+                each.named(each.watch.store.state.error) for each in self._parts if each.watch
+            )
+            failure = next((Failed(each) for each in errors if each), None)
+            proven_at = min(each.proven_at for each in self._parts)
+            if -math.inf < proven_at < self.state.proven_at:  # a part has taken a proof back
+                self.apply(Aged(self.state.proven_at - proven_at))
+            self.apply(Proved(proven_at), failure)
+
+    def _error(self, sources: Sequence[Status]) -> DiscoveryError | None:
+        """That of the oldest part that has one."""
+        for part, status in sorted(zip(self._parts, sources, strict=True), key=lambda p: -p[1].age):
+            if status.last_error:
+                return part.named(status.last_error)
+            if status.state is State.STARTING:
+                return Unavailable(f"{part.name} has not answered yet")
+        return None
