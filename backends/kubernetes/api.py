@@ -13,6 +13,7 @@ from ..transport.errors import Failure, TooLong
 from ..transport.http1 import Message, Reply
 from ..transport.http1_pool import Http1Pool
 from ..transport.route import Route, Routes
+from ..transport.tls import Tls
 from .config import Cluster
 from .credentials import Login
 
@@ -62,7 +63,7 @@ class Api:
         self._cluster = cluster
         self._tls = cluster.credentials.tls
         self._closed = False
-        self.pool = Http1Pool(self._new_route(), settings.max_bytes, settings.ttl)
+        self.pool = Http1Pool(self._route_with(self._tls), settings.max_bytes, settings.ttl)
 
     def send(self, request: Request) -> Reply:
         return self.send_all([request])[0]
@@ -75,10 +76,10 @@ class Api:
         A watch gives an `exchange` of its own, since its reply has no end.
         """
         replies = self._attempt(requests, exchange)
-        codes = {each.code for each in replies}
-        if is_denied := 403 in codes and requests != [_READY]:
-            self.require_ready()  # a server that is starting does not know the Roles yet
-        if is_denied or 401 in codes:
+        denial = next((each for each in replies if each.code == 403 and requests != [_READY]), None)
+        if denial:  # a server that is starting does not know the Roles yet
+            self.require_ready(f" It answered 403: {_status_of(denial).message[:500]}")
+        if denial or any(each.code == 401 for each in replies):
             replies = self._attempt(requests, exchange)
         for request, reply in zip(requests, replies, strict=True):
             if reply.code not in request.expected:
@@ -86,10 +87,13 @@ class Api:
                 raise self.refusal(_status_of(reply), request.resource, pause)
         return replies
 
-    def require_ready(self) -> None:
+    def require_ready(self, details: str = "") -> None:
         """The server is ready once it knows everyone's rights, and while its etcd answers."""
         if self.send(_READY).code in (403, 500):
-            raise Unavailable(f"{self.name} is not ready. It may be starting, or have lost etcd.")
+            raise Unavailable(
+                f"{self.name} is not ready, or hides /readyz. It may be starting, or have lost its"
+                f" etcd.{details}"
+            )
 
     def decode(self, data: bytearray | memoryview, kind: type[T]) -> T:
         try:
@@ -130,24 +134,25 @@ class Api:
     def close(self) -> None:
         self._closed = True
         self.pool.close()
+        self._cluster.credentials.rest()
 
     def _attempt(self, requests: Sequence[Request], exchange: Exchange | None) -> list[Reply]:
         credentials = self._cluster.credentials
         login = credentials.get(self.settings.timeout, lambda: self._closed)
         if login.tls != self._tls:
-            self._tls = login.tls
-            self.pool.reroute(self._new_route())
+            self.pool.reroute(self._route_with(login.tls))
+            self._tls = login.tls  # only now, or another thread would dial by the old route
         messages = [self._message(each, login) for each in requests]
         with self.translating():
             replies = (exchange or self.pool.exchange)(messages, self.settings.timeout)
         accepted = all(each.code != 401 for each in replies)
         credentials.judged(login, accepted=accepted)
         if not accepted:  # a connection keeps the certificate that it was made with
-            self.pool.reroute(self._new_route())
+            self.pool.reroute(self._route_with(login.tls))
         return replies
 
-    def _new_route(self) -> Route:
-        return Routes(self._tls, "http/1.1", self.settings.timeout).to(self._cluster.endpoint)
+    def _route_with(self, tls: Tls) -> Route:
+        return Routes(tls, "http/1.1", self.settings.timeout).to(self._cluster.endpoint)
 
     def _message(self, request: Request, login: Login) -> Message:
         resource, name = request.resource, request.name

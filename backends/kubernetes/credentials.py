@@ -1,9 +1,12 @@
 """What a request proves its sender with: fixed credentials, or those that a command prints."""
 
 import base64
+import contextlib
 import datetime
 import math
 import os
+import re
+import signal
 import subprocess
 import threading
 import time
@@ -23,6 +26,8 @@ from ..transport.tls import Tls
 
 POLL = 0.02
 MAX_RUN = 60.0
+MAX_OUTPUT = 2**17
+_SECRET = re.compile(r"(?<=token[=:]) ?\S+|(?<=secret[=:]) ?\S+|[\w+/=.-]{32,}", re.IGNORECASE)
 MAX_PAUSE = 30.0  # between runs that give nothing usable
 # A plugin says who the user is by these, so clients that differ in them share no relay.
 _IDENTIFYING = ("HOME", "KUBE", "AWS_", "AZURE_", "AAD_", "GOOGLE_", "CLOUDSDK_", "TELEPORT_")
@@ -43,6 +48,9 @@ class Credentials:
 
     def judged(self, login: Login, *, accepted: bool) -> None:
         """Note what the server has made of it."""
+
+    def rest(self) -> None:
+        """A connection has closed, so stop any work that no request waits for."""
 
     def check(self) -> None:
         """Raise a `DiscoveryError` if one of its files cannot be used."""
@@ -89,37 +97,46 @@ class _Run:
     def __init__(self, arguments: list[str], environment: dict[str, str]) -> None:
         pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
         self._ends_at = time.monotonic() + MAX_RUN
+        self._printed = self._said = b""
         self._process = process = subprocess.Popen(
-            arguments, env=environment, stdin=nothing, stdout=pipe, stderr=pipe
+            arguments,
+            env=environment,
+            stdin=nothing,
+            stdout=pipe,
+            stderr=pipe,
+            start_new_session=True,
         )
         weakref.finalize(self, _end, process)
 
     def result(self) -> _Status | None:
         """None while it runs. Raises `ValueError`, which never quotes its standard output."""
-        process = self._process
-        if process.poll() is None:
+        process, has_ended = self._process, self._process.poll() is not None
+        self._printed = (self._printed + _read(process.stdout))[:MAX_OUTPUT]
+        self._said = (self._said + _read(process.stderr))[-MAX_OUTPUT:]
+        if not has_ended:
             if time.monotonic() < self._ends_at:
                 return None
             raise ValueError(f"it did not end within {MAX_RUN:g} s")
         if process.returncode:
-            said = " ".join(_drain(process.stderr).decode(errors="replace").split())[-300:]
-            raise ValueError(f"it exited with {process.returncode}: {said}")
+            said = _SECRET.sub("...", " ".join(self._said.decode(errors="replace").split()))
+            raise ValueError(f"it exited with {process.returncode}: {said[-300:]}")
         try:
-            return msgspec.json.decode(_drain(process.stdout), type=_Output).status
+            return msgspec.json.decode(self._printed, type=_Output).status
         except (msgspec.DecodeError, UnicodeError):
             raise ValueError("it did not print an ExecCredential") from None
 
 
-def _drain(pipe: IO[bytes] | None) -> bytes:
+def _read(pipe: IO[bytes] | None) -> bytes:
     """What is in it now, since a child of the plugin may keep it open."""
     assert pipe
     os.set_blocking(pipe.fileno(), False)
-    return pipe.read() or b""
+    return pipe.read(MAX_OUTPUT) or b""
 
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
-    with process:
-        process.kill()  # this first finds out whether it is still this process's child
+    with process, contextlib.suppress(ProcessLookupError):
+        if process.poll() is None:  # which it never is in a forked child
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 @attrs.define
@@ -172,6 +189,12 @@ class Plugin(Credentials):
             elif login is cache.login:
                 cache.login = None
                 _pause(cache, "gave credentials that the server refuses")
+
+    def rest(self) -> None:
+        cache = self._cache.get()
+        with cache.lock:
+            if cache.login and time.time() < cache.expires_at:
+                cache.run = None
 
     def fingerprint(self) -> list[object]:
         variables = sorted(item for item in os.environ.items() if item[0].startswith(_IDENTIFYING))

@@ -36,7 +36,7 @@ from .watch import Event, Watch
 
 MAX_REMEMBERED = 4096
 MAX_RACES = 3
-CLOCK_MARGIN = 10.0
+MAX_OVERTIME = 61.0  # the longest duration of a Lease of ours
 OURS = {"app.kubernetes.io/managed-by": "discovery-watch"}
 _IDENTITY = re.compile(r"(.*)_(v1-[0-9a-f]{32})", re.DOTALL)  # the value, and the session
 
@@ -50,6 +50,7 @@ class _Metadata(msgspec.Struct, rename="camel"):
     uid: str
     resource_version: int
     labels: dict[str, str] = {}
+    finalizers: list[str] = []
     managed_fields: list[_Write] = []
 
 
@@ -72,6 +73,7 @@ class Lease(NamedTuple):
     document: dict[str, Any]
     """All of it, so that a write keeps what others have put there."""
     expires_at: float
+    looks_dead: bool
 
     @property
     def holder(self) -> Holder | None:
@@ -147,7 +149,8 @@ class Leases:
             self._held[session] = lease
             return view._replace(holder=lease.holder)
         if lease and lease.holder and (left := lease.expires_at - time.monotonic()) > 0:
-            return view._replace(holder=lease.holder, retry_after=left)
+            is_abandoned = lease.looks_dead and left <= MAX_OVERTIME
+            return view._replace(holder=lease.holder, retry_after=left, is_abandoned=is_abandoned)
         return view
 
     def _as_holder(
@@ -180,7 +183,7 @@ class Leases:
     def _release(self, api: Api, lease: Lease) -> object:
         """One that this library made is deleted, or each name ever locked would leave one."""
         metadata = lease.metadata
-        if OURS.items() <= metadata.labels.items():
+        if OURS.items() <= metadata.labels.items() and not metadata.finalizers:
             unchanged = {"uid": metadata.uid, "resourceVersion": str(metadata.resource_version)}
             request = Request(self._resource, metadata.name, method="DELETE")
             request = request._replace(body={"preconditions": unchanged}, expected=(200, 404, 409))
@@ -195,22 +198,19 @@ class Leases:
         found = api.decode(reply.buffer, _Fields)
         metadata, spec = found.metadata, found.spec
         seen_at = self._first_seen(metadata.uid, metadata.resource_version, spec.renew_time)
-        duration = 0 if _is_long_dead(found, reply) else spec.lease_duration_seconds
-        return Lease(metadata, spec, api.decode(reply.buffer, dict[str, Any]), seen_at + duration)
+        expires_at = seen_at + spec.lease_duration_seconds
+        document = api.decode(reply.buffer, dict[str, Any])
+        return Lease(metadata, spec, document, expires_at, _looks_dead(found, reply))
 
 
-def _is_long_dead(lease: _Fields, reply: Reply) -> bool:
-    """Without this, a job that tries once and exits would never get a crashed holder's Lease.
-
-    One wrong clock cannot cause it: both the holder's stamp and the server's own must be old.
-    """
-    renewed = lease.spec.renew_time
+def _looks_dead(lease: _Fields, reply: Reply) -> bool:
+    """By the server's wall clock. That can be wrong, so it only decides whether to wait and see."""
     written = [each.time.timestamp() for each in lease.metadata.managed_fields if each.time]
     date = email.utils.parsedate_tz(reply.headers.get("date", ""))
-    if not (renewed and written and date):
+    if not (written and date):
         return False
-    age = min(time.time() - renewed.timestamp(), email.utils.mktime_tz(date) - max(written))
-    return age > lease.spec.lease_duration_seconds + CLOCK_MARGIN
+    age = email.utils.mktime_tz(date) - max(written)
+    return age > lease.spec.lease_duration_seconds + 1  # both times are in whole seconds
 
 
 def _now() -> str:

@@ -52,6 +52,7 @@ class Http1Connection:
         """Whether it has yet to give a reply after which it stayed open."""
         self.is_receiving = False
         """Whether the reply to the latest request has begun to arrive."""
+        self.route = route
         self._socket = Socket(route)
         self._max_bytes = max_bytes
         self._host = route.authority.decode()

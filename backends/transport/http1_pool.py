@@ -100,13 +100,14 @@ class Http1Pool:
             self._idle[connection] = now
             room = MAX_WHEN_CROWDED - len(self._busy) if self.is_crowded else MAX_IDLE
             for each, since in list(self._idle.items()):
-                if not each.is_open or now - since > self._linger or len(self._idle) > room:
+                is_old = now - since > self._linger or each.route is not self._route
+                if not each.is_open or is_old or len(self._idle) > room:
                     del self._idle[each]
                     each.close()
             self._changed.notify()
 
     def reroute(self, route: Route) -> None:
-        """Dial by this route from now on, and drop the connections that are idle."""
+        """Dial by this route from now on, and use none of the present connections again."""
         with self._lock:
             self._route = route
             self._close_idle()

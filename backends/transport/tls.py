@@ -81,13 +81,15 @@ def _name(pem: Pem | None) -> str:
 def _as_pem(pem: Pem | None) -> Iterator[str | None]:
     """OpenSSL takes only a path, and neither UTF-16 nor a template's indentation.
 
-    So anything else is tidied into a private file, which lasts for the block.
+    So anything else is tidied into a file without a name, which on Linux is only in memory.
     """
     text = pem.decode() if isinstance(pem, bytes) else read_text(pem) if pem else ""
     tidy = [line.strip().encode(errors="surrogateescape") for line in text.splitlines()]
     if pem is None or (isinstance(pem, str) and tidy == Path(pem).read_bytes().splitlines()):
         yield pem
     else:
-        with tempfile.NamedTemporaryFile(buffering=0) as file:
+        in_memory = getattr(os, "memfd_create", None)
+        with open(in_memory("pem"), "wb") if in_memory else tempfile.TemporaryFile() as file:
             file.write(b"\n".join([*tidy, b""]))
-            yield file.name
+            file.seek(0)
+            yield f"/dev/fd/{file.fileno()}"

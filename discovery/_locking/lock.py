@@ -132,7 +132,7 @@ class Lock:
         """`on_queued` is called if the registry keeps a line itself, and has given it a place."""
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
         backoff = Backoff(reset_after=0.0, longest=MAX_BACKOFF)
-        complained = False
+        complained = is_in_overtime = False
         claim = keeper.claim(self._name, value)
         log_at = now() + LONG_WAIT
         try:
@@ -141,6 +141,9 @@ class Lock:
                     keeper.refresh(claim)
                     if claim.token is not None:
                         return claim
+                    if claim.view and claim.view.is_abandoned and not is_in_overtime:
+                        deadline = max(deadline, now() + claim.view.retry_after)
+                        is_in_overtime = True
                     if claim.tenure.ended:
                         keeper.leave(claim, "it was replaced", wait=False)
                         claim = keeper.claim(self._name, value)

@@ -29,6 +29,11 @@ class LockView(NamedTuple):
     """Whether this session waits in line, and so has nothing more to write."""
     retry_after: float = math.inf
     """Seconds, if the turn can come without any change to the keys."""
+    is_abandoned: bool = False
+    """Whether the holder seems to be gone, which only a wait of `retry_after` can prove.
+
+    A waiter then stays past its timeout, or one that tries only once would never get the lock.
+    """
 
     @classmethod
     def of_queue(

@@ -94,6 +94,7 @@ def test_each_kind_of_login_with_paths_relative_to_the_file(
             trustme.Blob(kubernetes.ca_file.read_bytes())
         )
     (tmp_path / "config").write_text(yaml.safe_dump(kubeconfig(cluster, user)))
+    monkeypatch.setattr("tempfile.tempdir", "/nowhere")  # as with a read-only root
     monkeypatch.chdir(tmp_path.parent)
     client = connect(f"kubernetes://?kubeconfig={tmp_path.name}/config")
     monkeypatch.chdir("/")

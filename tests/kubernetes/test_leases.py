@@ -8,7 +8,6 @@ from datetime import datetime, timedelta, timezone
 import pytest
 
 from discovery import Refused, Unavailable
-from discovery_backends.kubernetes import leases
 from discovery_backends.kubernetes.names import lease_name
 from testbed.cable import Cable
 from testbed.meddlers import http_reply
@@ -80,30 +79,39 @@ def test_a_write_whose_reply_is_lost_still_counts(kubernetes, meddler, connect, 
     throughout(TTL, lambda: lock.held)
 
 
-def test_a_crashed_holders_lease_goes_to_one_who_only_tries_now_and_then(kubernetes, connect, name):
+@pytest.mark.parametrize("tries", ["now and then", "once, much later"])
+def test_a_crashed_holders_lease_goes_to_one_who_only_tries(kubernetes, connect, name, tries):
     client = connect(kubernetes, ttl=1)
     assert client.lock(name).acquire()
     assert kubernetes.get(path(name))["spec"]["leaseDurationSeconds"] == 2
     crash(client)
+    time.sleep(0 if tries == "now and then" else 4)
     lock, started = connect(kubernetes).lock(name), time.monotonic()
-    eventually(lambda: lock.acquire(0))
-    assert 2 <= time.monotonic() - started < leases.CLOCK_MARGIN
+    assert eventually(lambda: lock.acquire(0)) if tries == "now and then" else lock.acquire(0)
+    assert time.monotonic() - started >= 2
 
 
-@pytest.mark.parametrize(("holders", "servers"), [(99, 0), (0, 99), (99, 99), (-99, 99)])
-def test_a_first_try_takes_a_lease_only_if_both_clocks_call_it_long_dead(
-    kubernetes, meddler, connect, name, holders, servers
-):
+def test_no_wrong_clock_takes_a_lease_from_its_holder(kubernetes, meddler, connect, name):
     def aged(url, body):
         lease = json.loads(body)
         for each in lease["metadata"]["managedFields"]:
-            each["time"] = stamp(servers)
-        return json.dumps(lease).encode() if meddler.requests[-1].startswith("GET") else None
+            each["time"] = lease["spec"]["renewTime"] = stamp(3600)
+        return json.dumps(lease).encode()
 
-    spec = {"holderIdentity": "x", "leaseDurationSeconds": 15, "renewTime": stamp(holders)}
-    put_lease(kubernetes, name, **spec)
     meddler.meddle = aged
-    assert connect(meddler).lock(name).acquire(0) == (holders == servers)
+    with connect(kubernetes, ttl=2).lock(name):
+        assert not connect(meddler).lock(name).acquire(0)
+
+
+def test_a_lease_with_a_finalizer_is_released_too(kubernetes, connect, name):
+    lock, tokens = connect(kubernetes).lock(name), []
+    for round in range(3):
+        with lock:
+            tokens.append(lock.token)
+            lease = kubernetes.get(path(name))
+            lease["metadata"]["finalizers"] = ["example.com/keep"]
+            round or kubernetes.call("PUT", path(name), lease)
+    assert tokens == sorted(set(tokens)) and connect(kubernetes).lock(name).acquire(0)
 
 
 def test_a_waiter_makes_few_requests_for_a_lease_that_is_older_than_the_history(

@@ -91,6 +91,7 @@ def test_what_is_refused_is_replaced_but_not_without_a_pause(kubernetes, plugin,
     ("first", "problem"),
     [
         ("echo log in first >&2; exit 3", "exited with 3: log in first"),
+        (f"echo bad token={SECRET} {SECRET * 6} >&2; exit 1", "exited with 1: bad token=... ..."),
         (f"echo {SECRET}; exit", "did not print an ExecCredential"),
         ("echo '{\"status\": {}}'; exit", "neither a token nor a certificate"),
         (f'printf %s \'{{"status": {{"token": "{SECRET}\\n"}}}}\'; exit', "characters that no"),
@@ -128,3 +129,26 @@ def test_one_that_never_ends_is_killed_and_run_again(plugin, connect, name, monk
     assert not psutil.pid_exists(int(plugin.runs[0].split()[0]))
     plugin.url()
     eventually(lambda: watcher.status.state is State.LIVE)
+
+
+def test_many_watches_start_together_with_a_certificate(kubernetes, plugin, connect, name):
+    certificate = admin_certificate(kubernetes)
+    plugin.prints(
+        clientCertificateData=certificate.cert_chain_pems[0].bytes().decode(),
+        clientKeyData=certificate.private_key_pem.bytes().decode(),
+    )
+    client = connect(plugin.url(first="yes noise | head -c 200000 >&2"), ttl=10)
+    watchers = [client.watch_service(f"{name}-{n}") for n in range(8)]
+    errors = [errors_of(each) for each in watchers]
+    eventually(lambda: all([each.status.state is State.LIVE for each in watchers]))  # noqa: C419
+    assert not any(errors)
+
+
+def test_an_early_run_and_its_children_end_with_the_client(kubernetes, plugin, name):
+    plugin.prints(lasting=5, token=kubernetes.tokens["admin"])
+    with Client(plugin.url(), ttl=0.8) as client:
+        client.watch_service(name).wait_ready()
+        plugin.url(first="sleep 50")
+        shell = psutil.Process(int(eventually(lambda: plugin.runs[1:])[0].split()[0]))
+        (child,) = eventually(shell.children)
+    assert psutil.wait_procs([shell, child], TTL)[1] == [] or child.status() == "zombie"

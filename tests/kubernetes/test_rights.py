@@ -117,3 +117,9 @@ def test_the_role_and_the_example_of_the_manual_work_as_written(kubernetes, conn
     with connect(url).lock("job"):
         assert not connect(url).lock("job").acquire(0.2)
     assert kubernetes.get(f"/apis/coordination.k8s.io/v1/namespaces/{name}/leases")["items"] == []
+
+
+def test_a_denial_is_quoted_even_if_the_readiness_is_hidden(meddler, connect):
+    meddler.answer = lambda method, url: status(403, "not through this proxy")
+    with pytest.raises(Unavailable, match="not through this proxy"):
+        connect(meddler).services()
