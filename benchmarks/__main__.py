@@ -25,6 +25,7 @@ from . import (
     speed,
     stalls,
     stress,
+    union,
     unwell,
 )
 from .bench import FULL, QUICK, Bench
@@ -46,6 +47,7 @@ SECTIONS = {
     "unwell": unwell.run,
     "locks": locks.run,
     "kubernetes": kubernetes.run,
+    "union": union.run,
     "sharing": sharing.run,
     "faults": faults.run,
     "stress": stress.run,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, idle, kubernetes, locks, routing, sharing, speed, unwell
+from . import calls, idle, kubernetes, locks, routing, sharing, speed, union, unwell
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -154,6 +154,11 @@ TARGETS = [
     ),
     _beside(
         kubernetes.OFFICIAL, "Kubernetes: import", 0.25, _ours(kubernetes.IMPORT, "kubernetes", 1)
+    ),
+    *(
+        _beside(union.SINGLE, f"a union of {size:,}: {what}", limit, _ours(measure, "etcd", size))
+        for size in union.SIZES
+        for what, limit, measure in [("delay", 1.15, union.DELAY), ("select()", 1.05, union.SELECT)]
     ),
     *(
         _shared(what, limit, measure, kind, ours, theirs)

@@ -24,6 +24,7 @@ from tests.support.waiting import eventually, reaches, repeating
 from .contenders import Contenders
 from .forker import Forker
 from .history import History, Judge, contents, state
+from .union import Union
 
 TTL = 2.0
 # How an operator's call fails
@@ -31,7 +32,7 @@ REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError, Unavailable)
 
 # Up to three of these are laid over each other, and then lifted.
 TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
-TIMED |= {"relay_kill": 2, "relay_freeze": 2}
+TIMED |= {"relay_kill": 2, "relay_freeze": 2, "other_registry": 2}
 # These need the whole cluster, and last until the clients have recovered from them.
 SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1, "holder": 1}
 SOLO |= {"rename": 2, "parent_delete": 2, "fork": 2}
@@ -109,7 +110,7 @@ class Campaign:
             stale = [s for each in subjects if (s := each.status).state is not State.LIVE]
             assert not stale, f"after a quiet ttl: {stale}"
             time.sleep(0.02)
-        sharing = [each.watcher for each in self.judges[3:]]
+        sharing = [each.watcher for each in self.judges[3:6]]
         eventually(lambda: all(watcher.status.shared for watcher in sharing))
 
     def _start_cluster(self, keep):
@@ -130,7 +131,7 @@ class Campaign:
 
     def _set_up(self, keep, limit):
         cabled = self._start_cluster(keep)
-        self._host = keep(Host())
+        self._host, self._union = keep(Host()), Union(self._cluster)
         self._backed_up = self._write_until_answered()
         self._cluster.back_up()
         urls = {"direct": self._cluster.url, "cabled": cabled, "meddled": self._meddler.url}
@@ -145,6 +146,8 @@ class Campaign:
             clients[name] = keep(Client(url, ttl=TTL, audit_interval=20, share=self._host.folder))
         for name, client in clients.items():
             self.judges.append(Judge(name, self._watch(client), self._history, TTL))
+        for name, view in self._union.views(keep, cabled, ttl=TTL, audit_interval=20).items():
+            self.judges.append(Judge(name, view, self._history, TTL))
         self._clients = clients
         self._owner, self._service = clients["cabled"], clients["direct"].watch_service("web")
         self._forker = Forker(keep, cabled, TTL)
@@ -163,6 +166,7 @@ class Campaign:
             self._history.sending(self._number)
             try:
                 self._cluster.transact(state(self._number))
+                self._union.write(self._number)
             except REFUSAL:
                 self._history.settled(answered=False)
                 return None
@@ -231,6 +235,9 @@ class Campaign:
         yield
         for cable in self._cables:
             cable.slow()
+
+    def _other_registry(self):
+        return self._union.outage()
 
     def _threads(self):
         return no_threads()
@@ -349,6 +356,7 @@ class Campaign:
         with self._writing, self.contenders.starting_over():
             self._history.sending(self._backed_up)
             self._cluster.restore()
+            self._union.write(self._backed_up, in_cluster=False)
             self._history.settled(answered=True)
             self._converge(self._backed_up)
 

@@ -21,7 +21,7 @@ class Cluster:
     def __init__(self, kubernetes):
         self.url, self.start, self.etcd = kubernetes.url, kubernetes.start, kubernetes.etcd
         self.servers = [*kubernetes.servers, *self.etcd.servers]
-        self._kubernetes = kubernetes
+        self._kubernetes, self.add_instance = kubernetes, kubernetes.add_instance
 
     def __getattr__(self, name):
         return getattr(self.etcd, name)
@@ -101,6 +101,7 @@ class KubernetesCampaign(Campaign):
         with self._writing, self.contenders.starting_over():
             self._history.sending(self._backed_up)
             self._cluster.etcd.restore()
+            self._union.write(self._backed_up, in_cluster=False)
             self._history.settled(answered=True)
             time.sleep(2 * TTL)
             self._kubernetes.stop()

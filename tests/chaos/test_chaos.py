@@ -4,6 +4,7 @@ import pytest
 
 from discovery._locking import tenure
 from discovery._threads import now
+from discovery._union.store import MergedStore
 from discovery._watch import Proved, RegistrySource, freshness
 from discovery._watch.freshness import FreshnessChecker
 from tests.chaos.campaign import Campaign
@@ -26,6 +27,12 @@ def test_a_short_schedule_breaks_no_promise_on_kubernetes():
 
 def test_changes_that_move_no_index_and_a_fork_break_no_promise():
     Campaign("consul", seed=1).run(3, only=["rename", "parent_delete", "fork"])
+
+
+def test_with_a_union_that_trusts_its_first_registry_alone_the_campaign_fails(monkeypatch):
+    monkeypatch.setattr(MergedStore, "status", lambda self: self._parts[0].status())
+    with pytest.raises(AssertionError, match=r"union, there: an age of"):
+        Campaign("etcd", seed=1).run(3, only=["other_registry"])
 
 
 def test_without_the_proofs_the_campaign_fails(monkeypatch):
