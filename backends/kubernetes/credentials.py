@@ -208,7 +208,7 @@ class Plugin(Credentials):
                 self._take(cache, status)
                 cache.run = None
         except (OSError, ValueError) as error:
-            hint = self._command.install_hint if isinstance(error, FileNotFoundError) else None
+            hint = self._command.install_hint if isinstance(error, OSError) else None
             cache.run = None
             _pause(cache, f"failed: {error}. {hint or 'Try it with kubectl.'}")
             cache.run_at += 1  # so that the threads that waited for this run share its outcome

@@ -13,7 +13,8 @@ from .loader import find_backend, load_backend
 Urls = str | Sequence[str] | None
 
 _SCHEME = r"[A-Za-z][\w.+-]*://"
-_BETWEEN_URLS = re.compile(rf"(?<![,\s])\s+(?=(?:fallback=)?{_SCHEME}|fallback=$)")
+_BETWEEN_URLS = re.compile(rf"(?<![,\s])(?<!fallback=)\s+(?=(?:fallback=)?{_SCHEME}|fallback=$)")
+_RUN_TOGETHER = re.compile(rf"\?.*[,;|\s]\s*{_SCHEME}|.[,;|\s]fallback\s*=", re.DOTALL)
 _FALLBACK = "fallback="
 
 
@@ -58,8 +59,11 @@ def _split(urls: object) -> list[str]:
         raise ConfigError(f"a registry's URL must be text, not {type(urls).__name__}")
     found = _BETWEEN_URLS.split(text) if (text := unquoted(urls)) else []
     # Otherwise one registry's URL, with its secret, would be sent to another as part of a token.
-    if text.startswith("[") or any(re.search(rf"\?.*[,;|]\s*{_SCHEME}", url) for url in found):
-        raise ConfigError("separate the URLs of several registries with a space, and nothing else")
+    if text.startswith("[") or any(map(_RUN_TOGETHER.search, found)):
+        raise ConfigError(
+            "separate the URLs of several registries with a space and nothing else, and write a"
+            " fallback as fallback=URL"
+        )
     return found
 
 
@@ -94,9 +98,9 @@ def _check_apart(backends: list[Backend]) -> None:
         for earlier in backends[:index]:
             if earlier.identity() == backend.identity():
                 raise ConfigError(f"the registry {backend.identity()} is named twice")
-            both = set(earlier.variables).intersection(backend.variables)
-            if both and set(earlier.endpoints) != set(backend.endpoints):
+            is_alike = type(earlier) is type(backend)
+            if is_alike and backend.variables and set(earlier.endpoints) != set(backend.endpoints):
                 raise ConfigError(
-                    f"${min(both)} could be meant for several of the registries: unset it, and give"
-                    " its value in the URL of each that it is for"
+                    f"${min(backend.variables)} could be meant for several of the registries. Unset"
+                    " it, or give the later one its own value in its URL."
                 )

@@ -193,7 +193,12 @@ class Balancer:
     def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
         """`wait_until` limits a young watch's wait for an empty service to fill."""
         found = self._main_plan(max_age, wait_until)
-        return self._fallback.choose(Tier(*found)) if self._supply.has_fallback else found
+        if not self._supply.has_fallback:
+            return found
+        chosen = self._fallback.choose(main := Tier(*found))
+        if max_age is not None:
+            self._supply.require_age(max_age, of_fallback=chosen is not main)
+        return chosen
 
     def _other_tier(self, is_main: bool, key: str | bytes | None) -> Iterator[Instance]:
         traffic, plan = self._fallback.tier() if is_main else self._main_plan(None)

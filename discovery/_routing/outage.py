@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from .._config import Settings
 from .._model import Change, DiscoveryError, Instance, Snapshot, Unavailable, edit
 from .._threads import now
-from .._watch import Observer, Watching
+from .._watch import Observer, Store
 
-EXPIRY_LAG = 1.0  # a registry that was frozen may answer before it lets records expire
 LEASE_LEFT = 0.75  # of `ttl`, just before a renewal. A shorter outage expires nothing.
 
 
@@ -34,31 +33,32 @@ def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
     return outage._replace(snapshot=step.snapshot) if step else outage
 
 
-class OutageMemory(Observer):
-    """Remembers a service's instances from before an outage, until `ttl` after the recovery."""
+def together(outages: list[Outage]) -> Outage | None:
+    """Those of several registries as one."""
+    if len(outages) < 2:
+        return next(iter(outages), None)
+    pairs = ((n, *item) for n, each in enumerate(outages) for item in each.snapshot.items())
+    return Outage(
+        Snapshot({f"{n}/{key}": instance for n, key, instance in pairs}, 0),
+        min(each.proven_at for each in outages),
+        forget_at=min(each.forget_at for each in outages),
+    )
 
-    def __init__(self, settings: Settings, watch: Callable[[], Watching]) -> None:
+
+class OutageMemory(Observer):
+    """Remembers one registry's instances from before an outage, until `ttl` after the recovery."""
+
+    def __init__(self, settings: Settings, store: Callable[[], Store[Instance]]) -> None:
+        """`store` gives that of its registry, in this process."""
+        self.failed_at_first = False
+        """Whether the registry was down before the watch had any snapshot."""
         self._settings = settings
-        self._watch = watch
+        self._store = store
         self._current: Outage | None = None
         self._last: Outage | None = None
-        self._failed_at_first = False
-
-    @property
-    def began_in_outage(self) -> bool:
-        """Whether the registry was down, or frozen, before the watch had any snapshot."""
-        watch = self._watch()
-        took = watch.tiers[0].first_sync_at - (watch.started_at or 0.0)
-        return self._failed_at_first or self._settings.period < took < math.inf
-
-    def moved(self, settings: Settings) -> None:
-        self._settings, self._current, self._last = settings, None, None
-        self._failed_at_first = False
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        self._current = Outage(
-            snapshot, self._watch().tiers[0].state.proven_at, expires_records=True
-        )
+        self._current = Outage(snapshot, self._store().state.proven_at, expires_records=True)
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
         if change and (self._current or self._last):
@@ -67,12 +67,12 @@ class OutageMemory(Observer):
                 _amended(self._last, change),
             )
         # A worker that joins a relay during an outage gets the error first, and then the snapshot.
-        store = self._watch().tiers[0]
+        store = self._store()
         if complete and not self._current and (error := store.state.error):
             self.failed(error, store.snapshot)
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        proven_at, current = self._watch().tiers[0].state.proven_at, self._current
+        proven_at, current = self._store().state.proven_at, self._current
         if current:
             self._current = current._replace(proven_at=min(proven_at, current.proven_at))
         elif isinstance(error, Unavailable) and snapshot:
@@ -80,10 +80,10 @@ class OutageMemory(Observer):
         elif isinstance(error, Unavailable) and (before := self.recall()):
             self._current = before._replace(expires_records=True, forget_at=math.inf)
         elif isinstance(error, Unavailable) and snapshot is None:
-            self._failed_at_first = True
+            self.failed_at_first = True
 
     def refreshed(self) -> None:
-        if (current := self._current) and self._watch().tiers[0].state.error is None:
+        if (current := self._current) and self._store().state.error is None:
             if self._is_real(current):
                 self._last = current._replace(forget_at=now() + self._settings.ttl)
             self._current = None
@@ -94,17 +94,6 @@ class OutageMemory(Observer):
         if current and self._is_real(current):
             return current
         return last if last and now() < last.forget_at else None
-
-    def await_instance(self, deadline: float) -> None:
-        """A watch that has just started knows no instances from before an outage.
-
-        So this waits for up to one heartbeat, in which the owners of expired records put them back.
-        """
-        watch, settings = self._watch(), self._settings
-        store = watch.tiers[0]
-        synced_at = store.first_sync_at if store.state.position else watch.started_at or 0.0
-        wait = min(settings.ready_timeout, settings.period + EXPIRY_LAG)
-        store.wait_for(lambda: store.snapshot, min(deadline, synced_at + wait))
 
     def _is_real(self, outage: Outage) -> bool:
         long = now() - outage.proven_at >= LEASE_LEFT * self._settings.ttl

@@ -79,6 +79,10 @@ class Supply(abc.ABC):
         """If it `has_fallback`: the instances that only that lists."""
         raise NotImplementedError
 
+    def require_age(self, max_age: float, *, of_fallback: bool) -> None:
+        """If it `has_fallback`, `snapshot` leaves it to this to raise `StaleSnapshot`."""
+        raise NotImplementedError
+
     @abc.abstractmethod
     def latest(self) -> Latest | None:
         """It is good for this process. None, if `snapshot` has to be asked again."""

@@ -256,7 +256,9 @@ class Traffic:
             if has_same_input and old and old.outage == outage:
                 return old.eligible, outage
             # What is listed now wins, so an instance that has returned drained stays so.
-            merged = Snapshot({**outage.snapshot, **snapshot}, snapshot.revision)
+            listed = {each.address for each in snapshot.values()}
+            missing = {k: each for k, each in outage.snapshot.items() if each.address not in listed}
+            merged = Snapshot({**missing, **snapshot}, snapshot.revision)
             if (bridged := find_eligible(self.rules, merged)).by_address:
                 return bridged, outage
         return self._listed, None

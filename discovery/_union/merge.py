@@ -57,8 +57,10 @@ class Merge:
         found = [(index, at[address]) for index, at in enumerate(self._listed) if address in at]
         if not found:
             return []
-        is_drained = any(all(each.draining for each in rows.values()) for _, rows in found)
         (index, records), keys = found[0], self._keys.setdefault(address, [])
+        # In another datacenter, the same private address is likely another machine's.
+        tier = [rows for at, rows in found if self._are_fallbacks[at] == self._are_fallbacks[index]]
+        is_drained = any(all(each.draining for each in rows.values()) for rows in tier)
         for key, instance in records.items():
             if is_drained and not instance.draining:
                 instance = attrs.evolve(instance, draining=True)

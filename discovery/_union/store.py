@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 
 from .._model import DiscoveryError, Instance, Service, Snapshot, State, Status, Unavailable, within
-from .._watch import Aged, Failed, Observer, Proved, Store, Watch, WatchManager
+from .._watch import Failed, Observer, Proved, Store, Watch, WatchManager
 
 # For a registry that cannot have a service of that name
 _NOTHING = Status(
@@ -100,16 +100,13 @@ class MergedStore(Store[Instance]):
         )
 
     def report(self) -> None:
-        """Take in the parts' proofs and errors, which tell a balancer of an outage."""
+        """Take in the parts' proofs and errors."""
         with self._reporting:
             errors = (
                 each.named(each.watch.store.state.error) for each in self._parts if each.watch
             )
             failure = next((Failed(each) for each in errors if each), None)
-            proven_at = min(each.proven_at for each in self._parts)
-            if -math.inf < proven_at < self.state.proven_at:  # a part has taken a proof back
-                self.apply(Aged(self.state.proven_at - proven_at))
-            self.apply(Proved(proven_at), failure)
+            self.apply(Proved(min(each.proven_at for each in self._parts)), failure)
 
     def _error(self, sources: Sequence[Status]) -> DiscoveryError | None:
         """That of the oldest part that has one."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from .._model import Batch, Change, ConfigError, Entry, Instance, Members, Service, Target
 from .._threads import now
-from .._watch import Changed, Observer, Store, Watch, WatchManager
+from .._watch import Changed, Observer, Store, Watch, WatchManager, observe
 from .merge import Merge, Records
 from .store import MergedStore, Part
 
@@ -43,12 +43,13 @@ class UnionWatch:
             for index, each in enumerate(registries)
         ]
 
-        ttl, groups = max(each.watches.settings.ttl for each in registries), [self._parts]
+        self._ttl = min(ttls := [each.watches.settings.ttl for each in registries])
+        groups = [self._parts]
         if any(are_fallbacks):
             mains = are_fallbacks.index(True)
             groups = [self._parts[:mains], self._parts[mains:], self._parts]
         self._stores: list[MergedStore] = [
-            MergedStore(target, parts, home, ttl, parent._stores[index] if parent else None)
+            MergedStore(target, parts, home, max(ttls), parent._stores[index] if parent else None)
             for index, parts in enumerate(groups)
         ]
         for index, part in enumerate(self._parts):
@@ -56,6 +57,7 @@ class UnionWatch:
                 part.watch.store.listeners.add(_TOKEN, functools.partial(self._take, index))
         self.store: Store[Any] = self._stores[-1]
         self.tiers: Sequence[Store[Any]] = self._stores[:2]
+        self.sources: Sequence[Store[Any]] = [each.watch.store for each in groups[0] if each.watch]
 
     @property
     def is_hopeless(self) -> bool:
@@ -64,8 +66,8 @@ class UnionWatch:
     def start(self) -> None:
         """It stays unstarted while one of its parts can get no thread."""
         for store in self._stores:
-            if inherited := store.state.inherited:
-                store.apply(inherited)
+            if (inherited := store.state.inherited) and now() - inherited.proven_at < self._ttl:
+                store.apply(inherited)  # an older one comes back through the parts, if need be
         for registry, part in zip(self._registries, self._parts, strict=True):
             if part.watch and part.watch.started_at is None:
                 part.watch.store.notifier.add(_TOKEN, lambda status: self.store.notifier.check())
@@ -152,8 +154,7 @@ class UnionManager:
     ) -> UnionWatch:
         assert isinstance(target, Service)
         watch = UnionWatch(target, self._registries, parent)
-        for observer in observers:
-            watch.tiers[0].observe(observer)
+        observe(watch, observers)
         return watch
 
     def start(self, watch: UnionWatch) -> None:

@@ -10,7 +10,7 @@ from .manager import WatchManager
 from .recovery import RegistrySource
 from .state import Aged, Changed, Connected, Failed, Proved, Recovered
 from .store import Observer, Store
-from .watch import JOIN_TIMEOUT, Manager, Watch, Watching
+from .watch import JOIN_TIMEOUT, Manager, Watch, Watching, observe
 from .watcher import Watcher, move_watcher
 
 __all__ = [
@@ -32,4 +32,5 @@ __all__ = [
     "Watcher",
     "Watching",
     "move_watcher",
+    "observe",
 ]

@@ -14,7 +14,7 @@ from .freshness import FreshnessChecker
 from .loop import Source, WatchLoop
 from .state import Failed
 from .store import Observer, Store
-from .watch import Watch
+from .watch import Watch, observe
 
 
 class WatchManager:
@@ -50,15 +50,14 @@ class WatchManager:
         """This starts nothing. In a forked child, `parent` is the watch that was inherited."""
         settings, inherited = self.settings, parent.store if parent else None
         store: Store[Any] = Store(target, settings, self.scheduler, self.pool, inherited, subject)
-        for observer in observers:
-            store.observe(observer)
         cache = None
         if settings.cache_dir and isinstance(target, Target):
             file = CacheFile(settings.cache_dir, self.backend.identity(), target)
             store.observe(cache := Cache(file, store, settings, self.scheduler, self.pool))
         backoff = Backoff(reset_after=settings.ttl, longest=self.backend.max_backoff)
         loop = WatchLoop(f"watch {target}", self._new_source(target, store), store, backoff)
-        return Watch(target, store, loop, cache)
+        observe(watch := Watch(target, store, loop, cache), observers)
+        return watch
 
     def start(self, watch: Watch[Any]) -> None:
         """If no thread at all can be had, the watch says so, and stays unstarted."""

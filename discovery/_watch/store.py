@@ -12,6 +12,7 @@ from .._model import (
     DiscoveryError,
     Members,
     Snapshot,
+    StaleSnapshot,
     State,
     Status,
     Target,
@@ -19,6 +20,7 @@ from .._model import (
     V,
     edit,
     overdue,
+    parse_seconds,
     replace,
     state_of,
 )
@@ -33,6 +35,10 @@ log = logging.getLogger("discovery")
 
 class Observer:
     """A part of the library that follows a store, such as the disk cache. It must not block."""
+
+    def for_source(self, index: int, settings: Settings) -> "Observer":
+        """What follows one of the registries that the store is made from."""
+        return Observer()
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
         """A batch has been applied, and the listeners have yet to hear. On the watch's thread."""
@@ -77,6 +83,8 @@ class Store(Generic[V]):
         self.closed = False
         self.index = KeyIndex(target, settings)
         self._subject = str(target) if subject == "" else subject
+        self.settings = settings
+        self._target = target
         self._ttl = settings.ttl
         self._process = Process()
         self._changed = Condition()
@@ -109,6 +117,13 @@ class Store(Generic[V]):
             repairs=repairs,
             shared=held.shared,
         )
+
+    def require_age(self, max_age: float) -> None:
+        if (status := self.status()).age > parse_seconds("max_age", max_age):
+            raise StaleSnapshot(
+                f"{self._target} was last known to be current {status.age:.1f} s ago, which is more"
+                f" than max_age={max_age}: {self.state.error or 'the next proof is not in yet'}"
+            ) from self.state.error
 
     def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Block until `condition` holds, the store is closed, or the deadline has passed."""

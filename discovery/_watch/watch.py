@@ -21,12 +21,21 @@ class Watching(Protocol):
     store: Store[Any]
     tiers: Sequence[Store[Any]]
     """For a balancer: the store of the instances to use, and that of a fallback if there is one."""
+    sources: Sequence[Store[Any]]
+    """The stores of the registries that the first tier is made from."""
     started_at: float | None
 
     @property
     def is_hopeless(self) -> bool: ...
     def close(self) -> None: ...
     def join(self, deadline: float) -> None: ...
+
+
+def observe(watch: Watching, observers: Iterable[Observer]) -> None:
+    for observer in observers:
+        for index, source in enumerate(watch.sources):
+            source.observe(observer.for_source(index, source.settings))
+        watch.tiers[0].observe(observer)
 
 
 class Manager(Protocol):
@@ -54,6 +63,7 @@ class Watch(Generic[V]):
         self.target = target
         self.store = store
         self.tiers: Sequence[Store[V]] = [store]
+        self.sources: Sequence[Store[V]] = [store]
         self.loop = loop
         self.started_at: float | None = None
         self._cache = cache

@@ -12,7 +12,6 @@ from .._model import (
     NotReady,
     Refused,
     Snapshot,
-    StaleSnapshot,
     Status,
     Target,
     Unavailable,
@@ -21,7 +20,6 @@ from .._model import (
     check_callable,
     difference,
     explain,
-    parse_seconds,
 )
 from .._threads import Audience, PerProcess, Subscription, closes_aside, deadline_after, now
 from .store import Observer, Store
@@ -84,11 +82,8 @@ class Watcher(Generic[V]):
         if store.snapshot is None or store.closed:
             patience = self._manager().settings.ready_timeout
             self._await_snapshot(watch, (watch.started_at or 0.0) + patience)
-        if max_age is not None and (age := store.status().age) > parse_seconds("max_age", max_age):
-            raise StaleSnapshot(
-                f"{self._target} was last known to be current {age:.1f} s ago, which is more"
-                f" than max_age={max_age}: {store.state.error or 'the next proof is not in yet'}"
-            ) from store.state.error
+        if max_age is not None:
+            store.require_age(max_age)
         assert store.snapshot is not None
         return store.snapshot
 
@@ -144,13 +139,13 @@ class Watcher(Generic[V]):
 
     def _move(self, start: bool) -> None:
         left = self._watch.get()
+        for observer in self._observers:
+            observer.moved(self._manager().settings)
         old, new = left.store, self._watch.renew().store
         new.listeners.inherit(old.listeners)
         new.notifier.inherit(old.notifier)
         old.notifier.clear()  # to its listeners, the watcher does not close
         left.close()
-        for observer in self._observers:
-            observer.moved(self._manager().settings)
         if start and (new.listeners.subscribers or new.notifier.copy_listeners()):
             self._started()
 

@@ -210,7 +210,7 @@ class Call(Generic[C]):
         was_closed_idle = is_stale and fault is Fault.BROKEN
         if is_stale:  # whatever has cut that connection may have cut all the idle ones
             self._distrust_before = self._began_at
-            if was_closed_idle and self._has_key:
+            if was_closed_idle and (self._has_key or self._would_leave_the_tier()):
                 self._ahead.insert(0, (self.instance, self.port))
             else:
                 self._candidates = itertools.chain(self._candidates, [self.instance])
@@ -223,6 +223,11 @@ class Call(Generic[C]):
             self._end_try(error)
         while self._held:
             self._pool.give_back(self._held.popitem()[1])
+
+    def _would_leave_the_tier(self) -> bool:
+        """Whether the next candidate is a fallback's, which is only for when the others fail."""
+        following = self.peek()
+        return following is not None and following[0].address not in self._balancer.eligible
 
     def _end_try(self, error: BaseException | None) -> None:
         self._is_trying = False

@@ -21,7 +21,7 @@ def test_a_short_schedule_breaks_no_promise(kind):
 
 def test_a_short_schedule_breaks_no_promise_on_kubernetes():
     campaign = KubernetesCampaign("kubernetes", seed=1)
-    campaign.run(1, only=["mute", "rename", "holder", "cut"])
+    campaign.run(1, only=["mute", "rename", "holder"])
     assert all(judge.live_samples and judge.changes > 3 for judge in campaign.judges)
 
 

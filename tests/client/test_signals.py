@@ -34,8 +34,8 @@ for _ in range(int(count)):
     except (KeyboardInterrupt, TimeLimit, TimeoutError, SystemExit):
         pass
 signal.setitimer(signal.ITIMER_REAL, 0)
-client.put(name, b"last")
-reaches(flags, {name: b"last"})
+while client.put(name, b"last") or flags.snapshot().get(name) != b"last":
+    time.sleep(0.05)  # a write that was interrupted may land after this one
 registration.update(weight=7)
 while service.select().weight != 7:
     time.sleep(0.01)

@@ -14,6 +14,9 @@ RELEASED = json.loads((DATA / "surface.json").read_text())
 for parameter in RELEASED["discovery.backend.Settings()"]["parameters"]:
     if parameter[0] == "max_record_bytes":  # raised on purpose, as the changelog says
         parameter[2] = str(2**20)
+for name, shape in RELEASED.items():
+    if name.endswith(" --url") and " demo " not in name:  # so is this: it names several registries
+        shape["multiple"] = True
 
 
 def accepts_the_same_calls(released, current):

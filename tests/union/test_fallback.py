@@ -4,8 +4,9 @@ import contextlib
 
 import pytest
 
-from discovery import Balancer, Instance, NoInstances, State
+from discovery import Balancer, Instance, NoInstances, StaleSnapshot, State
 from discovery.contrib.requests import session
+from discovery.testing import MemoryRegistry
 from testbed.etcd import Etcd
 from tests.support.upstreams import URL, Upstream
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, repeating
@@ -139,3 +140,37 @@ def test_no_request_fails_when_a_whole_datacenter_is_lost_and_returns(consul, ke
         _, near_ports = start(here, 2)
         served_by(near_ports)
     reaches(client.watch_service("api"), {f"127.0.0.1:{port}" for port in near_ports})
+
+
+def test_a_dead_registry_brings_back_nothing_that_a_healthy_one_has_removed(a, b, keep, connect):
+    (far := keep(MemoryRegistry())).add("api", "far:1")
+    old = b.add("api", "old:1")
+    (api := connect(f"{a.url} {b.url}", fallback=far.url).watch_service("api")).wait_ready()
+    with a.outage():
+        b.remove(old)
+        assert hosts(api) == {"far"}
+
+
+def test_it_cannot_drain_an_address_that_the_main_registry_lists(b, api):
+    b.add("api", "near:1", id="another machine", draining=True)
+    assert len({api.select() for _ in range(9)}) == 3
+
+
+def test_max_age_is_about_the_registry_whose_instances_are_used(a, b, api):
+    with b.outage():
+        assert api.select(max_age=TTL).host == "near"
+    with a.outage():
+        with pytest.raises(StaleSnapshot):
+            api.select(max_age=TTL)
+        fail_all(api.balancer)
+        assert api.select(max_age=TTL).host == "far"
+
+
+def test_a_connection_that_was_closed_while_idle_is_no_reason_to_go_there(a, b, keep, connect):
+    near, far = keep(Upstream()), keep(Upstream())
+    a.add("api", near.address)
+    b.add("api", far.address)
+    http = keep(session(connect(a, fallback=b.url)))
+    for _ in range(2):
+        assert http.get(URL).text == str(near.port)
+        near.forget("hang up")

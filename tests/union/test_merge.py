@@ -18,7 +18,9 @@ def expected(states):
     for port in (1, 2, 3):
         rows = [{id: d for id, (p, d) in state.items() if p == port} for state in states]
         if listing := [index for index, each in enumerate(rows) if each]:
-            drained = any(all(rows[index].values()) for index in listing)
+            drained = any(
+                all(rows[index].values()) for index in listing if index in (listing[0], 1)
+            )
             own = {(id, draining or drained) for id, draining in rows[listing[0]].items()}
             found[port] = listing[0] == 2, own
     return found

@@ -51,6 +51,9 @@ def test_so_do_the_arguments():
         ("consul://a?token=s3cret,etcd://root:s3cret@b", "with a space"),
         ("consul://a?token=s3cret, consul://b", "with a space"),
         ("consul://a?token=s3cret;consul://b", "with a space"),
+        ("consul://a?token=x,fallback=etcd://root:s3cret@b", "with a space"),
+        ("consul://a?token=s3cret fallback= consul://b", "with a space"),
+        ("consul://a fallback = consul://b?token=s3cret", "with a space"),
         ("consul://a,etcd://b", "with a space"),
         ('["consul://a?token=s3cret", "etcd://b"]', "with a space"),
         ("fallback=consul://a", "needs a main registry"),
@@ -110,6 +113,12 @@ def test_so_is_a_variable(monkeypatch, variable):
     with pytest.raises(ConfigError, match=rf"\${variable} could be meant for several"):
         Client(f"{kind}://{login}a", fallback=f"{kind}://{login}b")
     Client([f"etcd://{login}a", "consul://b"])
+
+
+def test_a_variable_does_not_pass_to_a_later_registry_of_its_kind(monkeypatch):
+    monkeypatch.setenv("CONSUL_HTTP_TOKEN", "local")
+    with pytest.raises(ConfigError, match="CONSUL_HTTP_TOKEN"):
+        Client("consul://a?token=own", fallback="consul://remote")
 
 
 def test_a_token_reaches_only_its_own_registry(consul, keep, connect, monkeypatch):

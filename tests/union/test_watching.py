@@ -227,3 +227,19 @@ def test_a_quiet_union_stays_live_with_a_ttl_for_each(etcd, consul, keep, name):
     watcher = keep(Client([f"{etcd.url}?ttl=1", f"{consul.url}?ttl=20"])).watch_service(name)
     watcher.wait_ready()
     throughout(2, lambda: watcher.status.state is State.LIVE)
+
+
+def test_a_child_that_has_idled_waits_for_a_first_sync_of_its_own():
+    program = """
+        import os, sys, time, discovery
+        client = discovery.Client(["memory://a", "memory://b"], ttl=0.3)
+        client.put("/services/api/1", "old:1")
+        (watcher := client.watch_service("api")).wait_ready()
+        if os.fork() == 0:
+            client.put("/services/api/1", "new:1")
+            time.sleep(0.4)
+            print(watcher.select().host)
+            sys.exit()
+        os.wait()
+    """
+    assert python(program).stdout == "new\n"

@@ -22,7 +22,7 @@ from discovery.backend import Batch, Diverged, Position
 times, revisions = st.integers(0, 9).map(float), st.integers(1, 6)
 snapshots = st.builds(lambda n: {"key": n}, st.integers(0, 3))
 restorations = st.builds(Restored, snapshots, times, st.booleans())
-batches = st.builds(Batch, revisions, st.just([]), st.booleans())
+batches = st.builds(Batch, revisions, st.just([]), st.booleans(), context=st.none())
 events = (
     st.builds(Changed, batches, st.none() | times, st.booleans(), st.just(math.inf) | times)
     | st.builds(Proved, times, st.integers(-3, 0), revisions)
