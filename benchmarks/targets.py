@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import calls, idle, kubernetes, locks, routing, sharing, speed, union, unwell
+from . import calls, idle, keys, kubernetes, locks, routing, sharing, speed, union, unwell
 from .results import Results, Series
 from .stress import MEASURE, SET_UPS
 
@@ -159,6 +159,11 @@ TARGETS = [
         _beside(union.SINGLE, f"a union of {size:,}: {what}", limit, _ours(measure, "etcd", size))
         for size in union.SIZES
         for what, limit, measure in [("delay", 1.15, union.DELAY), ("select()", 1.05, union.SELECT)]
+    ),
+    _beside(keys.PLAIN, "config.value", 1.5, _ours(keys.READ, "any", 1)),
+    *(
+        _beside(peer, f"{kind}: an uncontended update", 1.1, _ours(keys.UPDATE, kind, 1))
+        for kind, peer in locks.PEERS.items()
     ),
     *(
         _shared(what, limit, measure, kind, ours, theirs)

@@ -1,9 +1,10 @@
-"""A service-discovery client for etcd and Consul that is never silently stale."""
+"""A service-discovery client for etcd, Consul and Kubernetes that is never silently stale."""
 
 import logging as _logging
 
 from ._client import Client
 from ._connection import Session
+from ._keys import Config
 from ._locking import Election, Leadership, Lock
 from ._model import (
     AccessDenied,
@@ -17,6 +18,7 @@ from ._model import (
     Member,
     NoInstances,
     NotReady,
+    OutcomeUnknown,
     Refused,
     RegistrationState,
     RegistrationStatus,
@@ -44,6 +46,7 @@ __all__ = [
     "Check",
     "Client",
     "Closed",
+    "Config",
     "ConfigError",
     "DiscoveryError",
     "Election",
@@ -56,6 +59,7 @@ __all__ = [
     "Member",
     "NoInstances",
     "NotReady",
+    "OutcomeUnknown",
     "Refused",
     "Registrar",
     "Registration",

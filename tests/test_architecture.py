@@ -23,7 +23,7 @@ LAYERS = [
     {"backend", "_helpers"},
     {"_connection"},
     {"_watch"},
-    {"_locking", "_members", "_registration", "_routing", "_sharing", "_union"},
+    {"_keys", "_locking", "_members", "_registration", "_routing", "_sharing", "_union"},
     {"_relay"},
     {"_client"},
     {"", "relay", "toolkit"},  # "" is discovery/__init__.py

@@ -1,6 +1,5 @@
 """The manual's examples run, its links lead somewhere, and its API page is the API."""
 
-import collections.abc
 import contextlib
 import importlib
 import json
@@ -9,6 +8,7 @@ import re
 import shlex
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 import pytest
@@ -111,7 +111,7 @@ def test_the_api_page_names_exactly_what_is_public():
             if "." in name:
                 assert members == set(importlib.import_module(name).__all__)
             elif not issubclass(kind := getattr(discovery, name), Exception):
-                inherited = dir(collections.abc.Mapping)
+                inherited = dir(Mapping) if issubclass(kind, Mapping) else ()
                 found = set(dir(made.get(name, kind))).difference(inherited)
                 assert members == {each for each in found if each[0] != "_"}, name
 

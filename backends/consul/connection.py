@@ -10,7 +10,9 @@ from discovery.backend import (
     AgentConnection,
     Batch,
     Drain,
+    Entry,
     Failing,
+    Holder,
     Inspection,
     Key,
     Listing,
@@ -26,7 +28,7 @@ from discovery.backend import (
     Target,
 )
 
-from . import inspection, limits, locks
+from . import inspection, kv, limits, locks
 from .agent import Agent
 from .api import CONSISTENT, STALE, Api
 from .catalog import Catalog
@@ -97,6 +99,17 @@ class ConsulConnection(AgentConnection):
         self._api.require_written(
             self._api.client(f"key:write on {key!r}").kv.delete(key, dc=self._datacenter)
         )
+
+    def get(self, key: str) -> Entry | None:
+        return kv.get(self._api, key)
+
+    def commit(
+        self,
+        values: Mapping[str, bytes | None],
+        versions: Mapping[str, int],
+        lock: tuple[str, Holder] | None,
+    ) -> bool:
+        return kv.commit(self._api, values, versions, lock)
 
     def open_session(self) -> str:
         return self._sessions.open(self._ttl)

@@ -9,23 +9,16 @@ import msgspec
 from discovery.backend import Batch, Holder, LockView, Prefix, Refused, SessionExpired
 
 from ..transport.http1 import Reply
-from .api import CONSISTENT, Api, Request
+from .api import Api, Request
+from .kv import Pair, has_passed, lock_key, read, transaction
 
 FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has other flags
 DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
 LOCKS_PER_TXN = 32  # each takes two of the 64 operations
 
 
-class _Pair(msgspec.Struct, rename="pascal"):
-    key: str
-    modify_index: int
-    flags: int = 0
-    session: str | None = None
-    value: bytes | None = None
-
-
 class _Result(msgspec.Struct):
-    pair: _Pair = msgspec.field(name="KV")
+    pair: Pair = msgspec.field(name="KV")
 
 
 class _Outcome(msgspec.Struct, rename="pascal"):
@@ -56,12 +49,20 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
     if seen.holder:
         return seen
     if pair and pair.flags != FLAGS:
-        raise Refused(f"the key {_key(name)!r} is no lock, and is left alone: choose another name")
+        raise Refused(
+            f"the key {lock_key(name)!r} is no lock, and is left alone: choose another name"
+        )
     # Unlike a plain acquire, a transaction gives the index, which is the fencing token.
-    lock = {"Key": _key(name), "Verb": "lock", "Session": session, "Flags": FLAGS, "Value": value}
+    lock = {
+        "Key": lock_key(name),
+        "Verb": "lock",
+        "Session": session,
+        "Flags": FLAGS,
+        "Value": value,
+    }
     request = _transaction(api, [lock])
     (reply,) = api.send_all([request])
-    if not _has_passed(api, reply, request):
+    if not has_passed(api, reply, request):
         if b"invalid session" in reply.body:
             raise SessionExpired(f"{api.name} has no session {session}")
         return seen._replace(retry_after=DELAY_POLL)  # after a lost race, the wait ends at once
@@ -74,7 +75,7 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
 def leave(api: Api, name: str, session: str) -> bool:
     """Unlike the end of a session that holds it, this starts no lock delay."""
     request = _leaving(api, [(name, session)])
-    return _has_passed(api, api.send_all([request])[0], request)
+    return has_passed(api, api.send_all([request])[0], request)
 
 
 def leave_all(api: Api, claims: Sequence[tuple[str, str]]) -> None:
@@ -87,20 +88,13 @@ def leave_all(api: Api, claims: Sequence[tuple[str, str]]) -> None:
         groups = [[claim] for group in failed for claim in group]
 
 
-def _key(name: str) -> str:
-    return f"{name}/.lock"
-
-
 def _right(key: str) -> str:
     return f"key:write on the prefix {key.removesuffix('.lock')!r}, or on the key {key!r}"
 
 
-def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
-    key = _key(name)
-    (reply,) = api.send_all([KeyQuery(api, key).full(CONSISTENT)])
-    index = api.index(reply)
-    pairs = [] if reply.code == 404 else api.decode(reply, list[_Pair])
-    pair = next((each for each in pairs if each.key == key), None)
+def _read(api: Api, name: str) -> tuple[Pair | None, LockView]:
+    key = lock_key(name)
+    pair, index = read(api, key, _right(key))
     holder = None
     if pair and pair.session:
         holder = Holder(pair.session, pair.modify_index, pair.value or b"")
@@ -110,17 +104,10 @@ def _read(api: Api, name: str) -> tuple[_Pair | None, LockView]:
 def _leaving(api: Api, claims: Sequence[tuple[str, str]]) -> Request:
     operations = []
     for name, session in claims:
-        operations.append({"Key": _key(name), "Verb": "check-session", "Session": session})
-        operations.append({"Key": _key(name), "Verb": "delete"})
+        operations.append({"Key": lock_key(name), "Verb": "check-session", "Session": session})
+        operations.append({"Key": lock_key(name), "Verb": "delete"})
     return _transaction(api, operations)
 
 
 def _transaction(api: Api, operations: Sequence[dict[str, Any]]) -> Request:
-    body = msgspec.json.encode([{"KV": {**api.tenancy, **each}} for each in operations])
-    return Request("PUT", "/v1/txn", _right(operations[0]["Key"]), body=body, expected=(200, 409))
-
-
-def _has_passed(api: Api, reply: Reply, request: Request) -> bool:
-    if reply.code == 409 and b"Permission denied" in reply.body:
-        raise api.refusal(reply, request.right)
-    return reply.code == 200
+    return transaction(api, operations, _right(operations[0]["Key"]))

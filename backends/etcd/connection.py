@@ -12,6 +12,7 @@ from discovery.backend import (
     Connection,
     Drain,
     Entry,
+    Holder,
     Inspection,
     Key,
     Layout,
@@ -30,7 +31,7 @@ from discovery.backend import (
     paced,
 )
 
-from . import locks
+from . import locks, transactions
 from .channel import Channel
 from .keys import key_range, to_bytes, to_text
 from .members import MemberPoller
@@ -133,6 +134,17 @@ class EtcdConnection(Connection):
 
     def delete(self, key: str) -> None:
         self._write("KV/DeleteRange", etcdrpc.DeleteRangeRequest(key=to_bytes(key)), key)
+
+    def get(self, key: str) -> Entry | None:
+        return transactions.get(self._channel, key)
+
+    def commit(
+        self,
+        values: Mapping[str, bytes | None],
+        versions: Mapping[str, int],
+        lock: tuple[str, Holder] | None,
+    ) -> bool:
+        return transactions.commit(self._channel, values, versions, lock)
 
     def open_session(self) -> str:
         return self.open_lock_session(self._settings.ttl)

@@ -20,7 +20,7 @@ def view(channel: Channel, name: str, session: str | None) -> LockView:
 
 
 def contend(channel: Channel, name: str, value: bytes, session: str) -> LockView:
-    key, read = _key(name, session), {"request_range": _contenders(name)}
+    key, read = key_of(name, session), {"request_range": _contenders(name)}
     request = etcdrpc.TxnRequest(
         compare=[{"key": key, "target": "CREATE", "result": "EQUAL", "create_revision": 0}],
         success=[{"request_put": {"key": key, "value": value, "lease": int(session, 16)}}, read],
@@ -31,11 +31,11 @@ def contend(channel: Channel, name: str, value: bytes, session: str) -> LockView
 
 
 def leave(channel: Channel, name: str, session: str) -> bool:
-    request = etcdrpc.DeleteRangeRequest(key=_key(name, session))
+    request = etcdrpc.DeleteRangeRequest(key=key_of(name, session))
     return bool(channel.call("KV/DeleteRange", request, _right(name)).deleted)
 
 
-def _key(name: str, session: str) -> bytes:
+def key_of(name: str, session: str) -> bytes:
     return to_bytes(f"{name}/{session}")
 
 
@@ -55,6 +55,6 @@ def _view(name: str, reply: Any, revision: int, session: str | None) -> LockView
     contenders = (
         Holder(f"{kv.lease:x}", kv.create_revision, kv.value)
         for kv in reply.kvs
-        if kv.key == _key(name, f"{kv.lease:x}") and kv.lease
+        if kv.key == key_of(name, f"{kv.lease:x}") and kv.lease
     )
     return LockView.of_queue(name, contenders, session, revision)

@@ -22,6 +22,7 @@ from .leases import Leases
 
 _LACKING = {
     Capability.KEYS: "has no keys",
+    Capability.TRANSACTIONS: "has no keys, and so no transactions",
     Capability.SESSIONS: "has no sessions",
     Capability.MEMBERS: "does not list its members",
     Capability.REGISTRATION: (

@@ -1,7 +1,7 @@
 """The backend interface over a `Store`."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from discovery import Member
 from discovery.backend import (
@@ -10,7 +10,9 @@ from discovery.backend import (
     Capability,
     Connection,
     Endpoint,
+    Entry,
     HistoryGone,
+    Holder,
     Key,
     Layout,
     Listing,
@@ -110,6 +112,24 @@ class MemoryConnection(Connection):
     def delete(self, key: str) -> None:
         with self.request() as store:
             store.commit({key: None})
+
+    def get(self, key: str) -> Entry | None:
+        with self.request() as store:
+            return Entry(key, row.value, row.version) if (row := store.rows.get(key)) else None
+
+    def commit(
+        self,
+        values: Mapping[str, bytes | None],
+        versions: Mapping[str, int],
+        lock: tuple[str, Holder] | None,
+    ) -> bool:
+        if lock:
+            versions = {**versions, f"{lock[0]}/{lock[1].session}": lock[1].token}
+        with self.request() as store:
+            rows = ((store.rows.get(key), version) for key, version in versions.items())
+            if holds := all((row.version if row else 0) == version for row, version in rows):
+                store.commit(values)
+            return holds
 
     def open_session(self) -> str:
         with self.request() as store:

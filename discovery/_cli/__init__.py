@@ -5,6 +5,7 @@ import click
 from .demo import demo
 from .doctor import doctor
 from .drain import drain, undrain
+from .keys import get, write
 from .lock import lock
 from .members import members
 from .options import Commands
@@ -25,6 +26,8 @@ for command in (
     list_,
     services,
     members,
+    get,
+    write,
     register,
     drain,
     undrain,

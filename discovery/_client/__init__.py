@@ -1,18 +1,9 @@
 """Puts the subsystems together as a `Client`."""
 
 from .app import AppClient
-from .client import (
-    Client,
-    ask,
-    check_instance,
-    connect_to,
-    open_clients,
-    parts_of,
-    parts_with,
-    register_server,
-    registering_parts,
-)
+from .client import Client, ask, check_instance, connect_to, open_clients, register_server
 from .harness import Harness
+from .parts import parts_of, parts_with, registering_parts
 from .sharing import open_relay
 
 __all__ = [

@@ -7,21 +7,25 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from types import MappingProxyType
+from typing import Any, TypeVar, cast, overload
 
 from .._config import Endpoint
-from .._connection import Registry, Session, Urls, load_registries
+from .._connection import Failover, Registry, Session, Urls, load_registries
 from .._formats import Drain, Key
-from .._locking import Election, Lock
+from .._keys import Config, ConfigWatch, check_prefixes, to_bytes, update, write
+from .._locking import Election, Lock, fence_of
 from .._model import (
     ConfigError,
+    Configuration,
     DiscoveryError,
     Instance,
     Member,
     Members,
     Prefix,
     Service,
-    Target,
+    Watched,
+    check_callable,
     check_name,
     check_service_name,
     client_closed,
@@ -38,11 +42,12 @@ from .._registration import (
     register,
 )
 from .._routing import ServiceWatcher
-from .._threads import Audience, PerProcess, closes_aside
+from .._threads import Audience, PerProcess, closes_aside, deadline_after
 from .._union import Registry as UnionPart
-from .._union import UnionManager
-from .._watch import Manager, Watcher, move_watcher
+from .._union import UnionWatch
+from .._watch import CompositeManager, Manager, Watcher, WatchManager, move_watcher
 from ..backend import Backend, Capability, Connection
+from .parts import parts_with, registering_parts
 from .runtime import Runtime, warn_of_unclosed_clients
 from .sharing import find_starter
 
@@ -125,7 +130,7 @@ class Client:
         return tuple(each.backend for each in self._parts)
 
     @property
-    def watchers(self) -> Mapping[Target | Members, Watcher[Any]]:
+    def watchers(self) -> Mapping[Watched, Watcher[Any]]:
         """The watchers that are open now, by what they watch."""
         return self._watchers.copy()
 
@@ -154,18 +159,20 @@ class Client:
             return any(record.key[0] == name and record.wanted for record in records)
 
         make = functools.partial(ServiceWatcher, is_registering=is_registering)
-        return self._watcher(make, Service(name))
+        parts_with(self, target := Service(name))
+        return self._watcher(make, target, functools.partial(self._service_manager, target))
 
     def watch_prefix(self, prefix: str) -> Watcher[bytes]:
         """The keys that start with `prefix`, in full, and their values."""
         if not isinstance(prefix, str):
             raise ConfigError(f"a prefix must be a string, not {prefix!r}")
-        return self._watcher(Watcher, Prefix(prefix))
+        self._backend.check(target := Prefix(prefix))
+        return self._watcher(Watcher, target, self._watches)
 
     def watch_members(self) -> Watcher[Member]:
         """The registry's own servers by id, with their health and which of them leads."""
         self._backend.require(Capability.MEMBERS)
-        return self._watcher(Watcher, Members())
+        return self._watcher(Watcher, Members(), self._watches)
 
     def services(self) -> list[str]:
         """The names of the services that have a record, sorted. This asks every registry."""
@@ -179,21 +186,73 @@ class Client:
                 raise within(part.backend.identity(), error) from error
         return sorted(names)
 
+    @overload
+    def watch_config(self, prefixes: str | Sequence[str]) -> Config[Mapping[str, str]]: ...
+    @overload
+    def watch_config(
+        self, prefixes: str | Sequence[str], *, parse: Callable[[dict[str, str]], T]
+    ) -> Config[T]: ...
+    def watch_config(
+        self,
+        prefixes: str | Sequence[str],
+        *,
+        parse: Callable[[dict[str, str]], Any] = MappingProxyType,
+    ) -> Config[Any]:
+        """The keys under the prefixes as one value. A later prefix wins.
+
+        `parse` gets a dict from each key, without its prefix, to its text. It runs in the
+        background, once for each change. If it raises, the last good value stays.
+        """
+        check_callable(parse, "parse")
+        for prefix in (listed := check_prefixes(prefixes)):
+            self._backend.check(Prefix(prefix))
+        target = Configuration(", ".join(listed))
+
+        def manager() -> Manager:
+            watches = self._runtime.get().watches
+            make = functools.partial(ConfigWatch, target, listed, parse, watches)
+            return CompositeManager(watches.settings, make)
+
+        return Config(self._watcher(Watcher, target, manager))
+
+    def get(self, key: str) -> bytes | None:
+        """A key's value as a quorum has it now, or None if there is no such key."""
+        check_name(key, "a key")
+        found = self._failover(Capability.KEYS).ask(lambda connection: connection.get(key))
+        return found.value if found else None
+
     def put(self, key: str, value: bytes | str) -> None:
         """Write a key. Text is stored as UTF-8."""
-        check_name(key, "a key")
-        if not isinstance(value, bytes | bytearray | str):
-            raise ConfigError(f"the value of {key!r} must be bytes or str, not {type(value)}")
-        try:
-            data = value.encode() if isinstance(value, str) else bytes(value)
-        except UnicodeEncodeError as error:
-            raise ConfigError(f"the value of {key!r} is not valid text: pass bytes") from error
-        self._write(lambda connection: connection.put(key, data))
+        data = to_bytes(key, value)
+        self._failover(Capability.KEYS).ask(lambda connection: connection.put(key, data))
 
     def delete(self, key: str) -> None:
         """Remove one key, if it exists."""
         check_name(key, "a key")
-        self._write(lambda connection: connection.delete(key))
+        self._failover(Capability.KEYS).ask(lambda connection: connection.delete(key))
+
+    def update(
+        self,
+        key: str,
+        change: Callable[[bytes | None], bytes | str | None],
+        timeout: float | None = 10.0,
+    ) -> bytes | None:
+        """Replace a key's value by `change(old)`, and return the result. None is a missing key.
+
+        If another writer gets in between, `change` is called again. `OutcomeUnknown` says that a
+        reply was lost. After any other error of the registry's, nothing was written.
+        """
+        check_name(key, "a key")
+        check_callable(change, "change")
+        return update(self._failover(Capability.TRANSACTIONS), key, change, deadline_after(timeout))
+
+    def write(self, values: Mapping[str, bytes | str | None], *, lock: Lock | None = None) -> None:
+        """Write and delete (None) several keys in one step: all of them, or none.
+
+        With `lock`, the registry checks in that step that it is held. Else it raises `LockLost`.
+        """
+        failover = self._failover(Capability.TRANSACTIONS)
+        write(failover, values, None if lock is None else fence_of(lock))
 
     def register(
         self, instance: Instance, check: Check | Callable[[], object] | None = None
@@ -249,7 +308,7 @@ class Client:
         return [self, *self._others]
 
     def _set_up(self, registries: Sequence[Registry]) -> None:
-        self._watchers: dict[Target | Members, Watcher[Any]] = {}
+        self._watchers: dict[Watched, Watcher[Any]] = {}
         self._closed = self._closes_at_exit = False
         self._session_audience = Audience()
         self._configure(registries)
@@ -320,75 +379,34 @@ class Client:
         if self._closed:
             raise client_closed()
 
-    def _watcher(self, make: Callable[..., W], target: Target | Members) -> W:
+    def _watcher(
+        self, make: Callable[..., W], target: Watched, manager: Callable[[], Manager]
+    ) -> W:
         with self._runtime.get().lock:
             self._require_open()
-            watcher = self._watchers.get(target)
-            if watcher is None:
-                if isinstance(target, Service):
-                    parts_with(self, target)
-                elif isinstance(target, Prefix):
-                    self._backend.check(target)
-                watcher = self._watchers[target] = make(
-                    target,
-                    lambda: self._manager(target),
-                    lambda: self._watchers.pop(target, None),
-                )
+            if (watcher := self._watchers.get(target)) is None:
+                forget = functools.partial(self._watchers.pop, target, None)
+                watcher = self._watchers[target] = make(target, manager, forget)
             return cast(W, watcher)
 
-    def _manager(self, target: Target | Members) -> Manager:
-        if not (self._others and isinstance(target, Service)):
-            return self._runtime.get().watches
-        parts = self._parts
-        return UnionManager([UnionPart(p._runtime.get().watches, p._is_fallback) for p in parts])
+    def _watches(self) -> WatchManager:
+        return self._runtime.get().watches
 
-    def _write(self, request: Callable[[Connection], None]) -> None:
-        self._backend.require(Capability.KEYS)
-        ask(self, request)
+    def _service_manager(self, target: Service) -> Manager:
+        if not self._others:
+            return self._watches()
+        parts = [UnionPart(each._watches(), each._is_fallback) for each in self._parts]
+        return CompositeManager(self.backend.settings, functools.partial(UnionWatch, target, parts))
+
+    def _failover(self, capability: Capability) -> Failover:
+        self._backend.require(capability)
+        return runtime_of(self).get().failover
 
 
 def _check_text(text: str, what: str) -> str:
     if len(check_name(text, what)) > MAX_NAME or not text.isprintable():
         raise ConfigError(f"{what} must be printable text of at most {MAX_NAME} characters")
     return text
-
-
-def parts_of(client: Client) -> list[Client]:
-    """For each of its registries, a client whose `backend` is that one, and which `ask` takes."""
-    return client._parts
-
-
-def parts_with(client: Client, target: Target) -> list[Client]:
-    """Those whose registry could hold the target. Raises `ConfigError` if there is none."""
-    candidates = client._parts if isinstance(target, Service) else [client]
-    return _accepting(candidates, lambda backend: backend.check(target))
-
-
-def registering_parts(client: Client) -> list[Client]:
-    """Those that are no fallback, and take registrations. Raises `ConfigError` if there is none."""
-
-    def require(backend: Backend) -> None:
-        backend.require(Capability.REGISTRATION)
-        if (layout := backend.service_layout()) and layout.style != "default":
-            raise ConfigError(
-                f"layout={layout.style} is only for reading that framework's records."
-                " Register through a client without layout=."
-            )
-
-    return _accepting([each for each in client._parts if not each._is_fallback], require)
-
-
-def _accepting(parts: list[Client], check: Callable[[Backend], None]) -> list[Client]:
-    accepting, errors = [], []
-    for part in parts:
-        try:
-            check(part.backend)
-            accepting.append(part)
-        except ConfigError as error:
-            errors.append(error)
-    if not accepting:
-        raise errors[0]
-    return accepting
 
 
 def check_instance(client: Client, instance: Instance) -> Instance:

@@ -4,7 +4,8 @@ from typing import Any
 
 from .._model import Members, State
 from .._watch import Aged, Watch
-from .client import Client, parts_of, runtime_of
+from .client import Client, runtime_of
+from .parts import parts_of
 from .runtime import Runtime
 
 

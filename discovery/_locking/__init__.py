@@ -6,6 +6,6 @@ tenure.py, which is the place to start. `Lock` and `Election` are what the appli
 
 from .election import Election, Leadership
 from .keeper import LockKeeper
-from .lock import Lock
+from .lock import Lock, fence_of
 
-__all__ = ["Election", "Leadership", "Lock", "LockKeeper"]
+__all__ = ["Election", "Leadership", "Lock", "LockKeeper", "fence_of"]

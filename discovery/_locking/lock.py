@@ -8,8 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 
-from .._model import LockError, LockLost, Unavailable, client_closed
+from .._model import ConfigError, LockError, LockLost, Unavailable, client_closed
 from .._threads import Backoff, Condition, PerProcess, Process, deadline_after, now
+from ..backend import Holder
 from .claim import Claim
 from .keeper import LockKeeper
 
@@ -170,3 +171,15 @@ class Lock:
         except BaseException:
             keeper.leave(claim, "the wait was given up", wait=False)
             raise
+
+
+def fence_of(lock: Lock) -> tuple[str, Holder]:
+    """Its name, and its holder as the registry must still have it. Raises a `LockError`."""
+    if not isinstance(lock, Lock):
+        raise ConfigError(f"lock= takes a lock from client.lock(name), not {lock!r}")
+    name, holding = lock._name, lock._turns.get().holding  # noqa: SLF001
+    if holding is None:
+        raise LockError(f"the lock {name!r} has not been acquired in this process")
+    if (tenure := holding[1].tenure).ended or tenure.token is None:
+        raise LockLost(f"nothing was written, because the lock {name!r} was lost: {tenure.ended}")
+    return name, Holder(tenure.session, tenure.token, b"")

@@ -21,6 +21,7 @@ from .errors import (
     LockLost,
     NoInstances,
     NotReady,
+    OutcomeUnknown,
     Overloaded,
     Refused,
     SessionExpired,
@@ -50,7 +51,7 @@ from .member import Member, Roster
 from .pacing import batches, paced
 from .snapshot import Change, Snapshot, V, difference, edit, replace
 from .status import RegistrationState, RegistrationStatus, SessionStatus, State, Status, state_of
-from .target import Batch, Entry, Members, Prefix, Service, Target
+from .target import Batch, Configuration, Entry, Members, Prefix, Service, Target, Watched
 from .text import escape_log_record, printable
 
 __all__ = [
@@ -60,6 +61,7 @@ __all__ = [
     "Change",
     "Closed",
     "ConfigError",
+    "Configuration",
     "DiscoveryError",
     "Diverged",
     "Entry",
@@ -71,6 +73,7 @@ __all__ = [
     "Members",
     "NoInstances",
     "NotReady",
+    "OutcomeUnknown",
     "Overloaded",
     "Prefix",
     "Refused",
@@ -88,6 +91,7 @@ __all__ = [
     "Unavailable",
     "V",
     "WatchRefused",
+    "Watched",
     "as_discovery_error",
     "batches",
     "check_callable",

@@ -47,7 +47,7 @@ class LockError(DiscoveryError, RuntimeError):
 
 
 class LockLost(LockError):
-    """The lock was lost during a `with` block, so someone else may have held it meanwhile."""
+    """The lock was lost during a `with` block or before a write, so another may have held it."""
 
 
 class Unavailable(DiscoveryError):
@@ -63,6 +63,10 @@ class Overloaded(Unavailable):
     def __init__(self, *args: object, retry_after: float | None = None) -> None:
         super().__init__(*args)
         self.retry_after = retry_after
+
+
+class OutcomeUnknown(DiscoveryError):
+    """A write's reply was lost, and nothing says whether it was applied. Do not just repeat it."""
 
 
 class HistoryGone(DiscoveryError):

@@ -40,7 +40,19 @@ class Members:
         return "the list of members"
 
 
+@attrs.frozen(eq=False)
+class Configuration:
+    """Some prefixes, parsed as one. Two are never equal, since each has its own parser."""
+
+    kind: ClassVar[str] = "configuration"
+    prefixes: str
+
+    def __str__(self) -> str:
+        return f"configuration {self.prefixes!r}"
+
+
 Target = Service | Prefix
+Watched = Target | Members | Configuration
 
 
 class Entry(NamedTuple):

@@ -4,6 +4,6 @@ Each registry has an ordinary watch, with its own thread and proof. `Merge` work
 instances add up to, and `UnionWatch` keeps stores of that for a `Watcher` to read.
 """
 
-from .watch import Registry, UnionManager
+from .watch import Registry, UnionWatch
 
-__all__ = ["Registry", "UnionManager"]
+__all__ = ["Registry", "UnionWatch"]

@@ -6,7 +6,7 @@ from typing import Any
 
 from .._config import Settings
 from .._formats import Malformed, as_offered
-from .._model import Batch, Members, Prefix, Target, paced
+from .._model import Batch, Members, Prefix, Watched, paced
 
 log = logging.getLogger("discovery")
 
@@ -14,7 +14,7 @@ log = logging.getLogger("discovery")
 class KeyIndex:
     """Only the watch's thread changes it. Its length includes the malformed records."""
 
-    def __init__(self, target: Target | Members, settings: Settings) -> None:
+    def __init__(self, target: Watched, settings: Settings) -> None:
         self.bytes = 0
         """The size of its entries, as far as that is known."""
         self._target = target

@@ -8,14 +8,13 @@ from .._model import (
     AccessDenied,
     Change,
     Closed,
-    Members,
     NotReady,
     Refused,
     Snapshot,
     Status,
-    Target,
     Unavailable,
     V,
+    Watched,
     WatchRefused,
     check_callable,
     difference,
@@ -39,7 +38,7 @@ class Watcher(Generic[V]):
 
     def __init__(
         self,
-        target: Target | Members,
+        target: Watched,
         manager: Callable[[], Manager],
         on_close: Callable[[], object],
         observers: Sequence[Observer] = (),
@@ -201,3 +200,8 @@ class Watcher(Generic[V]):
 def move_watcher(watcher: Watcher[Any], *, start: bool) -> None:
     """Give it a watch from its client's new manager. `start` starts that if it has listeners."""
     watcher._move(start)  # noqa: SLF001
+
+
+def store_of(watcher: Watcher[Any]) -> Any:
+    """In this process."""
+    return watcher._watch.get().store  # noqa: SLF001

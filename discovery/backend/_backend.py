@@ -19,6 +19,7 @@ _CLAIMS = {
     Capability.REGISTRATION: ("publish", "cannot register instances"),
     Capability.MEMBERS: ("members", "cannot list its members"),
     Capability.LOCKS: ("contend", "has no locks"),
+    Capability.TRANSACTIONS: ("commit", "cannot write keys in one step or on a condition"),
 }
 
 

@@ -19,6 +19,8 @@ class Capability(enum.Enum):
     MEMBERS = "members"
     LOCKS = "locks"
     """It needs `renew_session` and `close_session` too, and by default keys."""
+    TRANSACTIONS = "transactions"
+    """Writing keys in one step, on a condition. It needs keys too."""
 
 
 def missing(method: str) -> Refused:

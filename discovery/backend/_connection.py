@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from .._formats import Inspection, Malformed, as_offered
-from .._model import Batch, Prefix, Refused, Service, Target
+from .._model import Batch, Entry, Prefix, Refused, Service, Target
 from ._capabilities import Keys, MemberList, missing
-from ._locks import Locks
+from ._locks import Holder, Locks
 from ._publishing import Publishing
 
 
@@ -128,6 +128,25 @@ class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
 
     def close(self) -> None:
         """Release everything, and make calls that are under way raise `Unavailable` at once."""
+
+    # `Capability.TRANSACTIONS`
+
+    def get(self, key: str) -> Entry | None:
+        """One key with its version, from a quorum. The default will do for `Capability.KEYS`."""
+        return next((each for each in self.read(Prefix(key)).entries if each.key == key), None)
+
+    def commit(
+        self,
+        values: Mapping[str, bytes | None],
+        versions: Mapping[str, int],
+        lock: tuple[str, Holder] | None,
+    ) -> bool:
+        """Write and delete (None) the keys in one step, which is sent at most once.
+
+        Return False, and write nothing, unless each key in `versions` still has that version, with
+        0 for a missing one, and the lock of that name still has that holder.
+        """
+        raise missing("commit")
 
     # For operators
 

@@ -4,8 +4,7 @@ import pytest
 
 from discovery._locking import tenure
 from discovery._threads import now
-from discovery._union.store import MergedStore
-from discovery._watch import Proved, RegistrySource, freshness
+from discovery._watch import MergedStore, Proved, RegistrySource, freshness
 from discovery._watch.freshness import FreshnessChecker
 from tests.chaos.campaign import Campaign
 from tests.chaos.kubernetes import KubernetesCampaign
@@ -30,7 +29,7 @@ def test_changes_that_move_no_index_and_a_fork_break_no_promise():
 
 
 def test_with_a_union_that_trusts_its_first_registry_alone_the_campaign_fails(monkeypatch):
-    monkeypatch.setattr(MergedStore, "status", lambda self: self._parts[0].status())
+    monkeypatch.setattr(MergedStore, "status", lambda self: self.parts[0].status())
     with pytest.raises(AssertionError, match=r"union, there: an age of"):
         Campaign("etcd", seed=1).run(3, only=["other_registry"])
 

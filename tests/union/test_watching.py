@@ -238,6 +238,8 @@ def test_a_child_that_has_idled_waits_for_a_first_sync_of_its_own():
         if os.fork() == 0:
             client.put("/services/api/1", "new:1")
             time.sleep(0.4)
+            kind = sys.modules["discovery_backends.memory.backend"].MemoryConnection
+            kind.read = lambda *given, read=kind.read: time.sleep(0.05) or read(*given)
             print(watcher.select().host)
             sys.exit()
         os.wait()

@@ -4,12 +4,15 @@ from ._base import Operator
 from ._keys import KeysContract
 from ._locks import LocksContract
 from ._registration import RegistrationContract
+from ._transactions import TransactionsContract
 from ._watching import WatchingContract
 
 __all__ = ["BackendContract", "Operator"]
 
 
-class BackendContract(WatchingContract, KeysContract, RegistrationContract, LocksContract):
+class BackendContract(
+    WatchingContract, KeysContract, RegistrationContract, LocksContract, TransactionsContract
+):
     """Subclass it as `Test...`, with a fixture `registry` that gives an `Operator`.
 
     The tests of a capability that the backend does not claim are skipped.

@@ -8,8 +8,11 @@ from typing import Any
 
 import attrs
 
-from .._model import DiscoveryError, Instance, Service, Snapshot, State, Status, Unavailable, within
-from .._watch import Failed, Observer, Proved, Store, Watch, WatchManager
+from .._model import Batch, DiscoveryError, Snapshot, State, Status, Unavailable, Watched, within
+from .manager import WatchManager
+from .state import Changed, Failed, Proved
+from .store import Observer, Store
+from .watch import Watch
 
 # For a registry that cannot have a service of that name
 _NOTHING = Status(
@@ -27,19 +30,24 @@ _NOTHING = Status(
 
 
 class Part(Observer):
-    """One registry's watch, and how much of what it knows has been merged."""
+    """One of the watches, and how much of what it knows has been merged."""
 
-    def __init__(self, name: str, watch: Watch[Instance] | None, on_news: Callable[[], None]):
+    def __init__(self, name: str, manager: WatchManager, watch: Watch[Any] | None) -> None:
         self.name = name
+        self.manager = manager
         self.watch = watch
-        self.merged: Snapshot[Instance] | None = None
-        self._on_news = on_news
+        self.latest: Snapshot[Any] | None = None
+        """What is being merged, or has been."""
+        self.merged: Snapshot[Any] | None = None
+        self.on_news: Callable[[], object] = bool
         self._proven_at = -math.inf if watch else math.inf
         self._named: tuple[DiscoveryError | None, DiscoveryError | None] = None, None
+        if watch:
+            watch.store.observe(self)
 
     @property
     def is_known(self) -> bool:
-        return self.watch is None or self.merged is not None
+        return self.watch is None or self.latest is not None
 
     @property
     def proven_at(self) -> float:
@@ -58,31 +66,33 @@ class Part(Observer):
         return known[1]
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        self._on_news()
+        self.on_news()
 
     def refreshed(self) -> None:
-        self._on_news()
+        self.on_news()
 
 
-class MergedStore(Store[Instance]):
+class MergedStore(Store[Any]):
     """It logs nothing, since each of its parts does."""
 
     def __init__(
-        self,
-        target: Service,
-        parts: Sequence[Part],
-        home: WatchManager,
-        ttl: float,
-        parent: Store[Instance] | None,
+        self, target: Watched, parts: Sequence[Part], home: WatchManager, parent: Store[Any] | None
     ) -> None:
-        """`ttl` is the longest of the parts'."""
-        self._parts = parts
-        self._reporting = threading.RLock()
+        self.parts = parts
+        self.reporting = threading.RLock()
+        ttl = max(each.manager.settings.ttl for each in parts)
         settings = attrs.evolve(home.settings, ttl=ttl, max_entries=sys.maxsize)
         super().__init__(target, settings, home.scheduler, home.pool, parent, subject=None)
 
+    def take(self, batch: Batch) -> None:
+        """Apply the result of merging each part's `latest`."""
+        for part in self.parts:
+            part.merged = part.latest
+        proven_at = min(each.proven_at for each in self.parts) if batch.complete else None
+        self.apply(Changed(batch, proven_at))
+
     def status(self) -> Status:
-        own, sources = super().status(), tuple(each.status() for each in self._parts)
+        own, sources = super().status(), tuple(each.status() for each in self.parts)
         is_live = all(each.state is State.LIVE for each in sources)
         state = State.STALE if own.state is State.LIVE and not is_live else own.state
         return attrs.evolve(
@@ -101,16 +111,14 @@ class MergedStore(Store[Instance]):
 
     def report(self) -> None:
         """Take in the parts' proofs and errors."""
-        with self._reporting:
-            errors = (
-                each.named(each.watch.store.state.error) for each in self._parts if each.watch
-            )
+        with self.reporting:
+            errors = (each.named(each.watch.store.state.error) for each in self.parts if each.watch)
             failure = next((Failed(each) for each in errors if each), None)
-            self.apply(Proved(min(each.proven_at for each in self._parts)), failure)
+            self.apply(Proved(min(each.proven_at for each in self.parts)), failure)
 
     def _error(self, sources: Sequence[Status]) -> DiscoveryError | None:
         """That of the oldest part that has one."""
-        for part, status in sorted(zip(self._parts, sources, strict=True), key=lambda p: -p[1].age):
+        for part, status in sorted(zip(self.parts, sources, strict=True), key=lambda p: -p[1].age):
             if status.last_error:
                 return part.named(status.last_error)
             if status.state is State.STARTING:

@@ -1,0 +1,41 @@
+"""Reading one key, and writing several in a transaction."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from discovery.backend import Entry, Holder
+
+from . import locks
+from .channel import Channel
+from .keys import to_bytes
+from .messages import etcdrpc
+
+
+def get(channel: Channel, key: str) -> Entry | None:
+    request = etcdrpc.RangeRequest(key=to_bytes(key))
+    rows = channel.call("KV/Range", request, f"read permission on the key {key!r}").kvs
+    return Entry(key, rows[0].value, rows[0].mod_revision) if rows else None
+
+
+def commit(
+    channel: Channel,
+    values: Mapping[str, bytes | None],
+    versions: Mapping[str, int],
+    lock: tuple[str, Holder] | None,
+) -> bool:
+    checks = [
+        {"key": to_bytes(key), "target": "MOD", "mod_revision": version}
+        for key, version in versions.items()
+    ]
+    if lock:  # its key stays the first in line for as long as it exists
+        key = locks.key_of(lock[0], lock[1].session)
+        checks.append({"key": key, "target": "CREATE", "create_revision": lock[1].token})
+    writes = [_write(key, value, bool(versions.get(key))) for key, value in values.items()]
+    request = etcdrpc.TxnRequest(compare=checks, success=writes)
+    return bool(channel.call("KV/Txn", request, "readwrite permission on the keys").succeeded)
+
+
+def _write(key: str, value: bytes | None, keeps_lease: bool) -> dict[str, Any]:
+    if value is None:
+        return {"request_delete_range": {"key": to_bytes(key)}}
+    return {"request_put": {"key": to_bytes(key), "value": value, "ignore_lease": keeps_lease}}

@@ -1,0 +1,198 @@
+"""The keys under some prefixes, parsed into one value that is the last good one."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+import attrs
+
+from .._model import (
+    Batch,
+    Change,
+    ConfigError,
+    Configuration,
+    Entry,
+    NotReady,
+    Prefix,
+    State,
+    Status,
+    check_callable,
+)
+from .._threads import KNOWN_PID, Process, Subscription
+from .._watch import Composite, Failed, MergedStore, Part, Watcher, WatchManager, store_of
+
+log = logging.getLogger("discovery")
+
+T = TypeVar("T")
+Parse = Callable[[dict[str, str]], Any]
+
+_KEY = "value"
+MAX_NAMED = 10  # keys, in an error
+
+
+def check_prefixes(prefixes: str | Iterable[str]) -> tuple[str, ...]:
+    """A set is refused, since the order decides which one wins."""
+    listed = [prefixes] if isinstance(prefixes, str) else prefixes
+    if not (isinstance(listed, list | tuple) and listed and all(type(p) is str for p in listed)):
+        raise ConfigError(f"give a list of prefixes, such as ['base/', 'app/'], not {prefixes!r}")
+    for prefix in listed:
+        if prefix != prefix.strip() or prefix[-1:].isalnum():
+            raise ConfigError(
+                f"the prefix {prefix!r} must end with a separator, as in {prefix.strip() + '/'!r}."
+                " Otherwise its keys would keep that, and mix with those of longer names."
+            )
+    return tuple(listed)
+
+
+@attrs.frozen(eq=False)
+class _Parsed:
+    source: Mapping[str, bytes] = attrs.field(repr=False)
+    value: Any = attrs.field(repr=False)
+
+
+class _ConfigStore(MergedStore):
+    rejection: ConfigError | None = None
+    """Set while the registry's keys do not parse. No proof counts then."""
+
+    def status(self) -> Status:
+        status = super().status()
+        revision = min(each.revision for each in status.sources)
+        status = attrs.evolve(status, revision=revision, sources=())
+        if rejection := self.rejection:
+            state = State.STALE if status.state is State.LIVE else status.state
+            return attrs.evolve(status, state=state, last_error=rejection)
+        return status
+
+    def report(self) -> None:
+        with self.reporting:
+            if self.rejection:
+                self.apply(Failed(self.rejection))
+                self.notifier.check()
+            else:
+                super().report()
+
+
+class ConfigWatch(Composite):
+    def __init__(
+        self,
+        target: Configuration,
+        prefixes: tuple[str, ...],
+        parse: Parse,
+        watches: WatchManager,
+        parent: "ConfigWatch | None",
+    ) -> None:
+        self._target, self._prefixes, self._parse = target, prefixes, parse
+        self._good: _Parsed | None = parent._good if parent else None  # noqa: SLF001
+        self._rejected: Mapping[str, bytes] | None = None
+        self._revision = 0
+        parts = []
+        for index, prefix in enumerate(map(Prefix, prefixes)):
+            inherited = parent.parts[index].watch if parent else None
+            parts.append(Part(str(prefix), watches, watches.create(prefix, (), inherited)))
+        self._store = _ConfigStore(target, parts, watches, parent.store if parent else None)
+        super().__init__(parts, [self._store])
+
+    @property
+    def is_hopeless(self) -> bool:
+        is_denied = any(each.watch.is_hopeless for each in self.parts if each.watch)
+        return is_denied or self._store.rejection is not None
+
+    def merge(self, index: int, change: Change[bytes]) -> None:
+        if not all(each.is_known for each in self.parts):
+            return
+        source = {
+            key.removeprefix(prefix): value
+            for prefix, part in zip(self._prefixes, self.parts, strict=True)
+            for key, value in (part.latest or {}).items()
+            if value or not key.endswith("/")  # Consul's web page makes such keys for folders
+        }
+        if source == self._rejected:
+            return
+        if not (self._good and source == self._good.source):
+            try:
+                self._good = _Parsed(source, self._parse(_as_text(source)))
+            except BaseException as error:
+                self._reject(source, error)
+                return
+        if self._rejected is not None:
+            log.info("%s is valid again", self._target)
+        self._rejected = self._store.rejection = None
+        self._revision += 1
+        self._store.take(Batch(self._revision, [Entry(_KEY, self._good)], complete=True))
+
+    def _reject(self, source: Mapping[str, bytes], error: BaseException) -> None:
+        """The error's own text is left to `__cause__`, since it may quote a secret."""
+        problem = f"parse raised {type(error).__name__}"
+        if isinstance(error, _NotText):
+            problem = f"the value of {error.args[0]!r} is not UTF-8 text"
+        if good := self._good:
+            keys = sorted({key for key, _ in source.items() ^ good.source.items()})
+            problem += f", after a change to {', '.join(map(repr, keys[:MAX_NAMED]))}"
+            problem += ". The last good value stays in use"
+        rejection = ConfigError(f"{self._target} is invalid: {problem}.")
+        rejection.__cause__ = error
+        self._rejected, self._store.rejection = source, rejection
+        log.warning("%s", rejection)
+
+
+class _NotText(ValueError):
+    """Its argument is the key."""
+
+
+def _as_text(source: Mapping[str, bytes]) -> dict[str, str]:
+    texts = {}
+    for key, value in source.items():
+        try:
+            texts[key] = value.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise _NotText(key) from None
+    return texts
+
+
+class Config(Generic[T]):
+    """Get one from `Client.watch_config`. It starts on first use, and is safe from any thread."""
+
+    def __init__(self, watcher: Watcher[Any]) -> None:
+        self._watcher = watcher
+        # A pid with that process's store, and the snapshot that the value was taken from
+        self._cached: tuple[int, Any, Any, Any] = -1, None, None, None
+
+    @property
+    def value(self) -> T:
+        """The last good value, even when STALE. Read it once for things that belong together.
+
+        Before the first one it waits as a watcher's `snapshot()` does, and then raises `NotReady`.
+        """
+        pid, store, snapshot, value = self._cached
+        if pid != KNOWN_PID[0] or store.snapshot is not snapshot or store.closed:
+            pid, store = Process().pid, store_of(self._watcher)
+            try:
+                snapshot = self._watcher.snapshot()
+            except NotReady as error:
+                raise error from (store.rejection or error).__cause__
+            value = snapshot[_KEY].value
+            if self._watcher.started:
+                self._cached = pid, store, snapshot, value
+        return value  # type: ignore[no-any-return]
+
+    @property
+    def status(self) -> Status:
+        """It is also STALE while the registry's keys do not parse."""
+        return self._watcher.status
+
+    def subscribe(self, listener: Callable[[T], object]) -> Subscription:
+        """Call `listener` with the value, and then with each new one, in order."""
+        check_callable(listener, "a listener")
+        return self._watcher.subscribe(lambda change: listener(change.snapshot[_KEY].value))
+
+    def close(self) -> None:
+        self._watcher.close()
+
+    def __enter__(self) -> "Config[T]":
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return repr(self._watcher).replace("<Watcher of ", "<", 1)
