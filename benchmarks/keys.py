@@ -70,9 +70,8 @@ def _increment(old: bytes | None) -> str:
 def _by_etcd3(client: Any) -> None:
     value, found = client.get("theirs")
     unchanged = client.transactions.mod("theirs") == found.mod_revision
-    assert client.transaction([unchanged], [client.transactions.put("theirs", _increment(value))])[
-        0
-    ]
+    put = client.transactions.put("theirs", _increment(value))
+    assert client.transaction([unchanged], [put], [])[0]
 
 
 def _by_consul(client: Any) -> None:
