@@ -63,7 +63,10 @@ def commit(
     writes = []
     for key, value in values.items():
         limits.check_path(key, "key")
-        writes.append({"Key": key, "Verb": "delete" if value is None else "set", "Value": value})
+        # A key that is updated keeps its flags. Its check fails if they have changed since.
+        pair = read(api, key, f"key:read on {key!r}")[0] if versions.get(key) else None
+        verb, flags = "delete" if value is None else "set", pair.flags if pair else 0
+        writes.append({"Key": key, "Verb": verb, "Value": value, "Flags": flags})
     request = transaction(api, [*checks, *writes], "key:write on each of the keys")
     if has_passed(api, reply := api.send_all([request])[0], request):
         return True

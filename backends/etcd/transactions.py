@@ -1,9 +1,11 @@
 """Reading one key, and writing several in a transaction."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from discovery.backend import Entry, Holder
+from discovery import DiscoveryError, OutcomeUnknown
+from discovery.backend import Entry, Holder, Refused
 
 from . import locks
 from .channel import Channel
@@ -32,7 +34,21 @@ def commit(
         checks.append({"key": key, "target": "CREATE", "create_revision": lock[1].token})
     writes = [_write(key, value, bool(versions.get(key))) for key, value in values.items()]
     request = etcdrpc.TxnRequest(compare=checks, success=writes)
-    return bool(channel.call("KV/Txn", request, "readwrite permission on the keys").succeeded)
+    try:
+        return bool(channel.call("KV/Txn", request, "readwrite permission on the keys").succeeded)
+    except Refused as error:
+        # The transaction that crosses the quota is applied, and still gets this error.
+        if "space exceeded" not in str(error) or _are_unchanged(channel, versions):
+            raise
+        raise OutcomeUnknown(f"the write may or may not have been applied: {error}") from None
+
+
+def _are_unchanged(channel: Channel, versions: Mapping[str, int]) -> bool:
+    """Whether there are any, and all are known to be."""
+    with contextlib.suppress(DiscoveryError):
+        found = {key: (get(channel, key) or Entry(key, None)).version for key in versions}
+        return bool(found) and found == versions
+    return False
 
 
 def _write(key: str, value: bytes | None, keeps_lease: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The keys under some prefixes, parsed into one value that is the last good one."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -36,6 +37,11 @@ def check_prefixes(prefixes: str | Iterable[str]) -> tuple[str, ...]:
     if not (isinstance(listed, list | tuple) and listed and all(type(p) is str for p in listed)):
         raise ConfigError(f"give a list of prefixes, such as ['base/', 'app/'], not {prefixes!r}")
     for prefix in listed:
+        if re.search(r"""[*,'"]|/\s""", prefix):
+            raise ConfigError(
+                f"the prefix {prefix!r} looks like a pattern or a list: give a list of plain"
+                " prefixes, such as ['base/', 'app/']"
+            )
         if prefix != prefix.strip() or prefix[-1:].isalnum():
             raise ConfigError(
                 f"the prefix {prefix!r} must end with a separator, as in {prefix.strip() + '/'!r}."
@@ -82,29 +88,36 @@ class ConfigWatch(Composite):
         parent: "ConfigWatch | None",
     ) -> None:
         self._target, self._prefixes, self._parse = target, prefixes, parse
-        self._good: _Parsed | None = parent._good if parent else None  # noqa: SLF001
-        self._rejected: Mapping[str, bytes] | None = None
+        self._good: _Parsed | None = parent._good if parent else None
+        self._rejected: Mapping[str, bytes] | None = parent._rejected if parent else None
         self._revision = 0
+        # A prefix inside another is not watched apart, or a write to the outer one could be torn.
+        inner = {p for p in prefixes for other in prefixes if p != other and p.startswith(other)}
         parts = []
-        for index, prefix in enumerate(map(Prefix, prefixes)):
+        for index, prefix in enumerate(map(Prefix, sorted(set(prefixes) - inner))):
             inherited = parent.parts[index].watch if parent else None
             parts.append(Part(str(prefix), watches, watches.create(prefix, (), inherited)))
         self._store = _ConfigStore(target, parts, watches, parent.store if parent else None)
+        self._store.rejection = parent._store.rejection if parent else None
         super().__init__(parts, [self._store])
 
     @property
     def is_hopeless(self) -> bool:
-        is_denied = any(each.watch.is_hopeless for each in self.parts if each.watch)
-        return is_denied or self._store.rejection is not None
+        """Keys from the disk cache or the parent process may have been mended since."""
+        watches = [each.watch for each in self.parts if each.watch]
+        is_invalid = self._store.rejection and all(each.store.state.position for each in watches)
+        return bool(is_invalid) or any(each.is_hopeless for each in watches)
 
     def merge(self, index: int, change: Change[bytes]) -> None:
         if not all(each.is_known for each in self.parts):
             return
         source = {
             key.removeprefix(prefix): value
-            for prefix, part in zip(self._prefixes, self.parts, strict=True)
+            for prefix in self._prefixes
+            for part in self.parts
             for key, value in (part.latest or {}).items()
-            if value or not key.endswith("/")  # Consul's web page makes such keys for folders
+            # Consul's web page makes an empty key for each folder.
+            if key.startswith(prefix) and (value or not key.endswith("/"))
         }
         if source == self._rejected:
             return

@@ -35,7 +35,7 @@ def to_bytes(key: str, value: object) -> bytes:
 
 
 class _Commit:
-    """One transaction, which may be sent more than once."""
+    """One transaction, and whether it may have been applied without our knowing."""
 
     def __init__(
         self,
@@ -60,17 +60,29 @@ class _Commit:
                 self.doubt = self.doubt or error
             raise
 
+    def unknown(self, what: str) -> OutcomeUnknown:
+        return OutcomeUnknown(
+            f"{what} may or may not have been applied, because no reply came: {self.doubt} Look at"
+            " the registry before you try again."
+        )
+
 
 def write(failover: Failover, values: Mapping[str, Value], lock: tuple[str, Holder] | None) -> None:
     if not isinstance(values, Mapping):
         raise ConfigError(f"write takes a dict of keys and values, not a {type(values).__name__}")
     commit = _Commit(values, {}, lock)
-    if (values or lock) and not failover.ask(commit.send) and lock:
+    if not (values or lock):
+        return
+    # It is sent only once, or it could undo a write that came in between. So find a server first.
+    failover.ask(lambda connection: connection.ping())
+    try:
+        with failover.use() as link:
+            was_applied = commit.send(link.connection)
+    except Unavailable:
         if commit.doubt:
-            raise OutcomeUnknown(
-                f"the lock {lock[0]!r} is lost, and the write may or may not have been applied"
-                f" before that, because its reply was lost: {commit.doubt}"
-            ) from commit.doubt
+            raise commit.unknown("the write") from commit.doubt
+        raise
+    if lock and not was_applied:
         raise LockLost(f"nothing was written, because the lock {lock[0]!r} is no longer held")
 
 
@@ -122,7 +134,4 @@ def _swap(
     except DiscoveryError:
         if not commit.doubt:
             raise
-    raise OutcomeUnknown(
-        f"the update of {old.key!r} may or may not have been applied, because its reply was lost:"
-        f" {commit.doubt} Read the key before you try again."
-    ) from commit.doubt
+    raise commit.unknown(f"the update of {old.key!r}") from commit.doubt

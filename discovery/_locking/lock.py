@@ -177,9 +177,10 @@ def fence_of(lock: Lock) -> tuple[str, Holder]:
     """Its name, and its holder as the registry must still have it. Raises a `LockError`."""
     if not isinstance(lock, Lock):
         raise ConfigError(f"lock= takes a lock from client.lock(name), not {lock!r}")
-    name, holding = lock._name, lock._turns.get().holding  # noqa: SLF001
-    if holding is None:
-        raise LockError(f"the lock {name!r} has not been acquired in this process")
+    name, turn = lock._name, lock._turns.get()  # noqa: SLF001
+    # Another thread could not say which hold it means, and might write in a later one.
+    if (holding := turn.holding) is None or turn.thread is not threading.current_thread():
+        raise LockError(f"the lock {name!r} has not been acquired by this thread")
     if (tenure := holding[1].tenure).ended or tenure.token is None:
         raise LockLost(f"nothing was written, because the lock {name!r} was lost: {tenure.ended}")
     return name, Holder(tenure.session, tenure.token, b"")

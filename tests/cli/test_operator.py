@@ -277,7 +277,7 @@ def test_every_command_that_prints_has_json():
         for n, c in _cli.main.commands.items()
         if "--json" not in CliRunner().invoke(c, ["--help"]).output
     ]
-    assert without == ["relay"]  # which only logs
+    assert sorted(without) == ["relay", "write"]  # which print nothing
 
 
 def test_an_older_copy_of_the_record_undoes_neither_a_drain_nor_an_undrain(keep, connect):

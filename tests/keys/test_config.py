@@ -108,7 +108,10 @@ def test_values_as_tools_save_them(discovery_registry, client):
     assert "'binary' is not UTF-8" in str(config.status.last_error)
 
 
-@pytest.mark.parametrize("prefixes", ["app", ["base/", "app"], "app/ ", [], {"a/", "b/"}, [1]])
+@pytest.mark.parametrize(
+    "prefixes",
+    ["app", ["base/", "app"], "app/ ", "app/*", "a/,b/", "a/ b/", "'a/'", [], {"a/", "b/"}, [1]],
+)
 def test_prefixes_that_would_be_misread_are_refused(client, prefixes):
     with pytest.raises(ConfigError, match="prefix"):
         client.watch_config(prefixes)
@@ -180,8 +183,7 @@ def test_a_forked_child_has_its_parents_last_good_value_and_hears_the_next(etcd,
         eventually(lambda: config.status.state.value == "stale")
         if os.fork() == 0:
             time.sleep(idle)
-            assert config.value == 1
-            eventually(lambda: "invalid" in str(config.status.last_error))
+            assert "invalid" in str(config.status.last_error) and config.value == 1
             config.subscribe((heard := []).append)
             eventually(lambda: heard)
             client.put(key, "2")
@@ -190,3 +192,26 @@ def test_a_forked_child_has_its_parents_last_good_value_and_hears_the_next(etcd,
         assert os.wait()[1] == 0
     """
     python(program, etcd.url, name, str(idle))
+
+
+def test_a_write_under_one_prefix_is_whole_although_another_lies_inside_it(
+    discovery_registry, client
+):
+    client.write({"app/a": "1", "app/prod/b": "1"})
+    (config := client.watch_config(["app/", "app/prod/"])).subscribe((heard := []).append)
+    assert config.value == {"a": "1", "b": "1", "prod/b": "1"}
+    client.write({"app/a": "2", "app/prod/b": "2"})
+    discovery_registry.settle()
+    assert [set(each.values()) for each in heard] == [{"1"}, {"2"}]
+
+
+def test_a_bad_edit_in_the_disk_cache_does_not_end_the_wait(memory, connect, tmp_path):
+    memory.put("app/limit", b"bad")
+    with connect(memory, cache_dir=tmp_path) as client:
+        client.watch_prefix("app/").wait_ready()
+        eventually(lambda: list(tmp_path.glob("*.snapshot")))
+    memory.stop()
+    memory.put("app/limit", b"1")
+    threading.Timer(0.3, memory.start).start()
+    config = connect(memory, cache_dir=tmp_path).watch_config("app/", parse=Settings.model_validate)
+    assert config.value.limit == 1

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from etcd3 import etcdrpc
@@ -128,10 +129,9 @@ def test_a_reply_that_a_real_link_loses_is_not_applied_twice(real, keep, connect
         return increment(old)
 
     client = connect(cable := keep(Cable(real.kind, real.server)))
-    client.put(name, "1")
     with pytest.raises(OutcomeUnknown):
         client.update(name, change)
-    assert connect(real).get(name) == b"2"
+    assert connect(real).get(name) == b"1"
 
 
 def test_an_update_keeps_a_keys_lease(etcd, connect, name):
@@ -239,17 +239,46 @@ def test_a_late_write_of_an_earlier_hold_is_refused_in_the_next(registry, connec
     assert client.get(f"{name}-data") is None and lock.release()
 
 
-def test_a_lost_lock_after_a_lost_reply_is_not_called_unwritten(etcd, connect, name, sabotage):
-    client = connect(f"{etcd.url},localhost:{etcd.server.port}")
-    (lock := client.lock(name)).acquire()
-    sabotage(client, lost("sent", lambda: etcd.delete_tree(f"{name}/")))
+def test_a_write_fails_over_but_is_never_sent_twice(etcd, connect, name, sabotage):
+    client = connect(f"etcd://127.0.0.1:1,{etcd.server.address},localhost:{etcd.server.port}")
+    client.write({name: "1"})
+    sabotage(client, lost("sent", lambda: etcd.put(name, b"later")))
     with pytest.raises(OutcomeUnknown):
-        client.write({f"{name}-data": "1"}, lock=lock)
+        client.write({name: "2"})
+    assert client.get(name) == b"later"
+    with pytest.raises(Unavailable):
+        connect("etcd://127.0.0.1:1").write({name: "3"})
+
+
+def test_refused_means_unwritten_even_when_etcd_runs_out_of_space(keep, connect):
+    client, refused = connect(keep(Etcd(flags=["--quota-backend-bytes=500000"]))), []
+
+    def fill(thread):
+        for key in (f"{thread}/{n}" for n in range(200)):
+            try:
+                client.update(key, lambda old: b"x" * 20_000)
+            except Refused:
+                return refused.append(key)
+            except OutcomeUnknown:
+                pass
+        return None
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(fill, range(16)))
+    assert [client.get(key) for key in refused] == [None] * 16
+
+
+def test_an_update_keeps_a_keys_flags(consul, connect, name):
+    consul.http("PUT", f"/v1/kv/{name}?flags=42", b"1")
+    assert connect(consul).update(name, increment) == b"2"
+    assert consul.query(f"/v1/kv/{name}")[0]["Flags"] == 42
 
 
 def test_lock_takes_only_a_lock_that_was_acquired(memory, connect):
     client = connect(memory)
-    for lock, error in [(client.lock("a"), LockError), ("a", ConfigError)]:
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit((anothers := client.lock("b")).acquire)
+    for lock, error in [(client.lock("a"), LockError), (anothers, LockError), ("a", ConfigError)]:
         with pytest.raises(error):
             client.write({"k": "v"}, lock=lock)
     assert client.get("k") is None

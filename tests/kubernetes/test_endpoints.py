@@ -3,7 +3,6 @@
 import itertools
 import json
 import random
-import time
 
 import pytest
 
@@ -155,9 +154,10 @@ def test_quiet_services_in_a_busy_cluster_cost_little(kubernetes, meddler, conne
     small = [client.watch_service(f"{name}-{n}") for n in range(20)]
     for watcher in small:
         watcher.wait_ready()
-    time.sleep(TTL / 2)
-    downloaded, requests = meddler.downloaded, len(meddler.requests)
     with repeating(lambda n: kubernetes.touch(), pause=0.1):
+        # Watches that started at different times take a few rounds to fall into step.
+        eventually(lambda: any(each.count(name) >= 20 for each in meddler.requests), 10 * TTL)
+        downloaded, requests = meddler.downloaded, len(meddler.requests)
         throughout(3 * TTL, lambda: all(w.status.state is State.LIVE for w in [large, *small]))
     assert len(large.snapshot()) == 2000 and meddler.downloaded - downloaded < size
     assert len(meddler.requests) - requests < 12 * 10  # a round for each would take over 12 * 21
