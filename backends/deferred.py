@@ -12,7 +12,7 @@ from discovery.toolkit import at_fork
 
 T = TypeVar("T")
 
-# A fork waits for an import, which the child could neither finish nor begin again.
+# A fork waits until an import is done, since the child could neither finish nor restart it.
 _importing = threading.RLock()
 at_fork(
     before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release
@@ -20,7 +20,7 @@ at_fork(
 
 
 class Deferred(Generic[T]):
-    """The result of `load`, which imports the `packages`. Missing ones are reported at once."""
+    """Holds the result of `load`, which imports `packages`. A missing package raises at once."""
 
     def __init__(self, load: Callable[[], T], *packages: str, lazy: bool) -> None:
         for name in packages:

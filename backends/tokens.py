@@ -7,7 +7,7 @@ from discovery.toolkit import parse_text, read_text
 
 
 class Token:
-    """It is given, or in a file. A file comes first, and there may be neither."""
+    """A token that is given directly or read from a file. The file wins, and both are optional."""
 
     def __init__(self, given: str = "", file: str = "") -> None:
         if not _fits_a_header(given):
@@ -16,11 +16,12 @@ class Token:
         self.last = self._given = given
 
     def fingerprint(self) -> list[object]:
-        """A file counts by its path, so that it stays the same when the token in it is rotated."""
+        """Identify the token. A file is identified by its path, which a rotation leaves alone."""
         return [self._given, self.file]
 
     def read(self) -> str:
-        """A file is read each time, so a rotation needs no restart. On failure the last is kept."""
+        """Return the token, or the last good one if the file has become unusable."""
+        # The file is read on every call, so that rotating the token needs no restart.
         if not self.file:
             return self.last
         try:

@@ -1,4 +1,4 @@
-"""Registration with one agent. Each method takes a fixed few round trips, for any batch."""
+"""Registration with one agent. A method's round trips do not grow with the size of its batch."""
 
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -24,8 +24,8 @@ from .services import (
     with_checks,
 )
 
-REAP_AFTER = "1m"  # the least that Consul allows
-RESTATE_AFTER = 30.0  # registering a failing record again puts off its reaping
+REAP_AFTER = "1m"  # the shortest DeregisterCriticalServiceAfter that Consul allows
+RESTATE_AFTER = 30.0  # seconds. Registering a failing record again delays its removal by Consul.
 NEVER = "87600h"
 
 _SERVICES = Request("GET", "/v1/agent/services", READ_RIGHT)
@@ -43,7 +43,7 @@ class Agent:
         """For each failing record, when it was last registered, and with which reason."""
 
     def listings(self, keys: Collection[Key] | None) -> dict[Key, Listing]:
-        """The agent's listings with these keys, or with None all of them."""
+        """Return the agent's listings with these keys, or all of them if `keys` is None."""
         first, second = self._api.send_all([_SERVICES, _CHECKS])
         services = self._api.decode(first, dict[str, AgentService]).values()
         checks = list(self._checks(second).values())
@@ -56,13 +56,14 @@ class Agent:
         }
 
     def node_name(self) -> str | None:
-        """It is taken from a check, because /v1/agent/self needs a right that we may lack."""
+        """Return the agent's node name, or None if the agent has no check."""
+        # The name is taken from a check, since /v1/agent/self needs a right that we may lack.
         if self._node is None:
             self.listings(())
         return self._node
 
     def publish(self, writes: Sequence[tuple[Record, Listing | None]]) -> list[bool]:
-        """Write each record where the agent still has what it is to replace."""
+        """Write each record if the agent still has what it replaces. Say which were written."""
         held = self._unchanged_keys({new.key: old.record if old else None for new, old in writes})
         self._write([(new, old) for new, old in writes if new.key in held])
         for key in held:
@@ -73,7 +74,10 @@ class Agent:
         return [new.key in held for new, _ in writes]
 
     def report_failing(self, failing: Sequence[Failing]) -> list[Record]:
-        """Keep their checks critical, with the reason as output. Return those that were written."""
+        """Keep the records' checks critical, with the reason as their output.
+
+        Return the records that were written because the agent did not yet have them as failing.
+        """
         moment = time.monotonic()
         self._reported = {k: v for k, v in self._reported.items() if moment - v[0] < RESTATE_AFTER}
         changed = [each for each in failing if not _is_reported(each)]
@@ -86,13 +90,17 @@ class Agent:
         replies = self._api.send_all([_heartbeat(*each) for each in reasons.items()])
         if not all(map(self._was_known, replies, reasons)):
             raise SessionExpired(f"{self._api.name} has lost a check that it had a moment ago")
-        # An agent keeps a new output to itself for minutes, unless more of the check changes.
+        # Register again: if only a check's output changes, the agent takes minutes to pass it on.
         self._register([(new, reasons[new.key]) for new, _, _ in due])
         self._reported |= {new.key: (moment, reasons[new.key]) for new, _, _ in due}
         return [new for new, _, _ in changed if new.key in held]
 
     def set_drain(self, record: Record, drain: Drain | None) -> None:
-        """Consul ignores a second reason, so any maintenance by which it drains itself ends."""
+        """Put the record into maintenance mode for an operator, or end that if `drain` is None.
+
+        Consul ignores a new reason while maintenance is on. So if the instance is draining itself,
+        any maintenance that it has started is ended first.
+        """
         off = [_maintenance(record, None)] if record.instance.draining or not drain else []
         on = [_maintenance(record, notes.maintenance_reason(drain))] if drain else []
         self._api.send_all(off + on)
@@ -102,13 +110,14 @@ class Agent:
         return [self._was_known(reply, key) for reply, key in zip(replies, keys, strict=True)]
 
     def withdraw(self, records: Mapping[Key, Record | None]) -> list[Key]:
-        """Remove those that the agent still has, and return their keys."""
+        """Remove the records that the agent still has unchanged, and return their keys."""
         held = self._unchanged_keys(records)
         self._api.send_all([_agent(key).service.deregister(service_id(key)) for key in held])
         return held
 
     def _write(self, writes: Sequence[tuple[Record, Listing | None]]) -> None:
-        """A pipeline goes on after a failure, so what depends on a request is sent after it."""
+        """Register the records, after adjusting the checks of the records that they replace."""
+        # A pipeline continues after a failed request, so each step has a round trip of its own.
         pairs = [(new, old.record if old else None) for new, old in writes]
         plain = all(
             old.alive and not (old.record and old.record.instance.draining)
@@ -120,14 +129,14 @@ class Agent:
         self._register([(new, None) for new, _ in pairs])
 
     def _register(self, records: Sequence[tuple[Record, str | None]]) -> None:
-        """Register each record with its failure, if any, and keep it drained if it is."""
+        """Register each record with its failure reason, if any, and restore an operator's drain."""
         requests = [self._registration(record, failure) for record, failure in records]
         drains = {record: record.drain for record, _ in records if record.drain}
         if not drains:
             self._api.send_all(requests)
             return
-        # Maintenance ends when a record is removed, which may have happened a moment ago. Its check
-        # is then new, and that tells it from a record that an operator has just undrained.
+        # Maintenance ends when a record is removed, which may have happened a moment ago. Such a
+        # record has a new heartbeat check, unlike one that an operator has just undrained.
         checks = self._checks(self._api.send_all([*requests, _CHECKS])[-1])
         self._api.send_all(
             [
@@ -170,14 +179,14 @@ class Agent:
         return request._replace(expected=(200,))
 
     def _was_known(self, heartbeat: Reply, key: Key) -> bool:
-        if heartbeat.code == 500:  # older agents answer so for a lost check, current ones with 404
+        if heartbeat.code == 500:  # for a lost check, older agents answer 500 and current ones 404
             body = heartbeat.body
             if b"does not have associated TTL" not in body and b"Unknown" not in body:
                 raise self._api.refusal(heartbeat, write_right(key))
         return heartbeat.code == 200
 
     def _unchanged_keys(self, records: Mapping[Key, Record | None]) -> list[Key]:
-        """The keys under which the agent still has the given record (for None, no record).
+        """Return the keys for which the agent still has the given record. None means no record.
 
         An agent has no compare-and-swap. Looking again keeps the race as short as it can be.
         """
@@ -196,18 +205,19 @@ def _listing(record: Record, checks: Checks) -> Listing:
     beat, drain = checks.get(check_id(key)), _drain_of(record, checks)
     knows = notes.knows_of_a_drain(beat) == bool(drain) if beat and beat.notes else None
     passing = beat is not None and beat.status == "passing"
-    # A check gets its first status last, after any maintenance has been set. The notes stand in
-    # for the output, which an agent may be set to discard.
+    # A new heartbeat check means that the write broke off, since its first status is set last,
+    # after any maintenance. An agent may be set to discard output, so the notes are read too.
     partial = _is_new(beat) and not (beat and notes.failure_in(beat))
     if record.instance.draining:
         alive = passing and not checks.keys().isdisjoint([maintenance_id(key), draining_id(key)])
-    else:  # an earlier release leaves that check behind when it takes a record over
+    else:  # an earlier release leaves the draining check behind when it takes a record over
         alive = passing and draining_id(key) not in checks
     return Listing(attrs.evolve(record, drain=drain, acknowledged=knows), alive, partial=partial)
 
 
 def _drain_of(record: Record, checks: Checks) -> Drain | None:
-    """In a record of release 0.2.0 or before, maintenance is also how it drains itself."""
+    """Return the operator's drain of the record, if there is one."""
+    # Maintenance may not be an operator's: up to release 0.2.0, instances drained themselves by it.
     key = record.key
     own = record.instance.draining and draining_id(key) not in checks
     return notes.drain_in(checks.get(maintenance_id(key)), checks.get(check_id(key)), own=own)
@@ -218,14 +228,18 @@ def _is_new(heartbeat: DescribedCheck | None) -> bool:
 
 
 def _first(new: Record, old: Record, checks: Checks) -> Iterator[Request]:
-    """What must be done before `new` replaces `old`. `checks` may be left out for a plain one."""
+    """Yield the requests that must be sent before `new` replaces `old`.
+
+    `checks` may be empty if `old` is alive and is not draining itself.
+    """
     key = new.key
     if draining_id(key) in checks and not new.instance.draining:
         yield _agent(key).check.deregister(draining_id(key))
     is_own = maintenance_id(key) in checks and not _drain_of(old, checks)
     if is_own or (old.drain and not new.drain):
         yield _maintenance(new, None)
-    # A live record that knows of a drain and has none would look as if it had been undrained.
+    # Start maintenance first. A live record whose notes mention a drain, but which is not in
+    # maintenance, would look as if an operator had undrained it.
     if new.drain and not old.drain:
         yield _maintenance(new, notes.maintenance_reason(new.drain))
 
@@ -246,7 +260,7 @@ def _agent(key: Key) -> Any:
 
 
 def _maintenance(record: Record, reason: str | None) -> Request:
-    """The request that begins maintenance mode, or with None ends it."""
+    """Build the request that begins maintenance mode, or ends it if `reason` is None."""
     services = _agent(record.key).service
     enable = "false" if reason is None else "true"
     request: Request = services.maintenance(service_id(record.key), enable, reason=reason)
@@ -254,7 +268,7 @@ def _maintenance(record: Record, reason: str | None) -> Request:
 
 
 def _heartbeat(key: Key, failure: str | None = None) -> Request:
-    # A pass has no note: a check's output is part of the catalog, and changing it wakes watchers.
+    # A passing check gets no output: output is part of the catalog, so a change wakes watchers.
     checks, id = _agent(key).check, check_id(key)
     request: Request = checks.ttl_fail(id, failure) if failure else checks.ttl_pass(id)
     return request._replace(expected=(200, 404, 500))

@@ -31,7 +31,7 @@ class Request(NamedTuple):
     method: str
     path: str
     right: str
-    """The ACL right that it needs, for the error."""
+    """The ACL right that the request needs. It is named in the error if access is denied."""
     params: Params = ()
     body: bytes | None = None
     expected: Container[int] = (200, 404)
@@ -55,9 +55,9 @@ class Api:
         self.pool = pool
         self.name = f"Consul at {endpoint}"
         self.datacenter = params(dc="datacenter")
-        """For watches and keys. Sessions and registrations belong to the agent's own."""
+        """The `dc` parameter for watches and keys. Sessions and records use the agent's own."""
         self.tenancy = dict(params(Namespace="namespace", Partition="partition"))
-        """For each operation of a transaction, since `/v1/txn` ignores them in the query."""
+        """Fields for each operation of a transaction, since `/v1/txn` ignores them in the URL."""
         self._has_acls: bool | None = None
         self._tenancy_params = params(ns="namespace", partition="partition")
         self._endpoint = endpoint
@@ -67,17 +67,17 @@ class Api:
         self._base_path = base_path
 
     def with_timeout(self, timeout: float) -> "Api":
-        """The same connections, with another deadline for each request."""
+        """Return an `Api` that uses the same connections, with another timeout per request."""
         return Api(
             self.pool, self._endpoint, self._settings, self._credentials, self._base_path, timeout
         )
 
     def client(self, right: str) -> Any:
-        """py-consul, for requests that need the ACL right `right`."""
+        """Return a py-consul client for requests that need the ACL right `right`."""
         return _Client(_Transport(right, self._call))
 
     def send_all(self, requests: Sequence[Request]) -> list[Reply]:
-        """All in one round trip, in order. Raise for the first status that is not expected."""
+        """Send the requests in order, in one round trip. Raise for the first unexpected status."""
         if not requests:
             return []
         with self._translating():
@@ -89,7 +89,7 @@ class Api:
             return self.pool.hold()
 
     def long_poll(self, connection: Http1Connection, request: Request, wait: float) -> Reply | None:
-        """For a request that the agent holds back for up to `wait`. With None, ask again."""
+        """Send a query that blocks for up to `wait` seconds. If this returns None, ask again."""
         with self._translating():
             (message,) = self._messages([request])
             reply = self.pool.long_poll(connection, message, self._timeout, wait)
@@ -116,7 +116,7 @@ class Api:
             raise self.bad_reply(reply, str(error)) from None
 
     def index(self, reply: Reply) -> int:
-        """The reply's index. One without it, such as a proxy's 404, must not pass as empty."""
+        """Return the reply's index. Raise if it has none, so a proxy's 404 is not read as empty."""
         index = reply.headers.get("x-consul-index", "")
         if not (index.isascii() and index.isdecimal() and len(index) <= 20):
             raise self.bad_reply(reply, "it has no X-Consul-Index")
@@ -132,7 +132,8 @@ class Api:
         return self._has_acls
 
     def require_written(self, result: object) -> None:
-        """py-consul turns a 404, which here can only be a proxy's, into a false result."""
+        """Raise `Unavailable` if py-consul's result of a write is false."""
+        # py-consul turns a 404 into a false result, and only a proxy answers a write with 404.
         if not result:
             raise Unavailable(f"{self.name} did not confirm a write. Check any proxy in between.")
 
@@ -143,7 +144,7 @@ class Api:
         )
 
     def datacenters(self) -> list[str]:
-        """The nearest comes first, which is the agent's own."""
+        """Return the known datacenters, nearest first. The first is the agent's own."""
         return self.get("/v1/catalog/datacenters", list[str], right=_DATACENTERS_RIGHT)
 
     def _call(self, request: Request, callback: Callback) -> Any:
@@ -201,7 +202,8 @@ class Api:
             return AccessDenied(f"{said} The token is unknown, expired or revoked.")
         if reply.code in (401, 403) or "Permission denied" in text:
             return AccessDenied(f"{said} The token needs {right}.")
-        if reply.code == 429 or "rate limit" in text:  # a 503 is also how a lost server shows
+        # A 503 alone does not count as overload, because it can also mean that a server is lost.
+        if reply.code == 429 or "rate limit" in text:
             return Overloaded(
                 f"{said} Backing off. See the agent's limits.http_max_conns_per_client, and the"
                 f" servers' limits.request_limits. {_SHARE_HINT}"
@@ -217,9 +219,9 @@ class Api:
         return Unavailable(f"{said} Check that the cluster has a leader.")
 
 
-@functools.lru_cache(maxsize=256)  # making one takes longer than a request does
+@functools.lru_cache(maxsize=256)  # building a client takes longer than a request does
 def prepare(right: str) -> Any:
-    """py-consul, whose methods here return a `Request` instead of sending it."""
+    """Return a py-consul client whose methods return a `Request` instead of sending it."""
     return _Client(_Transport(right, lambda request, callback: request))
 
 

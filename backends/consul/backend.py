@@ -92,7 +92,7 @@ class ConsulBackend(Backend):
         return super().identity() + self._base_path
 
     def lock_name(self, name: str) -> str:
-        """The consul command drops slashes at either end, and doubled ones."""
+        """Drop leading, trailing and doubled slashes from the name, as the consul command does."""
         return super().lock_name(
             "/".join(part for part in name.split("/") if part not in ("", "."))
         )
@@ -113,7 +113,7 @@ class ConsulBackend(Backend):
 
 
 def _as_the_command_reads(text: str) -> tuple[str, str]:
-    """The host and the path prefix in $CONSUL_HTTP_ADDR. A URL has its scheme's own port."""
+    """Split $CONSUL_HTTP_ADDR into a host and a path prefix. A URL's default port is 80 or 443."""
     url = re.fullmatch(r"(https?)://([^/,]+)(/[^,?#]*)?", text, re.IGNORECASE)
     if url is None:
         return text, ""

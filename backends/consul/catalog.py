@@ -1,4 +1,4 @@
-"""What the catalog has made of an agent's records, and their copies on other nodes."""
+"""Reading an agent's records from the catalog, and finding or removing copies on any node."""
 
 import collections
 import itertools
@@ -40,7 +40,7 @@ class Catalog:
         self._api = api
         self._ttl = ttl
         self._rivals: dict[Record, tuple[float, Record | None]] = {}
-        """For each of our records, when a rival was last looked for, and which was found."""
+        """For each of our records: when `_newer_elsewhere` last looked, and what it found."""
 
     def listings(self, node: str, keys: Collection[Key]) -> dict[Key, Listing]:
         # An agent accepts records and heartbeats even when it has no server to pass them on to.
@@ -65,7 +65,7 @@ class Catalog:
     def remove(
         self, records: Iterable[Record], unwanted: Callable[[Record, str, Record], bool], mode: Mode
     ) -> None:
-        """Take out each copy for which `unwanted(record, node, copy)` holds."""
+        """Remove from the catalog each copy for which `unwanted(record, node, copy)` is true."""
         by_key = {record.key: record for record in records}
         doomed = [
             (copy.key, health)
@@ -91,10 +91,10 @@ class Catalog:
     def _newer_elsewhere(
         self, node: str, records: Collection[Record]
     ) -> Mapping[Record, Record | None]:
-        """For each record, the one on another node that watchers show in its place, if any.
+        """Map each record to the newer one on another node that watchers prefer, or to None.
 
-        The server goes through the whole service for this. So it is asked only twice per `ttl`,
-        and never about the default id, `host:port`, whose rival would have the same address.
+        The server has to scan the whole service for this, so it is asked only twice per `ttl`. It
+        is never asked about the default id, `host:port`, since a rival would have the same address.
         """
         now = time.monotonic()
         known = {k: v for k, v in self._rivals.items() if now - v[0] < self._ttl / 2}
@@ -121,7 +121,7 @@ class Catalog:
             ids[key[0]].append(f'Service.ID == "{service_id(key)}"')  # an id has no quotes
         requests = []
         for name, tests in ids.items():
-            # The server tries each test on each instance, so with many it is cheaper to get all.
+            # The server tries each test on each instance, so for many ids it is cheaper to get all.
             terms = [f"Node.Node != {json.dumps(except_node)}"] if except_node else []
             if len(tests) <= IDS_PER_FILTER and sum(map(len, tests)) <= MAX_FILTER:
                 terms.append(f"({' or '.join(tests)})")

@@ -1,4 +1,4 @@
-"""The backend interface in Consul's requests."""
+"""The backend interface, implemented with Consul's HTTP API."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ from .sessions import Sessions
 from .stream import BlockingQueries
 
 NO_SESSION = "00000000-0000-0000-0000-000000000000"
-POLLS_PER_TTL = 10  # while the agent has no connection to spare
+POLLS_PER_TTL = 10  # how often a watch polls while the agent has no connection to spare
 
 
 class ConsulConnection(AgentConnection):
@@ -218,5 +218,5 @@ class ConsulConnection(AgentConnection):
 
 
 def _is_same(ours: Record, copy: Record) -> bool:
-    """Whether one registration has written both."""
+    """Whether both records were written by the same registration."""
     return (copy.incarnation, copy.owner) == (ours.incarnation, ours.owner)

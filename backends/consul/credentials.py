@@ -11,7 +11,7 @@ from ..tokens import Token
 class Credentials:
     def __init__(self, options: Mapping[str, str]) -> None:
         self.variables = ["CONSUL_HTTP_AUTH"]
-        # As with the consul command: arguments beat variables, and a file beats a token.
+        # As with the consul command, options override variables, and a file overrides a token.
         if "token" not in options and "token_file" not in options:
             self.variables += ["CONSUL_HTTP_TOKEN", "CONSUL_HTTP_TOKEN_FILE"]
             options = {

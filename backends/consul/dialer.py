@@ -17,7 +17,7 @@ log = logging.getLogger("discovery")
 
 
 class Dialer:
-    """Makes a client's connections, and keeps what one has learnt for the next."""
+    """Makes a client's connections, and holds the state that outlives a failover."""
 
     def __init__(
         self, settings: Settings, credentials: Credentials, tls: Tls, base_path: str

@@ -26,7 +26,7 @@ _decode_proxy = msgspec.json.Decoder(_Proxy | None).decode
 
 
 def destination(proxy: msgspec.Raw) -> str:
-    """The name of the service that a sidecar stands beside."""
+    """Return the name of the service that a sidecar proxy belongs to."""
     return str((_decode_proxy(proxy) or _Proxy()).destination_service_name)
 
 
@@ -35,7 +35,7 @@ def can_name(name: str, port: int) -> bool:
 
 
 def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, str]]:
-    """Tagged addresses on `host` become named ports, and those elsewhere become meta."""
+    """Turn tagged addresses into named ports if they are on `host`, and otherwise into meta."""
     ports, meta = {}, {}
     for tag, tagged in (_decode_tagged(raw) or {}).items():
         there = _host_in(tagged.address) or host
@@ -47,7 +47,8 @@ def read_tagged(raw: msgspec.Raw, host: str) -> tuple[dict[str, int], dict[str, 
 
 
 def kratos_weight(tagged: msgspec.Raw, meta: Mapping[str, str]) -> int | None:
-    """Kratos, which alone writes URLs as tagged addresses, has its weights in the meta."""
+    """Return the weight that the Kratos framework keeps in the meta, or None for other software."""
+    # Only Kratos writes URLs as tagged addresses.
     if b"://" not in bytes(tagged):
         return None
     text = meta.get("weight", "")
@@ -55,7 +56,7 @@ def kratos_weight(tagged: msgspec.Raw, meta: Mapping[str, str]) -> int | None:
 
 
 def _host_in(address: str) -> str | None:
-    """The Kratos framework writes a whole URL where Consul expects a host."""
+    """Return an address's host. The Kratos framework writes a whole URL instead of a host."""
     try:
         return urlsplit(address).hostname if "://" in address else address
     except ValueError:

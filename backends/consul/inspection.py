@@ -55,7 +55,7 @@ def service_names(api: Api) -> list[str]:
 
 
 def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
-    """Consul has no request for the instances of several services, so these are pipelined."""
+    """Inspect the services' records. Consul needs a request per service, so they are pipelined."""
     right = "service:read and node:read"
     params = [CONSISTENT, *api.datacenter]
     addressable = []
@@ -81,7 +81,7 @@ def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
 
 
 def _service(name: str, elements: list[msgspec.Raw]) -> list[Inspection]:
-    """A record that is on two nodes counts once, as the copy that watchers would prefer."""
+    """Inspect one service. Of a record on several nodes, keep the copy that watchers prefer."""
     best: dict[str, tuple[tuple[int, ...], Inspection]] = {}
     for number, raw in enumerate(elements):
         try:

@@ -34,7 +34,7 @@ def lock_key(name: str) -> str:
 
 
 def read(api: Api, key: str, right: str) -> tuple[Pair | None, int]:
-    """From a quorum, with the index. Unlike a listing, this says when it is denied."""
+    """Read one key and the index from a quorum. Unlike a listing, this raises if it is denied."""
     reply = api.request("GET", f"/v1/kv/{key}", [CONSISTENT, *api.datacenter], right=right)
     index, pairs = api.index(reply), [] if reply.code == 404 else api.decode(reply, list[Pair])
     return next((each for each in pairs if each.key == key), None), index
@@ -56,14 +56,14 @@ def commit(
         {"Key": key, "Verb": "check-index" if index else "check-not-exists", "Index": index}
         for key, index in versions.items()
     ]
-    if lock:  # the session alone would also fit its next hold of the same lock
+    if lock:  # check the index too, since the session may have left the lock and taken it again
         key, holder = lock_key(lock[0]), lock[1]
         checks.append({"Key": key, "Verb": "check-session", "Session": holder.session})
         checks.append({"Key": key, "Verb": "check-index", "Index": holder.token})
     writes = []
     for key, value in values.items():
         limits.check_path(key, "key")
-        # A key that is updated keeps its flags. Its check fails if they have changed since.
+        # An updated key keeps its flags. If they change after this read, the index check fails.
         pair = read(api, key, f"key:read on {key!r}")[0] if versions.get(key) else None
         verb, flags = "delete" if value is None else "set", pair.flags if pair else 0
         writes.append({"Key": key, "Verb": verb, "Value": value, "Flags": flags})

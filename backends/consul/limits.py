@@ -1,4 +1,4 @@
-"""What Consul cannot store or address. It is refused here, before anything is sent."""
+"""Checks that refuse what Consul cannot store or address, before anything is sent."""
 
 import re
 
@@ -8,12 +8,12 @@ from .services import META_PREFIX, OWN_META_PAIRS, own_meta
 
 MAX_META_PAIRS = 64 - OWN_META_PAIRS
 MAX_META_VALUE = 512
-MAX_KEY = 4096  # bytes. They are in the URL of each heartbeat, and each check's id.
+MAX_KEY = 4096  # bytes of name and id, which go into each heartbeat's URL and each check's id
 _META_KEY = re.compile(r"[A-Za-z0-9_-]{1,128}")
 
 
 def check_path(text: str, what: str) -> None:
-    """Consul tidies a URL's path, even a percent-encoded one, which would reach something else."""
+    """Refuse text that Consul would normalize to another path, even if it is percent-encoded."""
     segments = text.split("/")
     if "" in segments[:-1] or "." in segments or ".." in segments:
         raise ConfigError(

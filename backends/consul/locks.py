@@ -1,4 +1,4 @@
-"""Locks as `consul lock` has them: a session acquires the key `<name>/.lock`."""
+"""Locks that are compatible with `consul lock`: a session acquires the key `<name>/.lock`."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,9 @@ from .api import Api, Request
 from .kv import Pair, has_passed, lock_key, read, transaction
 
 FLAGS = 0x2DDCCBC058A50C18  # `consul lock` refuses a key that has other flags
-DELAY_POLL = 1.0  # the end of a lock delay changes no key, and the leader logs each early try
+# Seconds between attempts during a lock delay. Its end changes no key, so a waiter has to poll, but
+# slowly, because the leader logs each early attempt.
+DELAY_POLL = 1.0
 LOCKS_PER_TXN = 32  # each takes two of the 64 operations
 
 
@@ -26,11 +28,11 @@ class _Outcome(msgspec.Struct, rename="pascal"):
 
 
 class KeyQuery:
-    """For waiting on a lock's key. Unlike a prefix, that takes no right but on the key itself."""
+    """The query that waits on a lock's key. Unlike a prefix query, it needs rights on no other."""
 
     def __init__(self, api: Api, key: str) -> None:
         self.api = api
-        self.young_at = -math.inf  # its waits need not grow: each ends by its waiter's deadline
+        self.young_at = -math.inf  # no short waits at first: each ends by the waiter's deadline
         self._key = key
 
     def full(self, *params: tuple[str, object]) -> Request:
@@ -65,7 +67,8 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
     if not has_passed(api, reply, request):
         if b"invalid session" in reply.body:
             raise SessionExpired(f"{api.name} has no session {session}")
-        return seen._replace(retry_after=DELAY_POLL)  # after a lost race, the wait ends at once
+        # If another session has just won the lock, the key has changed, so the wait ends at once.
+        return seen._replace(retry_after=DELAY_POLL)
     if not (results := api.decode(reply, _Outcome).results):
         raise api.bad_reply(reply, "the transaction has no result")
     index = results[0].pair.modify_index
@@ -73,13 +76,15 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
 
 
 def leave(api: Api, name: str, session: str) -> bool:
-    """Unlike the end of a session that holds it, this starts no lock delay."""
+    """Release the lock, and say whether the session held it. This starts no lock delay."""
+    # Ending the session while it holds the lock would start one.
     request = _leaving(api, [(name, session)])
     return has_passed(api, api.send_all([request])[0], request)
 
 
 def leave_all(api: Api, claims: Sequence[tuple[str, str]]) -> None:
-    """A transaction is one write for the servers, but fails whole if one of its locks was lost."""
+    """Release the locks in transactions, each of which is a single write for the servers."""
+    # A transaction fails as a whole if one lock was lost. Its locks are then released one by one.
     groups = [claims[at : at + LOCKS_PER_TXN] for at in range(0, len(claims), LOCKS_PER_TXN)]
     while groups:
         replies = api.send_all([_leaving(api, group) for group in groups])

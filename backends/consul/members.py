@@ -48,7 +48,7 @@ class MemberPoller:
 
 
 def server_names(api: Api) -> frozenset[str] | None:
-    """A cluster has no id, and most are called dc1, so it is known by its servers."""
+    """Identify the cluster by its servers, since it has no id and most are called dc1."""
     params = [STALE, *api.datacenter]
     # An agent that cannot reach another datacenter still serves sessions and registrations.
     expected = (200, 500) if api.datacenter else (200,)
@@ -66,7 +66,7 @@ def _leader(api: Api) -> str:
 
 
 def _by_gossip(api: Api) -> list[Member]:
-    """Without a leader nobody updates the catalog, but gossip goes on."""
+    """List the servers from gossip, which continues when no leader updates the catalog."""
     members = [
         _member(
             node.tags.get("id", node.name),

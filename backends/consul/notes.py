@@ -1,4 +1,4 @@
-"""What a record's checks say beside their status: who drained it, and what its process knows."""
+"""The notes of a record's checks, which say who drained it and what its process knows."""
 
 import re
 
@@ -37,7 +37,10 @@ def maintenance_reason(drain: Drain) -> str:
 def drain_in(
     maintenance: DescribedCheck | None, heartbeat: DescribedCheck | None, *, own: bool
 ) -> Drain | None:
-    """The operator's order in a maintenance check. `own` says that it may be the instance's."""
+    """Return the operator's drain that a maintenance check describes, if any.
+
+    `own` says that the instance may have started the maintenance itself.
+    """
     if maintenance is None:
         return None
     if own and maintenance.notes == DRAINING and not knows_of_a_drain(heartbeat):

@@ -1,7 +1,7 @@
 """The requests for a service or a prefix, and their replies as batches.
 
-A target's own index misses some of its changes, so a probe begins with the index of the whole
-catalog or key store. While that stands still, one request serves a whole batch of targets.
+A target's own index misses some of its changes, so a probe first reads the "table index", which is
+that of the whole catalog or key store. While it is unchanged, one request serves many targets.
 """
 
 import abc
@@ -19,8 +19,8 @@ from . import rights
 from .api import CONSISTENT, Api, Params, Request
 from .services import HealthEntry, read_health
 
-_UNUSED = f"discovery-probe-{uuid.uuid4().hex}"  # no service, key or node is called so
-_NO_NODE = ("node-meta", f"discovery-probe:{_UNUSED}")  # it spares the server any search
+_UNUSED = f"discovery-probe-{uuid.uuid4().hex}"  # no service, key or node has this name
+_NO_NODE = ("node-meta", f"discovery-probe:{_UNUSED}")  # matches no node, so nothing is searched
 
 
 class Query(abc.ABC):
@@ -28,15 +28,15 @@ class Query(abc.ABC):
     right: str
     params: Params = ()
     table_probe: Request
-    """Its index moves with every write to the catalog, or to the key store."""
+    """A request whose index moves with every write to the catalog, or to the key store."""
     probes: Sequence[Request]
-    """What `mark` needs to tell whether such a write may have changed this target."""
+    """The requests by which `mark` tells whether such a write may have changed this target."""
 
     def __init__(self, api: Api, target: Target, filtered: set[Target]) -> None:
-        """`filtered` has the targets of which ACLs hid a part at their last consistent read."""
+        """`filtered` holds the targets that ACLs partly hid at their last consistent read."""
         self.api = api
         self.young_at = time.monotonic()
-        """From when its blocking queries grow longer."""
+        """When it was created or last restarted. Its blocking queries wait longer as it ages."""
         self._target = target
         self._filtered = filtered
         self.table_index = self.last_mark = 0
@@ -77,7 +77,7 @@ class Query(abc.ABC):
 
     @abc.abstractmethod
     def mark(self, table_index: int, replies: Sequence[Reply]) -> int:
-        """From the replies to `probes`, an index that moves whenever the contents may have."""
+        """From the replies to `probes`, return an index that moves if the target may differ."""
 
 
 class ServiceQuery(Query):
@@ -88,7 +88,7 @@ class ServiceQuery(Query):
         self.right = f"service:read on {name!r}, and node:read on its nodes"
         self._name = name
         self._known: dict[int, HealthEntry] = {}  # by the hash of the JSON, to save memory
-        # For a service that has never existed, this has the index of nodes, services and checks.
+        # For a service that never existed, the index covers all nodes, services and checks.
         self.table_probe = self.probe(f"/v1/health/checks/{_UNUSED}", _NO_NODE)
         self.probes = (
             # The filter empties the reply. The tag saves the server from looking up the checks.
@@ -98,7 +98,7 @@ class ServiceQuery(Query):
         )
 
     def mark(self, table_index: int, replies: Sequence[Reply]) -> int:
-        # Neither moves when a check that does not pass is given to another service.
+        # Neither probe's index moves when a check that is not passing is given to another service.
         if any(health.is_troubled for health in self._known.values()):
             return table_index
         return max(map(self.api.index, replies))
@@ -117,8 +117,8 @@ class ServiceQuery(Query):
         ]
         self._known = dict(zip(digests, found, strict=True))
         entries = {each.entry.key: each.entry for each in found if each.entry}
-        if len(entries) < len(found):  # several nodes may have one id, and the best is offered
-            ranked = sorted(found, key=lambda each: each.rank, reverse=True)  # of equals, the first
+        if len(entries) < len(found):  # if nodes share an id, keep the best ranked
+            ranked = sorted(found, key=lambda each: each.rank, reverse=True)  # on a tie, the first
             entries = {each.entry.key: each.entry for each in reversed(ranked) if each.entry}
         return list(entries.values())
 
@@ -136,7 +136,7 @@ class PrefixQuery(Query):
         prefix = self._prefix = target.prefix
         self.path = f"/v1/kv/{prefix}"
         self.right = f"key:read on the prefix {prefix!r}, or key:list with enable_key_list_policy"
-        # A prefix that has never had a key has the index of the whole store.
+        # For a prefix that has never had a key, Consul gives the index of the whole store.
         self.table_probe = self.probe(self.path + _UNUSED, ("keys", ""))
         self.probes = (self.probe(self.path, ("keys", ""), ("separator", "/")),)
 
@@ -155,7 +155,7 @@ class PrefixQuery(Query):
 
 
 class Queries:
-    """One query for each target that is followed, so that its reads share what is decoded."""
+    """Keeps one `Query` for each followed target, so that its reads share decoded instances."""
 
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -164,7 +164,8 @@ class Queries:
         self._filtered: set[Target] = set()
 
     def read(self, targets: Sequence[Target]) -> list[Batch]:
-        """Only this tells denied from empty. When a stream empties a target, the core reads it."""
+        """Read the targets from a quorum. Raises `AccessDenied` if ACLs make one look empty."""
+        # A stream cannot tell denied from empty, so the core calls this if a target turns empty.
         queries = [self[target] for target in targets]
         replies = self._api.send_all([query.full(CONSISTENT) for query in queries])
         batches, needs_nodes = [], False

@@ -1,4 +1,4 @@
-"""Telling denied from empty. To a token that may not look, Consul says that there is nothing."""
+"""Telling denied from empty. Consul gives an empty reply to a token that lacks the right."""
 
 import msgspec
 
@@ -34,6 +34,6 @@ def require_nodes(api: Api) -> None:
 
 
 def require_prefix(api: Api, prefix: str) -> None:
-    if api.has_acls():  # unlike a listing, a read of one key says 403
+    if api.has_acls():  # unlike a listing, a denied read of one key gets a 403
         right = f"key:read on the prefix {prefix!r}"
         api.request("GET", f"/v1/kv/{prefix}discovery-ping", api.datacenter, right=right)

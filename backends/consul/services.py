@@ -1,4 +1,4 @@
-"""Instances as Consul's services, in both directions."""
+"""Converting between instances and Consul's services."""
 
 import collections
 import functools
@@ -39,7 +39,7 @@ class AgentService(msgspec.Struct, rename="pascal", gc=False):
     address: str = ""
     port: int = 0
     ports: list[Port] | None = None
-    """Since 1.22, instead of `port`."""
+    """Since Consul 1.22, a service may have these instead of `port`."""
     tags: tuple[str, ...] | None = None
     meta: dict[str, str] | None = None
     weights: Weights | None = None
@@ -58,7 +58,7 @@ class Check(msgspec.Struct, rename="pascal", gc=False):
 
 
 class DescribedCheck(Check, rename="pascal", gc=False):
-    """Watchers do without these fields, which can be long."""
+    """A check with its text fields, which can be long and which watchers do not need."""
 
     name: str = ""
     notes: str = ""
@@ -97,9 +97,10 @@ def maintenance_id(key: Key) -> str:
 
 
 def draining_id(key: Key) -> str:
-    """The check of an instance that drains itself. Its id makes it read as maintenance.
+    """The id of the check by which an instance drains itself. Its prefix is that of maintenance.
 
-    Real maintenance is left to operators: while it is on, Consul ignores a second order.
+    Watchers therefore read the check as maintenance. Real maintenance mode is left to operators,
+    because while it is on, Consul ignores a second request for it.
     """
     return f"{maintenance_id(key)}/draining"
 
@@ -161,7 +162,8 @@ def with_checks(
 
 
 def is_critical(checks: Iterable[Check]) -> bool:
-    """Every check counts: when an agent dies, its TTL checks stay passing and serfHealth fails."""
+    """Whether any check other than a maintenance check is critical."""
+    # Node checks count too: when an agent dies, its TTL checks stay passing and serfHealth fails.
     return any(
         check.status not in ("passing", "warning") and not check.check_id.startswith(MAINTENANCE)
         for check in checks
@@ -169,13 +171,13 @@ def is_critical(checks: Iterable[Check]) -> bool:
 
 
 class HealthEntry(msgspec.Struct, gc=False):
-    """One element of a health reply. Of several with one key, the highest rank counts."""
+    """One element of a health reply. If several have the same key, the highest `rank` wins."""
 
     entry: Entry | None
     incarnation: int = 0
     index: int = 0
     is_troubled: bool = False
-    """Whether one of its checks does not pass, other than by maintenance."""
+    """Whether one of its checks, other than a maintenance check, is not passing."""
 
     @property
     def rank(self) -> tuple[int, int]:
@@ -209,7 +211,8 @@ def _usable(node: Node, service: AgentService, troubled: list[Check]) -> HealthE
             weight = weights.warning
         draining = any(check.check_id.startswith(MAINTENANCE) for check in troubled)
     draining |= weight == 0
-    # Consul knows an instance by node and id. Ours keep their key when they change agents.
+    # Consul identifies an instance by node and id. This library's instances are keyed by id alone,
+    # so that they keep their key when they move to another agent.
     if found := _own_instance(service, weight or 1, draining=draining):
         instance, incarnation = found
         return HealthEntry(Entry(instance.id, instance), incarnation, service.modify_index)

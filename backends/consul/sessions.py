@@ -30,9 +30,10 @@ class Sessions:
         return self._create(ttl, name="discovery", lock_delay=0)
 
     def open_for_lock(self, ttl: float) -> str:
-        """A session ends with its node, so a lock's belongs to a node that has no agent.
+        """Open a lock's session, on a node that has no agent if the token allows that.
 
-        If it does end early, the delay keeps others out until the holder has found out.
+        A session ends when its node leaves, which such a node never does. If the session still ends
+        early, its lock delay keeps others out until the holder has found out.
         """
         fields = {"name": "discovery lock", "lock_delay": math.ceil(ttl), "checks": []}
         if self._may_use_lock_node:

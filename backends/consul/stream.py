@@ -12,17 +12,18 @@ from .locks import KeyQuery
 from .queries import Query
 
 MIN_WAIT = 0.1
-MAX_WAIT = 25.0  # with Consul's jitter, under the 30 s after which some 1.22 agents hang up
+MAX_WAIT = 25.0  # even with jitter, this is under the 30 s after which some 1.22 agents hang up
 JITTER = 17 / 16  # Consul adds up to a sixteenth to each wait
 WAIT_PER_AGE = 4
-PAUSE_PER_READ = 10  # so that polling takes a small part of the agent's time
+PAUSE_PER_READ = 10  # pause for this many times a read's duration, to keep the agent's load low
 
 
 class BlockingQueries(Stream):
-    """A query that is closed early holds one of the agent's connection slots until its wait ends.
+    """A stream that sends one blocking query after another.
 
-    So the last query is timed to end when an audit is due, and a young watch, which may be closed
-    soon, has short waits. While the agent has no slot to spare, the target is polled.
+    A query that is closed early holds one of the agent's connection slots until its wait ends. So
+    the last query is timed to end when an audit is due, and a new watch, which may be closed soon,
+    starts with short waits. While the agent has no slot to spare, the target is polled.
     """
 
     def __init__(self, query: Query | KeyQuery, index: int, poll_interval: float) -> None:
@@ -89,7 +90,7 @@ class BlockingQueries(Stream):
             self._changed.wait_for(lambda: self._closed, min(pause, left))
 
     def _let_go(self) -> None:
-        # Once it is taken from here, `close` cannot interrupt the connection's next user.
+        # Clear the attribute first, so that `close` cannot interrupt the connection's next user.
         with self._lock:
             connection, self._connection = self._connection, None
         if connection is not None:

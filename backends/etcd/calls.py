@@ -13,7 +13,7 @@ from ..transport.http2 import Exchange
 from ..transport.http2_pool import Http2Pool
 from .messages import etcdrpc
 
-ATTEMPTS = 5  # while the server says that it has not acted on the request
+ATTEMPTS = 5  # a request is sent again only if the server says that it has not acted on it
 _PREFIX = struct.Struct(">BI")  # whether the message is compressed, and its length
 
 _REPLIES = {
@@ -37,7 +37,7 @@ class Rejected(Exception):
 
 
 class Messages:
-    """Cuts a reply's bytes into messages. A long one is refused by its first five bytes."""
+    """Splits a reply's bytes into messages. An oversized one is refused by its 5-byte prefix."""
 
     def __init__(self, max_bytes: int) -> None:
         self.unread = bytearray()
@@ -72,7 +72,7 @@ class Call:
         *,
         stays_open: bool = False,
     ) -> None:
-        """`etcd grpc-proxy` ends a stream whose sending side does not stay open."""
+        """`stays_open` leaves the sending side open, or `etcd grpc-proxy` would end the stream."""
         route, message = pool.route, request.SerializeToString()
         self._headers = (
             (b":method", b"POST"),
@@ -98,13 +98,13 @@ class Call:
         return bool(self._messages.unread or self._exchange.inbox)
 
     def wait(self, seconds: float) -> bool:
-        """Whether the server has answered, or the call has failed. It does not raise."""
+        """Wait, and return whether the server has answered or the call has failed. Never raises."""
         return self._exchange.wait(seconds)
 
     def next(self, deadline: Deadline | None = None) -> Any:
-        """The next reply, or None if the call has ended well.
+        """Return the next reply, or None if the call has ended with the status OK.
 
-        Without a deadline it may be long in coming, but once it has begun it must keep coming.
+        Without a deadline, a reply may take any time to begin, but must then keep arriving.
         """
         while (message := self._messages.take()) is None:
             if deadline is None and self._messages.unread:
@@ -118,7 +118,7 @@ class Call:
             raise Garbled("is not etcd's") from None
 
     def result(self, deadline: Deadline) -> Any:
-        """The only reply, once the status has confirmed it. None if there was none."""
+        """Return the call's single reply once its status is OK, or None if there was no reply."""
         reply = self.next(deadline)
         if reply is not None and self.next(deadline) is not None:
             raise Garbled("has more than one message")
@@ -133,7 +133,7 @@ class Call:
         return self._pool.start(self._headers, self._body, stays_open=self._stays_open)
 
     def _receive(self, deadline: Deadline | None) -> bool:
-        """Return False at the end of the reply."""
+        """Buffer more of the reply, resending an unhandled request. Return False at the end."""
         try:
             data = self._exchange.read(deadline.left if deadline else float("inf"))
         except NotHandled:

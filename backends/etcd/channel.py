@@ -93,7 +93,7 @@ class Channel:
 
     @contextlib.contextmanager
     def ask(self, method: str, request: Any) -> Iterator[Pending]:
-        """Send one request without a login, and do not wait for it."""
+        """Send one request without a login, and yield a `Pending` instead of waiting for it."""
         with self._calls(method, [request], None, "") as (call,):
             yield Pending(call.wait, lambda deadline: self._result(call, deadline, "", None))
 
@@ -126,7 +126,7 @@ class Channel:
             return int(_required(call.next(Deadline(self._timeout))).TTL)
 
     def ping(self, timeout: float | None = None) -> int:
-        """The revision by a quorum, or 0 if the quorum answered but the user may not read."""
+        """Return the revision from a quorum, or 0 if a quorum answered but denied the read."""
         request = etcdrpc.RangeRequest(key=b"discovery-ping", count_only=True)
         try:
             return int(self.call("KV/Range", request, timeout=timeout).header.revision)
@@ -136,7 +136,7 @@ class Channel:
             return 0
 
     def to_member(self, endpoint: Endpoint) -> "Channel":
-        """A channel to another member. Its address is not from the URL, so it gets no password."""
+        """Open a channel to another member, without the login: its address is not from the URL."""
         return Channel(endpoint, self._routes, self._settings, None)
 
     def close(self) -> None:
@@ -175,18 +175,20 @@ class Channel:
 
     @contextlib.contextmanager
     def _translating(self, right: str, token: bytes | None) -> Iterator[None]:
-        # Not chained: the cause would hold the request, and so a password, in every report.
+        # Errors are not chained: the cause holds the request, so a report could show a password.
         try:
             yield
         except Failure as failure:
             if isinstance(failure, TimedOut) and self._token and token:
-                self._token.forget(token)  # a restored etcd never answers one from its future
+                # A restored etcd never answers a request whose token is newer than its own state.
+                self._token.forget(token)
             raise from_failure(failure, self.endpoint) from None
         except Rejected as rejection:
             raise self._meaning(str(rejection), right, token) from None
 
     def _meaning(self, text: str, right: str, token: bytes | None) -> DiscoveryError:
-        """Tokens expire, and a server's restart or any change of roles invalidates them."""
+        """Return the error for a rejected call. A bad token is dropped, to force a new login."""
+        # Tokens expire, and a server's restart or any change of roles invalidates them.
         text = text.replace(token.decode(), "...") if token else text
         wants_login = token == b"" and "user name is empty" in text
         if self._token and token is not None and (wants_login or is_bad_token(text)):
@@ -195,7 +197,7 @@ class Channel:
         return from_text(text, self.endpoint, right)
 
     def _current_token(self) -> bytes | None:
-        """It is empty if the cluster wants no login."""
+        """Return the token: None if no user is given, and empty if the cluster wants no login."""
         return self._token.get(self._authenticate) if self._token else None
 
     def _authenticate(self, login: Login) -> bytes:

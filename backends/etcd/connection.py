@@ -1,4 +1,4 @@
-"""The backend interface in etcd's requests."""
+"""The backend interface, implemented with etcd's gRPC API."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -86,7 +86,7 @@ class EtcdConnection(Connection):
         return _confirmed(reply, reply.header.revision, position)
 
     def confirm_many(self, held: Sequence[tuple[Target, Position]]) -> list[int | None]:
-        if len(held) == 1:  # also where etcd refuses transactions
+        if len(held) == 1:  # a plain read works even when etcd refuses transactions
             return [self.confirm(*held[0])]
         reads = [{"request_range": self._if_unchanged(*each)} for each in held]
         reply = self._channel.call("KV/Txn", etcdrpc.TxnRequest(success=reads), "read permission")
@@ -101,7 +101,7 @@ class EtcdConnection(Connection):
             reply = self._channel.call(
                 "Cluster/MemberList", request, timeout=timeout, needs_leader=False
             )
-        except AccessDenied:  # some releases show it to root only, but any reply has the id
+        except AccessDenied:  # some releases list members only for root, but any reply has the id
             lease = etcdrpc.LeaseTimeToLiveRequest(ID=1)
             reply = self._channel.call("Lease/LeaseTimeToLive", lease, timeout=timeout)
         return f"the etcd cluster {id:x}" if (id := reply.header.cluster_id) else None
@@ -203,14 +203,14 @@ class EtcdConnection(Connection):
         return locks.leave(self._channel, name, session)
 
     def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
-        """A lease takes its key along."""
+        """Revoke the leases, which also deletes their lock keys."""
         requests = [etcdrpc.LeaseRevokeRequest(ID=int(session, 16)) for _, session in claims]
         for first in range(0, len(requests), self.write_batch):
             some = requests[first : first + self.write_batch]
             self._channel.call_all("Lease/LeaseRevoke", some, "", ignoring=_ENDS_BY_ITSELF)
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
-        # etcd looks at a watch that starts in the past only ten times a second.
+        # Start after `revision`: etcd serves a watch that starts in the past only every 100 ms.
         return EtcdStream(self._channel, target.prefix, Entry, revision, start_at=revision + 1)
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ from .members import MemberPoller
 
 
 class Dialer:
-    """Makes a client's connections, and keeps what one has learnt for the next."""
+    """Makes a client's connections, and holds the state that outlives a failover."""
 
     def __init__(self, settings: Settings, layout: Layout, login: Login | None, tls: Tls) -> None:
         self._settings = settings

@@ -1,6 +1,6 @@
-"""Locks as `etcdctl lock` and `etcdctl elect` have them.
+"""Locks that are compatible with `etcdctl lock` and `etcdctl elect`.
 
-Each contender puts `<name>/<lease>` on its lease. The key that was created first holds.
+Each contender puts the key `<name>/<lease>` on its lease. The oldest key holds the lock.
 """
 
 from typing import Any
@@ -49,7 +49,8 @@ def _contenders(name: str) -> Any:
 
 
 def _view(name: str, reply: Any, revision: int, session: str | None) -> LockView:
-    """Other keys under the name, such as those of the lock `<name>/nightly`, do not contend."""
+    """Build the lock's view from the keys under its name."""
+    # Keys of another form, such as those of the lock `<name>/nightly`, are not contenders.
     if reply.more:
         raise Refused(f"there are over {MAX_KEYS} keys under {name!r}: give the lock another name")
     contenders = (

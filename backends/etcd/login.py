@@ -14,7 +14,7 @@ from discovery.toolkit import PerProcess
 
 from .. import variables
 
-DENIED_FOR = 1.0  # seconds for which a denial answers for all further logins
+DENIED_FOR = 1.0  # seconds after a denied login in which further logins fail without a request
 
 
 @attrs.frozen
@@ -37,7 +37,7 @@ def find_login(user: str | None, password: str | None) -> Login | None:
 
 
 class Token:
-    """A client's token for one endpoint. A login costs the server a bcrypt, so all share one."""
+    """A client's token for one endpoint. Threads share it, as a login costs the server a bcrypt."""
 
     def __init__(self, login: Login) -> None:
         self._login = login
@@ -47,7 +47,7 @@ class Token:
         self._error_stands_until = -math.inf
 
     def get(self, authenticate: Callable[[Login], bytes]) -> bytes:
-        """Those who come during a login wait for it, and share its failure too."""
+        """Return the token, logging in if needed. Concurrent callers share one login's outcome."""
         asked = time.monotonic()
         if (value := self._value) is not None:
             return value
@@ -67,6 +67,6 @@ class Token:
             return value
 
     def forget(self, rejected: bytes) -> None:
-        """Unless somebody else has logged in again meanwhile."""
+        """Drop the rejected token, unless another thread has already replaced it."""
         if self._value == rejected:
             self._value = None

@@ -1,4 +1,4 @@
-"""etcd's members. MemberList keeps dead ones and names no leader, so each is asked in turn."""
+"""etcd's members. MemberList includes dead ones and names no leader, so each member is asked."""
 
 import collections
 import contextlib
@@ -33,7 +33,7 @@ class Answer(enum.Enum):
 
 
 class MemberPoller:
-    """`misses` counts each member's unanswered polls, and outlives a failover."""
+    """Polls the members. `misses` counts each one's unanswered polls, and outlives a failover."""
 
     def __init__(self, channel: Channel, misses: dict[int, int]) -> None:
         self._channel = channel
@@ -54,7 +54,7 @@ class MemberPoller:
             answer = answers.get(each.ID, Answer.UNKNOWN if each.clientURLs else Answer.SILENT)
             if each.ID in (leader, listed.header.member_id):
                 answer = Answer.HEALTHY
-            elif answer is Answer.LEADERLESS:  # that is its fault only if the others have a leader
+            elif answer is Answer.LEADERLESS:  # unhealthy only if the others have a leader
                 answer = Answer.HEALTHY if revision is None else Answer.SILENT
             members.append(
                 Member(
@@ -79,7 +79,8 @@ class MemberPoller:
         )
 
     def _quorum_revision(self, timeout: float) -> int | None:
-        """A member without a quorum still answers MemberList and Status, so neither is proof."""
+        """Return the revision from a quorum, or None if the member has no leader."""
+        # A member without a quorum still answers MemberList and Status, so neither proves one.
         try:
             return self._channel.ping(timeout)
         except NoLeader:
@@ -93,7 +94,7 @@ class MemberPoller:
             return None
 
     def _ask_all(self, members: Any, timeout: float) -> dict[int, Answer]:
-        """All calls run at once, so frozen members together cost one timeout."""
+        """Ask all members for their status at once, so frozen ones together cost one timeout."""
         addresses = {each.ID: _endpoint(each.clientURLs) for each in members if each.clientURLs}
         channels = self._keep_channels({each for each in addresses.values() if each})
         users, request = collections.Counter(addresses.values()), etcdrpc.StatusRequest()

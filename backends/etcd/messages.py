@@ -30,7 +30,8 @@ def _load() -> Any:
 
 
 def _descriptor(generated: Path) -> bytes:
-    """The longest literal of a generated module. Older generators wrote it as Latin-1 text."""
+    """Return the serialized descriptor, which is the longest literal in a generated module."""
+    # Older generators wrote it as Latin-1 text instead of bytes.
     nodes = ast.walk(ast.parse(generated.read_bytes()))
     values = (node.value for node in nodes if isinstance(node, ast.Constant))
     longest = max((value for value in values if isinstance(value, bytes | str)), key=len)

@@ -1,7 +1,7 @@
-"""Reading a prefix in pages that suit the link.
+"""Reading a prefix in pages whose size is adapted to the speed of the network.
 
-Other replies wait behind a page on its connection, so each is sized to need a small part of a
-request's deadline.
+Other replies on the connection wait behind a page, so each page is sized to take only a small part
+of a request's timeout.
 """
 
 import itertools
@@ -26,7 +26,7 @@ MAX_GROWTH = 20
 
 
 def size_of(key: bytes, value: bytes) -> int:
-    """What a row adds to a page at most, with its revisions and its lease."""
+    """The most bytes that a row adds to a page, including its revisions and its lease."""
     return len(key) + len(value) + 48
 
 
@@ -40,14 +40,14 @@ class Pager:
         self._settings = settings
 
     def scan(self, prefix: str, revision: int, *, values: bool) -> tuple[int, Iterator[Any]]:
-        """The rows under a prefix, and their revision: the given one, or for 0 the latest."""
+        """Return the revision and the rows under a prefix. A `revision` of 0 means the latest."""
         pages = self._pages(prefix, revision, values)
         first = next(pages)
         rest = itertools.chain.from_iterable(page.kvs for page in pages)
         return revision or first.header.revision, itertools.chain(first.kvs, rest)
 
     def skim(self, prefix: str, following: Callable[[bytes], bytes]) -> Iterator[bytes]:
-        """Keys under a prefix. After each page it goes on from `following(its_last_key)`."""
+        """Yield keys under a prefix, skipping to `following(last_key)` after each page."""
         return (kv.key for page in self._pages(prefix, 0, False, following) for kv in page.kvs)
 
     def _pages(
@@ -76,7 +76,7 @@ class Pager:
             yield page
             if not page.more or not page.kvs:
                 return
-            # The quickest page stands for the round trip, which a smaller page would not shorten.
+            # The quickest page estimates the round trip, which a smaller page would not shorten.
             spare = quickest + max(0.0, timeout - quickest) / 5
             count = len(page.kvs)
             in_time = int(count * min(spare / max(seconds, 1e-6), MAX_GROWTH))

@@ -16,9 +16,10 @@ Operation = tuple[int, dict[str, Any]]  # the version that the key must have, an
 
 
 class Records:
-    """Uses transactions, and plain reads and deletes where etcd refuses those.
+    """Reads and writes records in transactions, falling back to plain reads and deletes.
 
-    It refuses one that is over --max-txn-ops and, in older releases, any while it is out of space.
+    etcd refuses a transaction that is over --max-txn-ops. Older releases also refuse every
+    transaction while they are out of space.
     """
 
     def __init__(self, channel: Channel, layout: Layout) -> None:
@@ -61,7 +62,10 @@ class Records:
     def publish(
         self, writes: Sequence[tuple[Record, Listing | None]], lease: int | None
     ) -> list[bool]:
-        """Without a lease, each key keeps its own. Naming it takes rights on all of its keys."""
+        """Write each record whose key is unchanged, and say for each whether it was written.
+
+        If `lease` is None, each key keeps its lease. Naming a lease takes rights on all its keys.
+        """
         operations, leased = {}, {"ignore_lease": True} if lease is None else {"lease": lease}
         for record, replacing in writes:
             put = {"key": self._path(record.key), "value": encode_record(record), **leased}
@@ -83,11 +87,11 @@ class Records:
                     self._channel.call("KV/DeleteRange", delete, self._right([key]))
 
     def _where_unchanged(self, operations: Mapping[Key, Operation]) -> Collection[Key]:
-        """Apply each whose key is still at its version, and return those keys.
+        """Apply each operation whose key is still at the given version, and return those keys.
 
-        One transaction has them all. If it fails, it says which have changed, and the rest are
-        sent again. Nested transactions could do it at once, but etcd has not always checked their
-        rights.
+        All go into one transaction. If that fails, its reply shows which keys have changed, and the
+        other operations are sent again. Nested transactions would need only one request, but some
+        etcd releases do not check permissions inside them.
         """
         while operations:
             request = etcdrpc.TxnRequest()

@@ -38,13 +38,13 @@ class EtcdStream(Stream):
         start_at = max(self._revision, self._start_at)
         create = {"key": self._start, "range_end": self._end, "start_revision": start_at}
         request = etcdrpc.WatchRequest(create_request=create)
-        # It outlasts a lost quorum, which the proofs and a lock's renewals notice.
+        # The watch stays open without a quorum. Freshness proofs and lock renewals notice the loss.
         with self._channel.stream("Watch/Watch", request, self._right, needs_leader=False) as call:
             self._call = call
             while not self._closed and (reply := call.next()) is not None:
                 if reply.canceled or reply.compact_revision:
                     raise self._refusal(reply)
-                # The header's revision can run ahead of the events, so it is no cursor.
+                # The header's revision can be ahead of the events, so it is unsafe to resume from.
                 yield from self._batches(reply.events)
 
     def is_receiving(self) -> bool:
@@ -56,7 +56,7 @@ class EtcdStream(Stream):
             self._call.cancel()
 
     def _batches(self, events: Any) -> Iterator[Batch]:
-        """Without `fragment`, a reply holds whole revisions: a transaction is never split."""
+        """Yield a batch per revision. etcd splits none across replies unless `fragment` is set."""
         entries: list[Entry] = []
         sizes: list[int] = []
         for event in paced(events):
@@ -67,7 +67,7 @@ class EtcdStream(Stream):
                     yield Batch(self._revision, entries, False, sizes)
                 entries, sizes, self._revision = [], [], revision
             elif not entries:
-                continue  # replayed
+                continue  # an event of a revision that was already delivered
             key, value = kv.key, None if event.type == _DELETE else kv.value
             entries.append(self._decode(to_text(key), value, revision))
             sizes.append(0 if value is None else size_of(key, value))

@@ -29,7 +29,7 @@ def commit(
         {"key": to_bytes(key), "target": "MOD", "mod_revision": version}
         for key, version in versions.items()
     ]
-    if lock:  # its key stays the first in line for as long as it exists
+    if lock:  # the holder's key stays first in line, so it is enough that the key still exists
         key = locks.key_of(lock[0], lock[1].session)
         checks.append({"key": key, "target": "CREATE", "create_revision": lock[1].token})
     writes = [_write(key, value, bool(versions.get(key))) for key, value in values.items()]
@@ -44,7 +44,7 @@ def commit(
 
 
 def _are_unchanged(channel: Channel, versions: Mapping[str, int]) -> bool:
-    """Whether there are any, and all are known to be."""
+    """Whether `versions` is not empty, and a read confirms that each key still has its version."""
     with contextlib.suppress(DiscoveryError):
         found = {key: (get(channel, key) or Entry(key, None)).version for key in versions}
         return bool(found) and found == versions

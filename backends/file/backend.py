@@ -44,11 +44,11 @@ class FileBackend(Backend):
         self._connection = FileConnection(self.endpoints[0].host, settings)
 
     def connect(self, endpoint: Endpoint) -> Connection:
-        return self._connection  # there is only one, so that its revision never goes back
+        return self._connection  # always the same connection, so its revision never goes back
 
 
 class FileConnection(Connection):
-    """The revision counts the contents that this client has seen.
+    """Reads the file. The revision goes up by one whenever this client sees new contents.
 
     Each read compares the bytes, because a file's size and times can miss a quick edit.
     """

@@ -14,7 +14,7 @@ _FIELDS = ("address", *attrs.fields_dict(Instance))
 
 
 def parse(data: bytes) -> Services:
-    """Raises `ValueError` with the place of the first mistake."""
+    """Parse the file's contents. Raises `ValueError`, which says where the first mistake is."""
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
     except RecursionError:
@@ -31,7 +31,7 @@ def parse(data: bytes) -> Services:
         instances = services[name] = {}
         for number, item in enumerate(items, 1):
             try:
-                if item is None:  # as a template writes one that is switched off
+                if item is None:  # a template may write null for a disabled instance
                     continue
                 instance = _instance(name, item)
                 if instances.setdefault(instance.id, instance) != instance:
@@ -62,7 +62,7 @@ def _instance(name: str, item: object) -> Instance:
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON parser would keep only the last, and so silently drop instances."""
+    """Build a dict, and refuse a repeated key, which would otherwise silently drop instances."""
     result: dict[str, Any] = {}
     for key, value in pairs:
         if key in result:

@@ -37,7 +37,7 @@ class Resource(NamedTuple):
 class Request(NamedTuple):
     resource: Resource | None
     name: str = ""
-    """An object's name. Without a resource, it is the whole path."""
+    """An object's name, or the whole path if `resource` is None."""
     params: Mapping[str, object] = {}
     method: str = "GET"
     body: object = None
@@ -52,7 +52,7 @@ class Status(msgspec.Struct):
     message: str = ""
 
 
-# While it starts, a server denies even this to those who have the right.
+# While a server starts, it denies even this request to users who have the right.
 _READY = Request(None, "/readyz", expected=(200, 403, 404, 500))
 
 
@@ -71,9 +71,9 @@ class Api:
     def send_all(
         self, requests: Sequence[Request], exchange: Exchange | None = None
     ) -> list[Reply]:
-        """All in one round trip, in order. Raise for the first status that is not expected.
+        """Send the requests in order, in one round trip. Raise for the first unexpected status.
 
-        A watch gives an `exchange` of its own, since its reply has no end.
+        A watch passes its own `exchange` function, since its reply has no end.
         """
         replies = self._attempt(requests, exchange)
         denial = next((each for each in replies if each.code == 403 and requests != [_READY]), None)
@@ -88,7 +88,7 @@ class Api:
         return replies
 
     def require_ready(self, details: str = "") -> None:
-        """The server is ready once it knows everyone's rights, and while its etcd answers."""
+        """Raise `Unavailable` unless the server has loaded the Roles and its etcd answers."""
         if self.send(_READY).code in (403, 500):
             raise Unavailable(
                 f"{self.name} is not ready, or hides /readyz. It may be starting, or have lost its"
@@ -141,7 +141,7 @@ class Api:
         login = credentials.get(self.settings.timeout, lambda: self._closed)
         if login.tls != self._tls:
             self.pool.reroute(self._route_with(login.tls))
-            self._tls = login.tls  # only now, or another thread would dial by the old route
+            self._tls = login.tls  # set last, or another thread would dial by the old route
         messages = [self._message(each, login) for each in requests]
         with self.translating():
             replies = (exchange or self.pool.exchange)(messages, self.settings.timeout)
@@ -173,7 +173,7 @@ class Api:
 
 
 def _status_of(reply: Reply) -> Status:
-    """A proxy's reply is not quoted, since it may echo the token."""
+    """Return the status in an error reply. A proxy's text is left out: it may echo the token."""
     try:
         return Status(reply.code, msgspec.json.decode(reply.buffer, type=Status).message)
     except (msgspec.DecodeError, UnicodeError, RecursionError):

@@ -93,14 +93,14 @@ def _in_pod(host: str) -> Cluster:
 
 
 def _load(path: Path) -> _File:
-    """No error quotes the file, which holds secrets."""
-    import yaml  # late, since a Pod does without
+    """Parse a kubeconfig. Errors never quote the file, because it holds secrets."""
+    import yaml  # imported late, since a client in a Pod does not need it
 
     if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is not a plain file of at most {MAX_FILE_BYTES} bytes")
     try:
         text = read_text(str(path))
-        is_json = text.lstrip().startswith("{")  # which, unlike YAML, may be indented with tabs
+        is_json = text.lstrip().startswith("{")  # JSON, unlike YAML, may be indented with tabs
         document = msgspec.json.decode(text) if is_json else yaml.safe_load(text)
         return msgspec.convert(document or {}, _File)
     except msgspec.DecodeError as error:
@@ -122,14 +122,14 @@ def _from_kubeconfig(files: dict[Path, _File], name: str | None) -> Cluster:
     tls = Tls(authority, server_name=server.tls_server_name)
     tls = attrs.evolve(tls, verify=not server.insecure_skip_tls_verify)
     credentials = Credentials(tls, Token())
-    if context.user and endpoint.transport == "https":  # as kubectl, it sends no secret in clear
+    if context.user and endpoint.transport == "https":  # like kubectl, send secrets only over TLS
         credentials = _credentials(*_entry(files, "user", context.user, _User), server, tls)
     credentials.check()
     return Cluster(endpoint, base_path, context.namespace or "default", credentials)
 
 
 def _entry(files: dict[Path, _File], kind: str, name: str, shape: type[T]) -> tuple[T, Path]:
-    """The first with that name, and the folder that its paths are relative to."""
+    """Return the first entry of this kind and name, and the folder its paths are relative to."""
     entries = [(each, path) for path, f in files.items() for each in getattr(f, f"{kind}s") or ()]
     for entry, path in entries:
         if entry.get("name") == name:

@@ -1,4 +1,4 @@
-"""The backend interface in Kubernetes' requests."""
+"""The backend interface, implemented with the Kubernetes API."""
 
 from collections.abc import Iterator, Sequence
 
@@ -43,7 +43,7 @@ class KubernetesConnection(Connection):
         return self._services.follow(_name(target), position)
 
     def follow(self, target: Target, revision: int) -> Stream:
-        """The core calls this only for a lock, whose name is the prefix."""
+        """Follow the lock whose name is the prefix. Services go through `follow_from` instead."""
         assert isinstance(target, Prefix)
         return self._leases.follow(self._api, target.prefix, revision)
 

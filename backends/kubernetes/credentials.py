@@ -1,4 +1,4 @@
-"""What a request proves its sender with: fixed credentials, or those that a command prints."""
+"""The credentials for requests: fixed ones, or those that a kubeconfig's exec plugin prints."""
 
 import base64
 import contextlib
@@ -28,8 +28,8 @@ POLL = 0.02
 MAX_RUN = 60.0
 MAX_OUTPUT = 2**17
 _SECRET = re.compile(r"(?<=token[=:]) ?\S+|(?<=secret[=:]) ?\S+|[\w+/=.-]{32,}", re.IGNORECASE)
-MAX_PAUSE = 30.0  # between runs that give nothing usable
-# A plugin says who the user is by these, so clients that differ in them share no relay.
+MAX_PAUSE = 30.0  # the most seconds between runs of a plugin that gives nothing usable
+# Variables with these prefixes select a plugin's user. Clients that differ in them share no relay.
 _IDENTIFYING = ("HOME", "KUBE", "AWS_", "AZURE_", "AAD_", "GOOGLE_", "CLOUDSDK_", "TELEPORT_")
 
 
@@ -47,10 +47,10 @@ class Credentials:
         return Login(self._token.read(), self.tls)
 
     def judged(self, login: Login, *, accepted: bool) -> None:
-        """Note what the server has made of it."""
+        """Record whether the server accepted the login."""
 
     def rest(self) -> None:
-        """A connection has closed, so stop any work that no request waits for."""
+        """Stop any work that no request waits for. This is called when a connection closes."""
 
     def check(self) -> None:
         """Raise a `DiscoveryError` if one of its files cannot be used."""
@@ -92,7 +92,7 @@ class _Output(msgspec.Struct):
 
 
 class _Run:
-    """A plugin's process. It needs no thread: whoever wants its result looks in on it."""
+    """One run of an exec plugin. It needs no thread, because callers poll `result`."""
 
     def __init__(self, arguments: list[str], environment: dict[str, str]) -> None:
         pipe, nothing = subprocess.PIPE, subprocess.DEVNULL
@@ -109,7 +109,10 @@ class _Run:
         weakref.finalize(self, _end, process)
 
     def result(self) -> _Status | None:
-        """None while it runs. Raises `ValueError`, which never quotes its standard output."""
+        """Return the credentials that the plugin printed, or None while it is still running.
+
+        Raises `ValueError` if it failed. The message never quotes the plugin's standard output.
+        """
         process, has_ended = self._process, self._process.poll() is not None
         self._printed = (self._printed + _read(process.stdout))[:MAX_OUTPUT]
         self._said = (self._said + _read(process.stderr))[-MAX_OUTPUT:]
@@ -127,7 +130,7 @@ class _Run:
 
 
 def _read(pipe: IO[bytes] | None) -> bytes:
-    """What is in it now, since a child of the plugin may keep it open."""
+    """Read what the pipe holds without blocking, since a child of the plugin may keep it open."""
     assert pipe
     os.set_blocking(pipe.fileno(), False)
     return pipe.read(MAX_OUTPUT) or b""
@@ -135,7 +138,7 @@ def _read(pipe: IO[bytes] | None) -> bytes:
 
 def _end(process: "subprocess.Popen[bytes]") -> None:
     with process, contextlib.suppress(ProcessLookupError):
-        if process.poll() is None:  # which it never is in a forked child
+        if process.poll() is None:  # in a forked child, poll() never returns None
             os.killpg(process.pid, signal.SIGKILL)
 
 
@@ -143,7 +146,7 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
 class _Cache:
     login: Login | None = None
     expires_at: float = math.inf
-    """By the wall clock, as the plugin gives it."""
+    """When the login expires. It is wall-clock time, because that is what the plugin gives."""
     run_at: float = -math.inf
     pause: float = 0.0
     problem: str = ""
@@ -152,7 +155,7 @@ class _Cache:
 
 
 class Plugin(Credentials):
-    """What it prints is kept until that is refused, and replaced shortly before it expires."""
+    """An exec plugin's credentials, cached until the server refuses them or they near expiry."""
 
     def __init__(self, tls: Tls, command: Command, folder: Path, server: str) -> None:
         super().__init__(tls, Token())
@@ -176,7 +179,7 @@ class Plugin(Credentials):
                 if not cache.run:
                     raise AccessDenied(f"the exec plugin {self._arguments[0]!r} {cache.problem}")
                 if is_closing := give_up():
-                    cache.run = None  # which ends its process
+                    cache.run = None  # dropping the run kills its process
             if is_closing or time.monotonic() > deadline:
                 raise Unavailable(f"the exec plugin {self._arguments[0]!r} is still running")
             time.sleep(POLL)
@@ -225,7 +228,8 @@ class Plugin(Credentials):
             raise ConfigError("what it printed has expired")
         cache.login = Login(Token(status.token or "").read(), tls)
         cache.expires_at = time.time() + left
-        # A plugin may print the same again until that expires, and is then run once a second.
+        # Run the plugin again shortly before the credentials expire. It may print the same ones
+        # until then, so it is not run again during their last second.
         cache.run_at = cache.expires_at - min(MAX_RUN, left / 5) if left > 1 else cache.expires_at
 
     def _environment(self) -> dict[str, str]:

@@ -1,7 +1,8 @@
-"""Locks as client-go has them: a Lease names its holder, who keeps rewriting it.
+"""Locks that are compatible with client-go: a Lease names its holder, who keeps rewriting it.
 
-The server ends no Lease. A rival takes one over once it has not changed for its duration, by the
-rival's own clock. Every write names the version that it replaces, so only one of a race lands.
+The server never expires a Lease. A rival takes one over once it has not changed for its duration,
+by the rival's own clock. Every write names the version that it replaces, so only one of several
+concurrent writes succeeds.
 """
 
 import contextlib
@@ -36,7 +37,9 @@ from .watch import Event, Watch
 
 MAX_REMEMBERED = 4096
 MAX_RACES = 3
-MAX_OVERTIME = 61.0  # the longest duration of a Lease of ours
+# The most seconds that a waiter stays past its timeout for a Lease that looks abandoned. It is the
+# longest duration that this library gives a Lease.
+MAX_OVERTIME = 61.0
 OURS = {"app.kubernetes.io/managed-by": "discovery-watch"}
 _IDENTITY = re.compile(r"(.*)_(v1-[0-9a-f]{32})", re.DOTALL)  # the value, and the session
 
@@ -71,13 +74,13 @@ class Lease(NamedTuple):
     metadata: _Metadata
     spec: _Spec
     document: dict[str, Any]
-    """All of it, so that a write keeps what others have put there."""
+    """The whole object, so that a write keeps the fields that others have put there."""
     expires_at: float
     looks_dead: bool
 
     @property
     def holder(self) -> Holder | None:
-        """The token of a holder is the version at which it first sees itself."""
+        """The holder, if any. Its fencing token is the version at which it first sees itself."""
         if not (identity := self.spec.holder_identity):
             return None
         ours = _IDENTITY.fullmatch(identity)
@@ -89,7 +92,7 @@ class Lease(NamedTuple):
 
 
 class Leases:
-    """A client's locks, on any of its connections. A session is only a name, made up here."""
+    """A client's locks, on any of its connections. A session is only a locally generated name."""
 
     def __init__(self, namespace: str) -> None:
         verbs = "get, watch, create, update and delete"
@@ -99,7 +102,8 @@ class Leases:
         self._first_seen = functools.lru_cache(MAX_REMEMBERED)(lambda *state: time.monotonic())
 
     def open_session(self, ttl: float) -> str:
-        self._duration = math.ceil(ttl) + 1  # client-go sees no renewal within the same second
+        # Add a second, because client-go does not notice a renewal within the same second.
+        self._duration = math.ceil(ttl) + 1
         return f"v1-{secrets.token_hex(16)}"
 
     def close_session(self, session: str) -> None:
@@ -125,7 +129,7 @@ class Leases:
         return self.view(api, name, session)._replace(retry_after=0.0)
 
     def renew(self, api: Api, session: str) -> None:
-        """A session that only waits has nothing to renew."""
+        """Renew the session's Lease. A session that is only waiting has nothing to renew."""
 
         def write(lease: Lease) -> Lease | None:
             return self._update(api, lease, {"renewTime": _now()})
@@ -156,7 +160,10 @@ class Leases:
     def _as_holder(
         self, api: Api, lease: Lease | None, session: str, write: Callable[[Lease], object]
     ) -> bool:
-        """Say whether the session still held it. A write gives None if the Lease has changed."""
+        """Call `write` if the session still holds the Lease, and return whether it held it.
+
+        `write` returns a false value if the Lease has changed, and is then retried on a fresh read.
+        """
         for _ in range(MAX_RACES):
             if not (lease and lease.is_held_by(session)):
                 return False
@@ -175,13 +182,14 @@ class Leases:
         return self._send(api, request._replace(expected=(201, 409)))
 
     def _update(self, api: Api, lease: Lease, spec: dict[str, Any]) -> Lease | None:
-        """The document has the Lease's uid, without which this would make a deleted one again."""
+        """Write these fields of the Lease's spec. Return None if it has changed or was deleted."""
+        # The document includes the Lease's uid, without which the PUT would recreate a deleted one.
         body = lease.document | {"spec": lease.document.get("spec", {}) | spec}
         request = Request(self._resource, lease.metadata.name, method="PUT", body=body)
         return self._send(api, request._replace(expected=(200, 404, 409)))
 
     def _release(self, api: Api, lease: Lease) -> object:
-        """One that this library made is deleted, or each name ever locked would leave one."""
+        """Release the Lease. One that this library made is deleted, so that they do not pile up."""
         metadata = lease.metadata
         if OURS.items() <= metadata.labels.items() and not metadata.finalizers:
             unchanged = {"uid": metadata.uid, "resourceVersion": str(metadata.resource_version)}
@@ -204,7 +212,8 @@ class Leases:
 
 
 def _looks_dead(lease: _Fields, reply: Reply) -> bool:
-    """By the server's wall clock. That can be wrong, so it only decides whether to wait and see."""
+    """Whether the Lease has gone unwritten for its whole duration, by the server's wall clock."""
+    # That clock can be wrong, so the result only decides whether a waiter stays to find out.
     written = [each.time.timestamp() for each in lease.metadata.managed_fields if each.time]
     date = email.utils.parsedate_tz(reply.headers.get("date", ""))
     if not (written and date):
@@ -218,7 +227,7 @@ def _now() -> str:
 
 
 class _LeaseWatch(Watch[_Fields]):
-    """It wakes a waiter when the holder changes, and not for each renewal."""
+    """A watch on a Lease that wakes a waiter when the holder changes, but not for renewals."""
 
     def batches(self) -> Iterator[Batch]:
         try:
@@ -227,5 +236,5 @@ class _LeaseWatch(Watch[_Fields]):
                 is_renewal = spec.holder_identity and spec.renew_time != spec.acquire_time
                 if event.type != "MODIFIED" or not is_renewal:
                     yield Batch(event.object.metadata.resource_version, [])
-        except HistoryGone:  # nobody has written it for long, so a new look would find the same
+        except HistoryGone:  # the Lease is long unchanged, so a new watch would fail the same way
             self._closed.wait(min(3600, self._ends_at - time.monotonic()))

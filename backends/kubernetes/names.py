@@ -19,7 +19,7 @@ def check_namespace(name: str) -> str:
 
 
 def split_service(text: str, default_namespace: str) -> tuple[str, str]:
-    """The namespace and the name. `api.payments` is `payments/api` in a form that fits a URL."""
+    """Return the namespace and the name. `api.payments` is `payments/api` in a URL-safe form."""
     if not (found := _SERVICE.fullmatch(text)):
         raise ConfigError(
             f"{text!r} cannot name a Kubernetes Service: write name, namespace/name or"
@@ -29,7 +29,7 @@ def split_service(text: str, default_namespace: str) -> tuple[str, str]:
 
 
 def lease_name(lock: str) -> str:
-    """A legal name stays as it is, so that other programs' Leases can be named."""
+    """Return the name of a lock's Lease. A legal name is kept, to match other programs' Leases."""
     if len(lock) <= 253 and all(re.fullmatch(r"(?!-)[a-z0-9-]+(?<!-)", p) for p in lock.split(".")):
         return lock
     words = re.findall("[a-z0-9]+", lock.lower()[:100])

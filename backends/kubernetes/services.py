@@ -15,7 +15,7 @@ from .slices import NO_SLICE, SERVICE_LABEL, Copy, Health, Object, Slice, Slices
 from .watch import Event, Watch
 
 MAX_HOLD = 0.5
-NO_NAME = "discovery-mark"  # of no slice, so that a list of it gives only the current version
+NO_NAME = "discovery-mark"  # no slice has this name, so listing it gives only the current version
 _METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 
 
@@ -33,7 +33,7 @@ def _resource(namespace: str) -> Resource:
 
 
 def _of_services(namespace: str, names: Collection[str]) -> Request:
-    """With no names, it is for all."""
+    """Build the request for these Services' slices, or for all Services' if `names` is empty."""
     selector = f"{SERVICE_LABEL} in ({','.join(sorted(names))})" if names else SERVICE_LABEL
     return Request(_resource(namespace), params={"labelSelector": selector})
 
@@ -59,7 +59,7 @@ def _slices(objects: Sequence[Object] | None) -> Slices:
 
 
 class Services:
-    """A batch's context is the slices that it was made from."""
+    """Reads and follows Services. Each batch's `context` holds the slices it was made from."""
 
     def __init__(self, api: Api, namespace: str) -> None:
         self._api = api
@@ -84,7 +84,8 @@ class Services:
         return self._checked_list(namespace, _by_name(namespace, NO_NAME)).metadata.resource_version
 
     def confirm(self, held: Sequence[tuple[str, Slices]]) -> list[int | None]:
-        """One list for each namespace, of nothing but the slices' metadata."""
+        """Return the current version for each unchanged service, and None for each changed one."""
+        # This takes one list request per namespace, which fetches only the slices' metadata.
         places = [split_service(service, self._namespace) for service, _ in held]
         names = collections.defaultdict(set)
         for namespace, name in places:
@@ -111,10 +112,11 @@ class Services:
         return [self._api.decode(each.buffer, _List) for each in self._api.send_all(requests)]
 
     def _checked_list(self, namespace: str, request: Request) -> _List:
-        """Lists and watches come from the server's cache, which a restore of etcd leaves wrong.
+        """Send a list request, and raise `Unavailable` if its result disagrees with etcd.
 
-        A list of one name at an exact version comes from etcd. That must know the version that the
-        cache has reached, and have each slice as the cache has it.
+        Lists and watches come from the server's cache, which is wrong after etcd is restored. But a
+        list of one name at an exact version comes from etcd. Such lists check that etcd knows the
+        version that the cache has reached, and has each slice as the cache has it.
         """
         cached, found = self._list([_by_name(namespace, NO_NAME, resourceVersion=0), request])
         version, claimed = found.metadata.resource_version, _versions(found.items)
@@ -144,9 +146,10 @@ class Services:
 
 
 class _SliceWatch(Watch[Object]):
-    """An endpoint that moves to another slice can be in none for a moment.
+    """A watch on one Service's EndpointSlices.
 
-    So a change that takes one away is held back briefly, and passed on with those that follow it.
+    An endpoint that moves to another slice can be in neither for a moment. So a change that removes
+    an endpoint is held back briefly, and delivered together with the changes that follow it.
     """
 
     def __init__(self, api: Api, request: Request, service: str, slices: Slices) -> None:
@@ -167,7 +170,10 @@ class _SliceWatch(Watch[Object]):
             yield Batch(self._version, entries, context=self._slices)
 
     def _take_in(self, first: Event[Object]) -> dict[str, Copy | None]:
-        """Apply it, and more while an endpoint is missing. Return those that they concern."""
+        """Apply `first`, and briefly wait for more events while an endpoint is missing.
+
+        Return the chosen copy of each endpoint that the events changed, or None if it is gone.
+        """
         before, changed, awaited = self._slices, set[str](), set[str]()
         latest = time.monotonic() + 2 * self._hold
         event: Event[Object] | None = first
@@ -184,7 +190,7 @@ class _SliceWatch(Watch[Object]):
         return copies
 
     def _apply(self, event: Event[Object]) -> set[str]:
-        """Return the ids of the endpoints that it concerns."""
+        """Apply the event to the slices, and return the ids of the endpoints that it changed."""
         found, slices = event.object, dict(self._slices)
         old, new = slices.pop(found.metadata.name, NO_SLICE), NO_SLICE
         if event.type != "DELETED":
@@ -194,7 +200,8 @@ class _SliceWatch(Watch[Object]):
 
 
 def _missing(before: Slices, copies: Mapping[str, Copy | None]) -> set[str]:
-    """The endpoints that were listed, and have lost the copy that counted."""
+    """Return the ids of the endpoints that were listed, and have lost their preferred copy."""
+    # An endpoint counts if it is in no slice, or if its best remaining copy has more drawbacks.
     doubtful = {id for id, copy in copies.items() if not copy or any(copy.drawbacks)}
     return {
         id

@@ -73,7 +73,7 @@ class Slice(NamedTuple):
     port: int | None
     ports: Mapping[str, int]
     endpoints: Mapping[str, _Endpoint]
-    """By their ids: a Pod's name, or else the address."""
+    """The endpoints by id, which is the Pod's name, or the address if there is no Pod."""
 
     @classmethod
     def of(cls, found: Object) -> "Slice":
@@ -104,7 +104,7 @@ Slices = Mapping[str, Slice]
 
 
 class Copy(NamedTuple):
-    """An endpoint as one slice has it. Of a Pod's copies, the one that sorts first counts."""
+    """An endpoint as one slice has it. If a Pod is in several, the copy that sorts first wins."""
 
     drawbacks: tuple[bool, bool]
     """Whether it has no port, and whether it is IPv6."""
@@ -113,7 +113,7 @@ class Copy(NamedTuple):
 
 
 def choose(slices: Slices, ids: Set[str] | None = None) -> dict[str, Copy]:
-    """The copy that counts of each endpoint, or of those with these ids."""
+    """Return the preferred copy of each endpoint, or only of the endpoints in `ids`."""
     chosen: dict[str, Copy] = {}
     for name, each in slices.items():
         drawbacks = not each.port, each.is_ipv6

@@ -16,7 +16,7 @@ from ..transport.errors import Aborted, TooLong
 from ..transport.http1 import Http1Connection, Message, Reply
 from .api import Api, Request, Status
 
-MIN_LIFE = 0.5  # a server ends a watch from time to time, but one that does so at once is faulty
+MIN_LIFE = 0.5  # seconds. Servers end watches routinely, but ending one sooner is a fault.
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Watch(Stream, Generic[T]):
 
     @abc.abstractmethod
     def batches(self) -> Iterator[Batch]:
-        """What the events mean."""
+        """Turn the watch's events into batches."""
 
     def __iter__(self) -> Iterator[Batch]:
         try:
@@ -61,7 +61,7 @@ class Watch(Stream, Generic[T]):
             connection.interrupt()
 
     def next_event(self, until: float) -> Event[T] | None:
-        """None at the time `until`, or if the server has ended the watch."""
+        """Return the next event, or None once `until` has passed or the server ends the watch."""
         while not self._lines:
             if not self._receive(until):
                 return None

@@ -90,7 +90,7 @@ class MemoryConnection(Connection):
             return store.revision
 
     def confirm(self, target: Target, position: Position) -> int | None:
-        """Look in the history, which unlike a read takes no longer for a large target."""
+        """Confirm from the history, which unlike a read takes no longer for a large target."""
         prefix = self.layout.prefix(target)
         with contextlib.suppress(HistoryGone), self.request() as store:
             paths = (path for _, edits in store.since(position.revision) for path in edits)

@@ -24,9 +24,10 @@ class Edit(NamedTuple):
 
 
 class Store:
-    """Every method takes `changed`, which is re-entrant and is notified of each commit.
+    """The registry's data, guarded by the re-entrant condition `changed`.
 
-    There is no thread: each request first lets the overdue sessions expire.
+    Every method acquires `changed`, and each commit notifies it. The store has no thread, so each
+    request first calls `reap` to expire the overdue sessions.
     """
 
     def __init__(self) -> None:
@@ -45,7 +46,7 @@ class Store:
         return self._changed.get()
 
     def commit(self, values: Mapping[str, bytes | None], session: str | None = None) -> None:
-        """Write and delete (None) several keys in one revision."""
+        """Write several keys in one revision. A value of None deletes its key."""
         with self.changed:
             if session is not None and session not in self._sessions:
                 raise SessionExpired(f"memory:// does not know the session {session}")
@@ -84,7 +85,7 @@ class Store:
         with self.changed:
             session = f"{next(self._session_ids):x}"
             self._sessions[session] = ttl, time.monotonic() + ttl
-            self.changed.notify_all()  # streams work out anew when the next one expires
+            self.changed.notify_all()  # streams recompute when the next session expires
             return session
 
     def renew_session(self, session: str) -> None:
@@ -105,7 +106,7 @@ class Store:
             return [Holder(session, row.version, row.value) for session, row in rows if row]
 
     def reap(self) -> float | None:
-        """Close overdue sessions. Return the seconds until the next could be."""
+        """Close overdue sessions. Return the seconds until the next could expire, or None."""
         with self.changed:
             now = time.monotonic()
             for session, (_, deadline) in list(self._sessions.items()):
@@ -113,7 +114,7 @@ class Store:
                     self.close_session(session)
             return min((deadline - now for _, deadline in self._sessions.values()), default=None)
 
-    # What happens to real registries
+    # Simulating what happens to real registries
 
     def compact(self, revision: int | None = None) -> None:
         """Forget the history up to `revision`, or all of it."""

@@ -1,4 +1,4 @@
-"""How the backends reach a server: one dialer, under HTTP/1.1 and HTTP/2.
+"""How the backends reach a server: HTTP/1.1 and HTTP/2, both on the sockets of `socket.py`.
 
-Nothing here obeys a proxy variable, and nothing goes through a library that a tracer patches.
+Proxy environment variables are ignored, and no library is used that a tracing tool would patch.
 """

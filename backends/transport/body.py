@@ -11,9 +11,10 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 class Body:
-    """A long one is kept in mapped memory, which the system gets back when the reply is dropped.
+    """Collects a reply's body, and decompresses it if necessary.
 
-    On the heap, the allocator would keep that memory, which is more than the snapshot takes.
+    A long body is kept in mapped memory, which the system gets back when the reply is dropped. On
+    the heap, the allocator would keep that memory, which is more than a watch's snapshot takes.
     """
 
     def __init__(self, max_bytes: int, *, is_gzip: bool) -> None:

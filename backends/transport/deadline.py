@@ -9,7 +9,7 @@ MIN_RATE = 10_000  # bytes per second: a reply that comes more slowly runs out o
 
 
 class Deadline:
-    """A reply must begin in time and keep coming. If it does, it may take long."""
+    """The time limit for a reply, which is extended while data keeps arriving fast enough."""
 
     def __init__(self, timeout: float, wait: float = 0.0) -> None:
         """The server may stay silent for `wait` + `timeout` at first, and then for `timeout`."""

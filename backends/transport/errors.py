@@ -1,4 +1,4 @@
-"""How an exchange can fail. Each message reads on from the server's name."""
+"""How an exchange can fail. Each message completes a sentence that starts with a server's name."""
 
 import errno
 import ssl
@@ -29,7 +29,7 @@ class Aborted(Failure):
 
 
 class Garbled(Failure):
-    """It does not quote the reply, which may echo the request's token."""
+    """The reply is malformed. The message does not quote it, as it may echo the request's token."""
 
     def __init__(self, problem: str) -> None:
         super().__init__(
@@ -54,7 +54,7 @@ class NotHandled(Failure):
 
 
 def from_os(error: OSError) -> Failure | OSError:
-    """One without a number is not the system's but a signal handler's, and stays as it is."""
+    """Translate an `OSError`. One with no errno is from a signal handler, and is left alone."""
     if error.errno is None:
         return error
     if isinstance(error, ssl.SSLError):

@@ -1,7 +1,7 @@
-"""HTTP/2's bytes, by way of `h2`, with no I/O.
+"""Encoding and decoding HTTP/2 frames with `h2`, without any I/O.
 
-Two kinds of frame are taken out before `h2` sees them. After a GOAWAY it would refuse the replies
-that a server still sends. And DATA, which is on the path of every event, is quicker without it.
+GOAWAY and DATA frames are handled here and never reach `h2`. After a GOAWAY, `h2` would refuse the
+replies that a server still sends. DATA carries every watch event, and is quicker to parse here.
 """
 
 import functools
@@ -22,7 +22,7 @@ from .errors import Garbled
 
 Headers = tuple[tuple[bytes, bytes], ...]
 
-STREAM_WINDOW = 2**20  # so much may wait for a caller that does not read
+STREAM_WINDOW = 2**20  # the most bytes that are buffered for a caller that does not read
 CONNECTION_WINDOW = 2**30
 MAX_FRAME = 2**14  # HTTP/2's default
 MAX_HEADERS = 2**16
@@ -36,7 +36,7 @@ class Data(NamedTuple):
     stream_id: int
     data: bytes
     size: int
-    """What it takes of the stream's window, which includes padding."""
+    """The bytes that the frame uses of the stream's flow-control window, including padding."""
     is_last: bool
 
 
@@ -52,7 +52,7 @@ class _Protocol(h2.connection.H2Connection):
 
 
 class _Encoder(hpack.Encoder):
-    """Sends headers as they are. hpack's own would write each, and so the token, to its log."""
+    """Encodes headers as literals. hpack's own encoder would log each one, including the token."""
 
     def encode(self, headers: Iterable[Any], huffman: bool = True) -> bytes:
         resized = super().encode([]) if self.header_table.resized else b""
@@ -69,7 +69,7 @@ def _length(length: int) -> bytes:
 
 
 class Framing:
-    """One connection's state. Send through `h2`, and then take the `output`."""
+    """One connection's protocol state. To send, call `h2` and then write out `output()`."""
 
     def __init__(self) -> None:
         config = h2.config.H2Configuration(
@@ -102,7 +102,7 @@ class Framing:
         self._updates += WindowUpdateFrame(stream_id, size).serialize()
 
     def receive(self, data: bytes) -> Iterator[Event]:
-        """The events of all frames that are now whole. Raises `Garbled`."""
+        """Take in received bytes, and yield the events of all complete frames. Raises `Garbled`."""
         data, start = self._partial + data, 0
         while len(data) - start >= _HEADER.size:
             first, flags, stream_id = _HEADER.unpack_from(data, start)

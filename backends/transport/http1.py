@@ -30,12 +30,12 @@ class Message(NamedTuple):
 class Reply(NamedTuple):
     code: int
     headers: Mapping[str, str]
-    """By their names in lower case."""
+    """The headers, keyed by their names in lower case."""
     buffer: memoryview
 
     @property
     def body(self) -> bytes:
-        """A copy. Decode what may be long from `buffer`."""
+        """A copy of the body. To avoid copying a long body, decode it from `buffer`."""
         return bytes(self.buffer)
 
 
@@ -44,12 +44,12 @@ class TooSlow(Exception):
 
 
 class Http1Connection:
-    """For one thread at a time, except that any may `interrupt` it."""
+    """A connection that one thread uses at a time, except that any thread may `interrupt` it."""
 
     def __init__(self, route: Route, max_bytes: int) -> None:
         self.is_open = True
         self.is_new = True
-        """Whether it has yet to give a reply after which it stayed open."""
+        """True until the connection has delivered a reply and stayed open afterwards."""
         self.is_receiving = False
         """Whether the reply to the latest request has begun to arrive."""
         self.route = route
@@ -70,7 +70,7 @@ class Http1Connection:
         """Send the requests at once, and then read their replies, which takes one round trip.
 
         If the server closes the connection after some replies, as a proxy may, those are returned.
-        It may hold each reply back for `wait` seconds.
+        The server may hold each reply back for `wait` seconds.
         """
         replies: list[Reply] = []
         try:
@@ -91,9 +91,9 @@ class Http1Connection:
         return replies
 
     def begin(self, message: Message, timeout: float) -> Reply:
-        """Ask for a reply that has no end. If its status is 200, the body is left to `read_part`.
+        """Send a request for a streamed reply. If its status is 200, `read_part` reads the body.
 
-        The connection serves nothing else afterwards.
+        The connection cannot be used for other requests afterwards.
         """
         ((parser, _),) = self._send([message], timeout, compress=False)
         head = self._read_head(parser, deadline := Deadline(timeout))
@@ -101,7 +101,7 @@ class Http1Connection:
         return head if head.code == 200 else self._read_body(parser, head, deadline, math.inf)
 
     def read_part(self, seconds: float) -> bytes | None:
-        """None if nothing comes within that time. It is empty if the body has ended in order."""
+        """Return more of the body: None if nothing comes in time, and b"" at its proper end."""
         assert self._endless
         self.is_receiving = False  # so that the connection's end is not taken for the body's
         try:
@@ -111,7 +111,7 @@ class Http1Connection:
         return part.data if isinstance(part, h11.Data) else b""
 
     def close_if_hung_up(self) -> None:
-        """All that can arrive on an idle connection is its end."""
+        """Close this idle connection if anything has arrived, which can only mean that it ended."""
         try:
             if self._unread or (self._socket.is_connected and self._socket.receive()):
                 self.close()
@@ -158,7 +158,10 @@ class Http1Connection:
     def _read_body(
         self, parser: h11.Connection, head: Reply, deadline: Deadline, patience: float
     ) -> Reply:
-        """Raise `TooSlow` if a plain body is still arriving after `patience` seconds."""
+        """Read the body, and return the complete reply.
+
+        Raises `TooSlow` if a long, uncompressed body is still arriving after `patience` seconds.
+        """
         headers = head.headers
         if int(headers.get("content-length", 0)) > self._max_bytes:
             raise TooLong(self._max_bytes)
@@ -177,7 +180,7 @@ class Http1Connection:
         in_body = parser.their_state is h11.SEND_BODY
         try:
             while (event := parser.next_event()) is h11.NEED_DATA:
-                # h11 copies what it gets twice, which in small parts touches no new memory.
+                # h11 copies its input twice. With small parts, those copies reuse the same memory.
                 data = self._unread or memoryview(self._receive(deadline))
                 self._unread = data[CHUNK:] or memoryview(b"")
                 parser.receive_data(data[:CHUNK])  # type: ignore[arg-type]
@@ -187,7 +190,10 @@ class Http1Connection:
         return event
 
     def _receive(self, deadline: Deadline) -> bytes:
-        """It is empty at the end of a connection, which may also be the end of a body."""
+        """Wait for more bytes, and return them.
+
+        Return b"" if the connection ends once a reply has begun, since that can mark a body's end.
+        """
         while True:
             deadline.check()
             self._socket.wait(deadline.left)

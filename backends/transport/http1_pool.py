@@ -1,8 +1,8 @@
-"""The HTTP/1.1 connections to one endpoint, which may allow a host only so many.
+"""The pool of HTTP/1.1 connections to one endpoint, which may limit the connections per host.
 
 A Consul agent allows 200 for each client address, for all programs together. When it turns a new
-connection away while older ones are open, the pool is *crowded*: for a while it shares a few, and
-closes the others, which leaves room for the host's other processes.
+connection away while older ones are open, the pool is *crowded*: for a while it shares a few
+connections and closes the others, which leaves room for the host's other processes.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from .route import Route
 MAX_IDLE = 10
 MAX_BUSY = 32  # further requests wait for one of these, but not for long
 MAX_WHEN_CROWDED = 4
-CROWDED_FOR = 30.0  # by then the queries of processes that have ended are over
+CROWDED_FOR = 30.0  # seconds. By then, the blocking queries of exited processes have ended.
 
 
 class Crowded(Exception):
@@ -36,9 +36,10 @@ class Http1Pool:
         linger: float,
         on_crowded: Callable[[], object] | None = None,
     ) -> None:
-        """A connection that has been idle for `linger` seconds is closed.
+        """Create a pool that closes a connection once it has been idle for `linger` seconds.
 
-        Without `on_crowded`, the server is known to have no limit on connections.
+        `on_crowded` reports that the pool is crowded. Omit it if the server has no connection
+        limit.
         """
         self._route = route
         self._max_bytes = max_bytes
@@ -47,7 +48,7 @@ class Http1Pool:
         self._process = Process()
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._idle: dict[Http1Connection, float] = {}  # since when, the oldest first
+        self._idle: dict[Http1Connection, float] = {}  # when each became idle, oldest first
         # Weak, because an exception from a signal handler can keep one from being given back.
         self._busy: weakref.WeakSet[Http1Connection] = weakref.WeakSet()
         self._held: weakref.WeakSet[Http1Connection] = weakref.WeakSet()
@@ -78,7 +79,7 @@ class Http1Pool:
         return replies
 
     def hold(self) -> Http1Connection:
-        """A connection for `long_poll`, until it is given back."""
+        """Reserve a connection for a long request, until it is passed to `give_back`."""
         with self._lock:
             self._held.add(connection := self._idle_or_new())
             return connection
@@ -86,7 +87,11 @@ class Http1Pool:
     def long_poll(
         self, connection: Http1Connection, message: Message, timeout: float, wait: float
     ) -> Reply | None:
-        """With None, ask again: on another connection, or without a wait if the pool is crowded."""
+        """Send a request that the server may hold back for `wait` seconds, and return its reply.
+
+        None means that the caller must ask again: on another connection, or without a wait if the
+        pool is crowded.
+        """
         with contextlib.suppress(Crowded):
             for reply in self._exchange_on(connection, [message], timeout, wait, may_retry=True):
                 return reply
@@ -154,7 +159,7 @@ class Http1Pool:
         *,
         may_retry: bool,
     ) -> list[Reply]:
-        """The first replies, which may be none."""
+        """Send the messages, and return the replies to the first few, or possibly to none."""
         try:
             replies = connection.exchange(messages, timeout, wait, compress=self._is_slow)
         except TooSlow:
@@ -172,7 +177,7 @@ class Http1Pool:
         return replies
 
     def _was_turned_away(self, connection: Http1Connection) -> bool:
-        """If so, the pool is crowded from now on."""
+        """Whether the server seems to be at its connection limit. If so, mark the pool crowded."""
         with self._lock:
             others = (*self._idle, *self._busy, *self._held)
             if self._on_crowded and connection.is_new and any(each.is_open for each in others):

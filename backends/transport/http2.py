@@ -1,7 +1,8 @@
 """HTTP/2: many exchanges on one connection, with no thread of its own.
 
-Whichever caller waits does the reading, for itself and for all others. When it has what it came
-for, it rings for another. So a lone watch gets an event with no hand-over between threads.
+One of the waiting callers, the *reader*, reads the socket for all of them. When its own data has
+arrived, it wakes another caller to take over. So a lone watch gets its events with no hand-over
+between threads.
 """
 
 import contextlib
@@ -23,7 +24,7 @@ from .socket import Socket
 
 MAX_EXCHANGES = 100  # on one connection. For each new one, `h2` looks at all that are open.
 MAX_STREAM_ID = 2**30
-MAX_UNSENT = 2**20  # beyond this, bodies wait. At four times as much, the server is flooding us.
+MAX_UNSENT = 2**20  # bytes. Above this, bodies wait. At four times this, the server is flooding us.
 DRAIN_READS = 4
 LONGEST_WAIT = 3600.0
 MAX_LINGER = 60.0
@@ -45,7 +46,7 @@ class Exchange:
         self.stream_id = 0
         self.inbox = bytearray()
         self.owed = 0
-        """How much of the stream's window the server has used, and not got back."""
+        """The bytes of the stream's window that the server has used and not been granted again."""
         self.bell = threading.Lock()
         self.bell.acquire()
         self._connection = connection
@@ -55,7 +56,7 @@ class Exchange:
         return bool(self.inbox or self.has_ended or self.failure)
 
     def wait(self, seconds: float) -> bool:
-        """Wait for news, and say whether there is some."""
+        """Wait for data, the reply's end or a failure, and return whether any has come."""
         if not self.has_news:
             self._connection.wait(self, seconds)
         return self.has_news
@@ -66,18 +67,21 @@ class Exchange:
         return self._connection.take(self)
 
     def cancel(self) -> None:
-        """Make its reader raise at once. It does nothing to an exchange that is over."""
+        """Make the thread that reads this exchange raise at once, unless the exchange is over."""
         if not (self.has_ended or self.failure):
             self._connection.cancel(self)
 
     def ring(self) -> None:
-        """Call it under the connection's lock."""
+        """Wake the thread that waits for this exchange. Hold the connection's lock to call this."""
         if self.bell.locked():
             self.bell.release()
 
 
 class Http2Connection:
-    """It dials when the first exchange starts. `capacity` is a guess until the server has said."""
+    """A connection that dials when its first exchange starts.
+
+    `capacity` is the most exchanges at once. It is a guess until the server's settings arrive.
+    """
 
     def __init__(self, route: Route, capacity: int) -> None:
         self.capacity = capacity
@@ -105,7 +109,7 @@ class Http2Connection:
         return len(self._streams) + len(self._queued)
 
     def start(self, exchange: Exchange) -> bool:
-        """Return False if there is no room for it. Any other failure is the exchange's."""
+        """Start the exchange, or return False if there is no room. Errors go to its `failure`."""
         with self._lock:
             if not self.load and time.monotonic() > self._trusted_until:
                 self.close()
@@ -124,7 +128,7 @@ class Http2Connection:
             self._step_back(exchange)
 
     def take(self, exchange: Exchange) -> bytes:
-        """What has come for it. Only this gives the server room to send more of that reply."""
+        """Return the exchange's received data. Only this lets the server send more of it."""
         with self._lock:
             data = bytes(exchange.inbox)
             exchange.inbox.clear()
@@ -164,7 +168,7 @@ class Http2Connection:
             if self._reader is not exchange:
                 exchange.bell.acquire(timeout=left)
                 continue
-            with contextlib.suppress(Aborted):  # the next call says so again
+            with contextlib.suppress(Aborted):  # `_work` below meets the same error
                 if self._socket.wait(left, self._wakee) and not self._process.inherited:
                     self._wakee.recv(4096)
             with self._lock:
@@ -187,15 +191,15 @@ class Http2Connection:
     # The rest runs under the lock, and never blocks.
 
     def _drain(self) -> None:
-        """Nobody reads an idle connection, so pings, a GOAWAY and its end may be waiting in it."""
+        """Handle what arrived while nobody was reading: pings, a GOAWAY or the connection's end."""
         for _ in range(DRAIN_READS):
             if self.is_retired or not self._work():
                 break
 
     def _work(self, *, read: bool = True) -> bool:
-        """Do what can be done now, and say whether anything was received.
+        """Do all the I/O that is possible without blocking, and say whether anything was received.
 
-        Only the reader may `read`, unless there is none.
+        While there is a reader, only its thread may pass `read=True`.
         """
         data = b""
         try:
@@ -205,7 +209,7 @@ class Http2Connection:
             if self._socket.is_connected:
                 self._write()
                 if self._socket.unsent and self._reader and not read:
-                    self._wake_reader()  # it has to wait for room too
+                    self._wake_reader()  # so that it also waits for the socket to be writable
             self._close_if_done()
         except Failure as failure:
             self._fail(failure)
@@ -236,7 +240,7 @@ class Http2Connection:
             raise Garbled("asks for more answers than it reads")
 
     def _write_body(self, exchange: Exchange) -> bool:
-        """Write one frame of it, if there is room. Say whether the server has room for more."""
+        """Write one frame of the body if there is room. Say whether the server can take another."""
         protocol, body = self._framing.h2, exchange.unsent
         room = min(protocol.local_flow_control_window(exchange.stream_id), MAX_FRAME)
         if room <= 0 or len(self._socket.unsent) > MAX_UNSENT:
@@ -281,7 +285,7 @@ class Http2Connection:
             self._queued.remove(exchange)
         elif self._streams.pop(exchange.stream_id, None) is None:
             return
-        # A dial that nobody waits for would be taken up again after its deadline.
+        # An unfinished dial is not kept while idle, or it would be resumed after its deadline.
         self._trusted_until = time.monotonic() + self._linger * self._has_settings
         exchange.has_ended, exchange.failure = failure is None, failure
         exchange.ring()
@@ -298,7 +302,8 @@ class Http2Connection:
         self._close_if_done()
 
     def _close_if_done(self) -> None:
-        """Never under a reader, whose descriptors could otherwise become another file's."""
+        """Close the sockets once the connection is retired and unused."""
+        # Never close under a reader: the descriptors it waits on could be reused for other files.
         if self.is_retired and not self.load and self._reader is None:
             self._socket.close()
             self._waker.close()

@@ -15,7 +15,7 @@ from .route import Route
 
 
 class Http2Pool:
-    """Exchanges share a connection. One that is full or going away gets a sibling."""
+    """Runs exchanges on a shared connection, and opens another if that is full or retired."""
 
     def __init__(self, route: Route, process: Process) -> None:
         self.route = route
@@ -25,7 +25,7 @@ class Http2Pool:
         self._closed = False
 
     def start(self, headers: Headers, body: bytes, *, stays_open: bool) -> Exchange:
-        """With `stays_open`, the server is not told that the request is complete."""
+        """Start an exchange. With `stays_open`, the server is not told that the request is over."""
         if self._process.inherited:
             raise Aborted
         with self._lock:
@@ -33,7 +33,7 @@ class Http2Pool:
                 exchange = Exchange(connection, headers, body, stays_open=stays_open)
                 if connection.start(exchange):
                     break
-            for each in self._connections[2:]:  # one sibling may stay idle, to spare a dial
+            for each in self._connections[2:]:  # a second connection may stay idle, to save a dial
                 if not each.load:
                     each.close()
             self._connections = [

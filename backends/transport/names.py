@@ -15,7 +15,7 @@ Address = tuple[socket.AddressFamily, Any]
 
 
 class Lookup:
-    """`outcome` is None for as long as `thread` is at work on it."""
+    """One lookup of a name. `outcome` is None until `thread` has finished it."""
 
     def __init__(self, outcome: list[Address] | None = None) -> None:
         self.outcome: list[Address] | Failure | None = outcome
@@ -24,11 +24,11 @@ class Lookup:
 
 
 class Resolver:
-    """Each dial asks anew, but dials that overlap share a lookup. So a name has one thread."""
+    """Looks a name up for each dial. Overlapping dials share one lookup, and so one thread."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.known: list[Address] = []
-        """What the last lookup that succeeded has found."""
+        """The addresses from the last successful lookup."""
         self._endpoint = endpoint
         self._literal = _literal(endpoint)
         self._locks: PerProcess[threading.RLock] = PerProcess(lambda parent: threading.RLock())
@@ -55,7 +55,7 @@ class Resolver:
             return lookup
 
     def note_failure(self, address: Address) -> None:
-        """The next dial tries it last, so one dead address does not hide the name's others."""
+        """Make the next dial try this address last, so that it does not hide the name's others."""
         self._failed = [*(each for each in self._failed if each != address), address]
 
     def _run(self, lookup: Lookup) -> None:

@@ -14,13 +14,13 @@ class Route(NamedTuple):
     endpoint: Endpoint
     resolver: Resolver
     timeout: float
-    """For the whole dial: the lookup, TCP, TLS and the server's greeting."""
+    """The seconds allowed for the whole dial: the lookup, TCP, TLS and the server's greeting."""
     tls: ssl.SSLContext | None
     server_name: str
 
     @property
     def authority(self) -> bytes:
-        """For HTTP's `Host`."""
+        """The value of HTTP's `Host` header."""
         if self.endpoint.transport == "unix":
             return b"localhost"
         host = self.server_name if self.server_name.isascii() else _to_ascii(self.server_name)
@@ -32,7 +32,7 @@ def _to_ascii(name: str) -> str:
 
 
 class Routes:
-    """A client's routes. What is known of a name outlives a failover, and TLS files are reread."""
+    """Makes a client's routes. Each new route rereads the TLS files, but reuses the resolver."""
 
     def __init__(self, tls: Tls, protocol: str, timeout: float) -> None:
         self._tls = tls

@@ -1,7 +1,8 @@
 """The dialer: a connection to one endpoint, with or without TLS, that blocks only in `wait`.
 
-So its user decides on every deadline, and one thread can serve several at once. TLS runs in memory,
-which leaves one plain socket to wait for, and keeps SIGPIPE from a process that does not ignore it.
+The caller therefore sets every deadline, and one thread can serve several connections. TLS runs on
+memory buffers. That leaves one plain socket to wait for, and keeps SIGPIPE from a process that does
+not ignore it.
 """
 
 import contextlib
@@ -20,16 +21,16 @@ from .errors import Aborted, Dropped, Failure, TimedOut, from_os
 from .names import Address, Lookup
 from .route import Route
 
-SHORT_READ, LONG_READ = 2**16, 2**20  # a long buffer costs more, but lets go of the GIL less often
+SHORT_READ, LONG_READ = 2**16, 2**20  # a long buffer costs more, but releases the GIL less often
 LOOKUP_POLL = 0.05
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class Socket:
-    """For one thread at a time, except that any may `interrupt` it, or `send` during a `wait`."""
+    """A socket for one thread at a time. Others may `interrupt` it, or `send` during a `wait`."""
 
     def __init__(self, route: Route, greeting: bytes = b"") -> None:
-        """With a `greeting`, an address counts as good only once it has answered that."""
+        """If a `greeting` is given, it is sent first, and the dial succeeds only on an answer."""
         self.is_connected = False
         self.unsent = bytearray()
         self._route = route
@@ -55,7 +56,7 @@ class Socket:
         return self.is_connected
 
     def send(self, data: bytes = b"") -> None:
-        """What the system does not take now stays in `unsent`, for the next call."""
+        """Send without blocking. Bytes that do not fit stay in `unsent` for the next call."""
         raw = self._open_socket()
         try:
             if self._tls:
@@ -71,7 +72,7 @@ class Socket:
             raise from_os(error) from None
 
     def receive(self) -> bytes:
-        """What has arrived, which may be nothing. Raises `Dropped` at the end."""
+        """Return the bytes that have arrived, if any. Raises `Dropped` if the peer has closed."""
         if self._answer:
             answer, self._answer = self._answer, b""
             return answer
@@ -101,7 +102,7 @@ class Socket:
             self._route.resolver.note_failure(self._address)
 
     def interrupt(self) -> None:
-        """End a `wait`, and fail all that follows. Closing would not wake a thread that waits."""
+        """End a `wait`, and make all later calls fail. Closing alone would not wake the waiter."""
         with self._lock:
             self._interrupted = True
             if self._raw and not self._process.inherited:
@@ -239,14 +240,14 @@ def _has_peer(raw: socket.socket) -> bool:
     try:
         raw.getpeername()
     except OSError as error:
-        if error.errno is None:  # a signal handler's
+        if error.errno is None:  # raised by a signal handler, not by the system
             raise
         return False
     return True
 
 
 def _close_inherited() -> None:
-    """Or a child that outlives its parent would keep the parent's connections open."""
+    """Close the parent's sockets in a forked child, which would otherwise keep them open."""
     for raw in list(_open_sockets):
         raw.close()
 

@@ -20,7 +20,7 @@ Pem = str | bytes
 
 @attrs.frozen(repr=False)
 class Tls:
-    """The files are read for each new connection, so rotating them needs no restart."""
+    """TLS settings. `context` rereads the files each time, so rotating them needs no restart."""
 
     ca_file: Pem | None = None
     cert_file: Pem | None = None
@@ -64,8 +64,8 @@ class Tls:
                 f"cannot load the cert_file {_name(self.cert_file)} with the unencrypted key_file"
                 f" {_name(self.key_file)} as PEM: {error}"
             ) from None
-        # As Go does, whatever the Python: the plain authorities of etcd's and Consul's guides are
-        # accepted, which 3.13 would refuse, and so is an intermediate one without its root.
+        # Verify as Go does, on every Python version. Accept the minimal CA certificates from etcd's
+        # and Consul's guides, which 3.13 would refuse, and an intermediate CA without its root.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         if not self.verify:
@@ -79,9 +79,10 @@ def _name(pem: Pem | None) -> str:
 
 @contextlib.contextmanager
 def _as_pem(pem: Pem | None) -> Iterator[str | None]:
-    """OpenSSL takes only a path, and neither UTF-16 nor a template's indentation.
+    """Yield a path from which OpenSSL can load the PEM, or None if there is none.
 
-    So anything else is tidied into a file without a name, which on Linux is only in memory.
+    OpenSSL takes only a path, and reads neither UTF-16 nor indented lines. Anything else is cleaned
+    up and written to an unnamed file, which on Linux exists only in memory.
     """
     text = pem.decode() if isinstance(pem, bytes) else read_text(pem) if pem else ""
     tidy = [line.strip().encode(errors="surrogateescape") for line in text.splitlines()]
