@@ -1,4 +1,4 @@
-"""The registry's own servers. They are polled, because neither etcd nor Consul streams them."""
+"""Watches the registry's own servers by polling, since neither etcd nor Consul streams them."""
 
 from collections.abc import Callable
 
@@ -24,17 +24,17 @@ __all__ = ["MemberSource"]
 
 
 class MemberSource(Source):
-    """Each answer from a quorum is its own proof.
+    """Polls the list of members. Each answer from a quorum also proves that the list is current.
 
     An endpoint that knows no leader may merely be cut off, so it is believed only when every
     endpoint in turn has found no quorum. Then the snapshot says "no leader", and goes STALE.
     """
 
     def __init__(self, store: Store[Member], settings: Settings, failover: Failover) -> None:
-        """The failover must be its own, so that its short timeouts move no other watch."""
+        """`failover` must not be shared, or the short timeouts here would move other watches."""
         self._store = store
         self._interval = min(0.5, settings.period)
-        # The timeout is short, to get past a frozen endpoint. It grows while all are too slow.
+        # The timeout is short, to get past a frozen endpoint. It grows while all endpoints fail.
         self._longest = settings.timeout
         self._timeout = self._shortest = min(0.5, self._longest)
         self._failover = failover
@@ -62,7 +62,7 @@ class MemberSource(Source):
         return max(0.0, asked + self._interval - now())
 
     def interrupt(self) -> None:
-        """Each poll is short."""
+        """Do nothing, since each poll returns soon anyway."""
 
     def step_aside(self) -> None:
         self._failover.hang_up()

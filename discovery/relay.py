@@ -1,4 +1,4 @@
-"""Running a host's relay, and looking at it. See docs/sharing.md."""
+"""Running a host's relay, and reading its status. See docs/sharing.md."""
 
 from ._client import open_relay as _open_relay
 from ._connection import registry_urls as _registry_urls
@@ -8,10 +8,10 @@ from ._relay import RelayStatus, SharedWatch, status, statuses
 
 
 def run(url: str | None = None, **options: object) -> None:
-    """Be the relay for clients with this URL and these options, until interrupted.
+    """Run the relay for clients with this URL and these options, until interrupted.
 
-    It takes over from a relay that a worker has started, and raises `Refused` beside another
-    one like itself.
+    It takes over from a relay that a worker has started. If another relay that was started this way
+    is already running, it raises `Refused`.
     """
     if len(urls := _registry_urls(url)) > 1:
         raise _ConfigError("a relay serves one registry: run one for each, with that one's URL")

@@ -13,7 +13,11 @@ _CARRIED = ("ttl", "audit_interval", "ready_timeout", "advertise")
 
 
 class AppClient:
-    """`client` stays the same object, so what the app made from it at import keeps working."""
+    """Holds a web app's `client`, which can be pointed at other registries.
+
+    Unless it is closed, the client stays the same object, so what the app made from it at import
+    keeps working.
+    """
 
     _all: ClassVar["weakref.WeakSet[AppClient]"] = weakref.WeakSet()
     _redirects: ClassVar[list[str]] = []
@@ -26,7 +30,7 @@ class AppClient:
         self._all.add(self)
 
     def configure(self, url: Urls, options: Mapping[str, Any]) -> None:
-        """Take new settings. If they cannot be used, raise `ConfigError` and keep the old."""
+        """Apply new settings. If they are invalid, raise `ConfigError` and keep the old ones."""
         url = registry_urls(url)
         load_registries(url, options)  # only to check the settings
         self._given = url, options
@@ -41,7 +45,8 @@ class AppClient:
     def redirect(cls, url: str) -> Iterator[None]:
         """Inside the block, every app's client uses this `memory://` registry.
 
-        Only settings that are made in the block, and name another such registry, are obeyed.
+        The exception is an app that is configured inside the block with another named `memory://`
+        URL.
         """
         cls._redirects.append(url)
         try:

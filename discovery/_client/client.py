@@ -1,4 +1,4 @@
-"""The entry point."""
+"""`Client`, the library's entry point, and the functions that need its private parts."""
 
 import atexit
 import contextlib
@@ -60,7 +60,7 @@ _open: "weakref.WeakKeyDictionary[Client, PerProcess[Runtime]]" = weakref.WeakKe
 
 
 def open_clients() -> list["Client"]:
-    """Every client that is not closed, for hooks that are not told which client to use."""
+    """Return every client that is not closed, for hooks that are not told which client to use."""
     return [client for ref in _open.keyrefs() if (client := ref())]
 
 
@@ -78,25 +78,25 @@ def ask(client: "Client", request: Callable[[Connection], T]) -> T:
 
 @contextlib.contextmanager
 def connect_to(client: "Client", endpoint: Endpoint) -> Iterator[Connection]:
-    """Raises `Unavailable` if the endpoint belongs to another registry than the client's."""
+    """Connect to one endpoint. Raise `Unavailable` if it is not of the client's registry."""
     with runtime_of(client).get().failover.direct(endpoint) as link:
         yield link.connection
 
 
 class Client:
-    """One registry or several, shared by all of a process's threads.
+    """A client of one registry or several, to be shared by all of a process's threads.
 
     Making a client or a watcher starts no thread and touches no network, so both are safe at
     module level. Options may also be given in the URL's query; arguments win.
 
     url: such as `etcd://10.0.0.1:2379,10.0.0.2:2379`. Default: `$DISCOVERY_URL`. With a list, a
-        service is the union of what they list. Keys, locks and members are the first's.
+        service has the instances of all the registries. Keys, locks and members use the first.
     fallback: a registry, or a list, whose instances are used only when no other is usable.
-    ttl: within this many seconds a watcher has a change, or is STALE. Default: 10.
-    audit_interval: seconds between comparisons of a whole snapshot. Default: 60.
+    ttl: a watcher sees each change within this many seconds, or else turns STALE. Default: 10.
+    audit_interval: seconds between comparisons of a whole snapshot with the registry. Default: 60.
     ready_timeout: how long after a watch starts its reads wait for the first sync. Default: 5.
     cache_dir: where to keep snapshots, for a process that starts during an outage.
-    share: whether watches go through one relay process per host, or its socket's directory.
+    share: True to watch through one relay process per host, or the directory for its socket.
     advertise: the address, interface or network that a host of 0.0.0.0 or :: stands for.
     options: the others in docs/configuration.md, such as `token=` for Consul.
     """
@@ -126,7 +126,7 @@ class Client:
 
     @property
     def backends(self) -> tuple[Backend, ...]:
-        """Those of each registry, in the order of a status's `sources`. Fallbacks come last."""
+        """The backend of each registry, in the order of `Status.sources`. Fallbacks come last."""
         return tuple(each.backend for each in self._parts)
 
     @property
@@ -148,9 +148,9 @@ class Client:
         return Session(lambda: self._runtime.get().heartbeat, self._session_audience)
 
     def watch_service(self, name: str) -> ServiceWatcher:
-        """The instances of a service. The same name gives the same watcher."""
+        """Return a watcher of a service's instances. The same name gives the same watcher."""
         name = check_service_name(name)
-        if unquoted(name) != name:  # it would only ever be empty
+        if unquoted(name) != name:  # such a service would always be empty
             raise ConfigError(f"the service name {name!r} is in quotes: leave those out")
 
         def is_registering() -> bool:
@@ -163,19 +163,19 @@ class Client:
         return self._watcher(make, target, functools.partial(self._service_manager, target))
 
     def watch_prefix(self, prefix: str) -> Watcher[bytes]:
-        """The keys that start with `prefix`, in full, and their values."""
+        """Return a watcher of the keys that start with `prefix`. Its keys include the prefix."""
         if not isinstance(prefix, str):
             raise ConfigError(f"a prefix must be a string, not {prefix!r}")
         self._backend.check(target := Prefix(prefix))
         return self._watcher(Watcher, target, self._watches)
 
     def watch_members(self) -> Watcher[Member]:
-        """The registry's own servers by id, with their health and which of them leads."""
+        """Return a watcher of the registry's servers by id, with their health and which leads."""
         self._backend.require(Capability.MEMBERS)
         return self._watcher(Watcher, Members(), self._watches)
 
     def services(self) -> list[str]:
-        """The names of the services that have a record, sorted. This asks every registry."""
+        """Ask every registry for the names of the services that have a record, and sort them."""
         names: set[str] = set()
         for part in self._parts:
             try:
@@ -198,7 +198,7 @@ class Client:
         *,
         parse: Callable[[dict[str, str]], Any] = MappingProxyType,
     ) -> Config[Any]:
-        """The keys under the prefixes as one value. A later prefix wins.
+        """Follow the keys under the prefixes as one value. For the same key, a later prefix wins.
 
         `parse` gets a dict from each key, without its prefix, to its text. It runs in the
         background, once for each change. If it raises, the last good value stays.
@@ -216,7 +216,7 @@ class Client:
         return Config(self._watcher(Watcher, target, manager))
 
     def get(self, key: str) -> bytes | None:
-        """A key's value as a quorum has it now, or None if there is no such key."""
+        """Read a key's current value from a quorum. Return None if there is no such key."""
         check_name(key, "a key")
         found = self._failover(Capability.KEYS).ask(lambda connection: connection.get(key))
         return found.value if found else None
@@ -237,19 +237,21 @@ class Client:
         change: Callable[[bytes | None], bytes | str | None],
         timeout: float | None = 10.0,
     ) -> bytes | None:
-        """Replace a key's value by `change(old)`, and return the result. None is a missing key.
+        """Replace a key's value by `change(old)`, and return the new value.
 
-        If another writer gets in between, `change` is called again. `OutcomeUnknown` says that a
-        reply was lost. After any other error of the registry's, nothing was written.
+        None stands for a missing key, both as `old` and as the result. If another writer changes
+        the key first, `change` is called again. `OutcomeUnknown` means that a reply was lost, so
+        the key may have been written. After any other error from the registry, nothing was written.
         """
         check_name(key, "a key")
         check_callable(change, "change")
         return update(self._failover(Capability.TRANSACTIONS), key, change, deadline_after(timeout))
 
     def write(self, values: Mapping[str, bytes | str | None], *, lock: Lock | None = None) -> None:
-        """Write and delete (None) several keys in one step: all of them, or none.
+        """Write several keys atomically: all of them, or none. A value of None deletes its key.
 
-        With `lock`, the registry checks in that step that it is held. Else it raises `LockLost`.
+        With `lock`, the registry checks in the same step that the lock is still held. If it is not,
+        nothing is written and `LockLost` is raised.
         """
         failover = self._failover(Capability.TRANSACTIONS)
         write(failover, values, None if lock is None else fence_of(lock))
@@ -257,7 +259,7 @@ class Client:
     def register(
         self, instance: Instance, check: Check | Callable[[], object] | None = None
     ) -> Registration:
-        """Keep `instance` in the registry, while `check` passes, until it is closed.
+        """Keep `instance` registered while `check` passes, until the registration is closed.
 
         This returns at once, even if the registry is down. Registering the same name and id
         again updates that registration.
@@ -265,9 +267,10 @@ class Client:
         return self._register(instance, check, None)
 
     def registrar(self, owner: str, probation: float = 60.0) -> Registrar:
-        """Take charge of `owner`'s records, sparing the inherited for `probation` seconds.
+        """Return a registrar whose records belong to the name `owner`, and can outlive a process.
 
-        The probation is counted from the first contact with the registry.
+        Records that an earlier process left under that name are kept for `probation` seconds from
+        the first contact with the registry. Any that were not registered again are then removed.
         """
         check_name(owner, "an owner")
         managers, seconds = self._registrations(), parse_seconds("probation", probation)
@@ -275,18 +278,21 @@ class Client:
         return Registrar({each: each.open_ownership(owner, seconds) for each in managers})
 
     def lock(self, name: str) -> Lock:
-        """A lock that is not acquired yet. Making one starts nothing."""
+        """Return a lock that is not acquired yet. This starts no thread and sends no request."""
         return Lock(self._lock_name(name), lambda: self._runtime.get().locks)
 
     def election(self, name: str, candidate: str | None = None) -> Election:
-        """Begin to campaign under the name `candidate`. Without one, only observe."""
+        """Join the election `name`, campaigning as `candidate`. With no candidate, only observe."""
         name = self._lock_name(name)
         if candidate is not None:
             _check_text(candidate, "a candidate")
         return Election(name, candidate, lambda: self._runtime.get().locks)
 
     def close(self) -> None:
-        """Let go of registrations and locks, and stop. Prompt even if the registry is frozen."""
+        """Withdraw registrations, release locks and stop all background work.
+
+        This returns promptly even if the registry does not answer.
+        """
         self._close(deregister=True)
 
     def __enter__(self) -> "Client":
@@ -304,7 +310,7 @@ class Client:
 
     @property
     def _parts(self) -> list["Client"]:
-        """This client is the first registry's own, and has another for each further one."""
+        """One client for each registry: this one for the first, and an inner one for each other."""
         return [self, *self._others]
 
     def _set_up(self, registries: Sequence[Registry]) -> None:
@@ -326,7 +332,7 @@ class Client:
         _open[self] = self._runtime
 
     def _close(self, *, deregister: bool) -> None:
-        """Without `deregister`, registrars leave their records to the next process."""
+        """Close the client. Without `deregister`, registrars leave records to the next process."""
         atexit.unregister(self._at_exit)
         runtimes = [each._mark_closed() for each in self._parts]
         self._session_audience.dismiss()
@@ -410,25 +416,25 @@ def _check_text(text: str, what: str) -> str:
 
 
 def check_instance(client: Client, instance: Instance) -> Instance:
-    """Raise the `ConfigError` that `client.register` would, or give the instance as advertised."""
+    """Return the instance as it would be advertised, or raise the `ConfigError` of `register`."""
     return next(iter(advertised(client._registrations(), instance).values()))
 
 
 def register_server(
     client: Client, instance: Instance, check: Check | None, drains: MutableMapping[str, Drain]
 ) -> Registration:
-    """As `client.register`, for a process that registers a server which may outlive it.
+    """Like `client.register`, for a process that registers a server which may outlive it.
 
-    An operator's drain is kept in `drains`, under the service's name, before it is confirmed.
-    Whatever is registered with the same mapping is drained too.
+    An operator's drain is stored in `drains`, under the service's name, before it is confirmed.
+    Whatever is later registered with the same mapping is drained too.
     """
     return client._register(instance, check, drains)
 
 
 def move_client(client: Client, url: Urls, options: Mapping[str, object]) -> None:
-    """Point it at other registries. Its watchers come along, and its registrations end.
+    """Point the client at other registries. Its watchers move too, and its registrations end.
 
-    Only a registry in memory is contacted before the next use.
+    Until the client's next use, only `memory://` registries are contacted.
     """
     old, others = runtime_of(client).get(), client._others
     client._configure(load_registries(url, options))

@@ -10,9 +10,9 @@ from .runtime import Runtime
 
 
 class Harness:
-    """What `MemoryRegistry` and the backend contract use. It has no place in production code.
+    """Drives a client from a test, as `MemoryRegistry` does. It is not for production code.
 
-    Of a client with several registries it drives the first, but `crash` stops them all.
+    If the client has several registries, it drives only the first, but `crash` stops them all.
     """
 
     def __init__(self, client: Client) -> None:

@@ -1,4 +1,4 @@
-"""Which of a client's registries something is for."""
+"""Selects which of a client's registries a watch or a registration goes to."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ if TYPE_CHECKING:
 
 
 def parts_of(client: Client) -> list[Client]:
-    """For each of its registries, a client whose `backend` is that one, and which `ask` takes."""
+    """Return a client for each registry, with that registry as its `backend`, to pass to `ask`."""
     return client._parts
 
 
 def parts_with(client: Client, target: Target) -> list[Client]:
-    """Those whose registry could hold the target. Raises `ConfigError` if there is none."""
+    """Return the clients whose registry could hold the target, or raise `ConfigError` if none."""
     candidates = client._parts if isinstance(target, Service) else [client]
     return _accepting(candidates, lambda backend: backend.check(target))
 
 
 def registering_parts(client: Client) -> list[Client]:
-    """Those that are no fallback, and take registrations. Raises `ConfigError` if there is none."""
+    """Return the non-fallback clients that can register. Raise `ConfigError` if there is none."""
 
     def require(backend: Backend) -> None:
         backend.require(Capability.REGISTRATION)

@@ -61,7 +61,7 @@ def warn_of_unclosed_clients(backend: Backend) -> None:
 
 
 class Runtime:
-    """Making one starts nothing: each thread starts when it first has work."""
+    """A client's working parts in one process. Each thread starts only when it first has work."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Runtime:
     ) -> None:
         self.closed = False
         self.lock = threading.RLock()
-        """For the client's table of watchers. It is here so that a forked child gets a new one."""
+        """Guards the client's table of watchers. It is here so that a forked child gets its own."""
         self._scheduler = scheduler = Scheduler()
         self._pool = pool = CallbackPool(scheduler)
         self.identity: IdentityGuard = IdentityGuard(
@@ -112,12 +112,12 @@ class Runtime:
                 self.halt()
 
     def close(self, *, deregister: bool) -> None:
-        """Withdraw and end the session if the registry answers. Then wait briefly for threads."""
+        """Withdraw records, end the session if the registry answers, and briefly await threads."""
         self.begin_to_close(deregister=deregister)()
 
     def begin_to_close(self, *, deregister: bool) -> Callable[[], None]:
-        """This waits for nothing, and returns what does the rest."""
-        # What others depend on comes first, in case the process ends before this is through.
+        """Start closing without waiting, and return a function that finishes the job."""
+        # Records and locks go first, since others depend on them and the process may end midway.
         started, records = now(), self.registrations.close(deregister=deregister)
         self.locks.close()
         return functools.partial(self._finish, started, records, self.watches.close())

@@ -1,4 +1,4 @@
-"""Puts together what `share=` needs, importing it late since most clients do without."""
+"""Puts together what `share=` needs. It imports that late, since most clients do not share."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def find_starter(
     backend: Backend, url: str, options: Mapping[str, object]
 ) -> "RelayStarter | None":
-    """None if the watches are direct. `url` and `options` are what the backend was made from."""
+    """Return what starts the relay for the backend made from `url`, or None for direct watches."""
     if not backend.settings.share:
         return None
     from .._sharing import RelayAddress, RelayStarter
@@ -32,7 +32,7 @@ def find_starter(
 
 
 def open_relay(url: str, options: Mapping[str, object], log_file: str | None) -> "Server":
-    """A relay that listens already. With a log file, it leaves after its last worker."""
+    """Return a relay that is already listening. With `log_file`, it exits after its last worker."""
     from .._relay import Server
     from .._sharing import RelayAddress
 

@@ -8,9 +8,9 @@ from .._model import ConfigError
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 Route = Callable[[Address], Address | None]
-"""Gives the local address from which a destination would be reached."""
+"""A function that returns the local address from which a destination would be reached."""
 
-# No host has these, so only a default route leads to them.
+# No host has these addresses, so only a default route leads to them.
 _ELSEWHERE = [ipaddress.ip_address("2001:db8:ffff::1"), ipaddress.ip_address("203.0.113.255")]
 _is_dns_name = re.compile(r"(?:[\w-]+\.)+[A-Za-z][\w-]*\.?").fullmatch
 _is_one_word = re.compile(r"(?!0x)[\w-]*[A-Za-z][\w-]*").fullmatch
@@ -31,7 +31,7 @@ def as_address(text: str) -> Address | None:
 
 
 def is_wildcard(host: str) -> bool:
-    """Whether it is `0.0.0.0` or `::`, in any spelling that a socket takes."""
+    """Whether `host` is `0.0.0.0` or `::`, in any spelling that a socket accepts."""
     if ":" not in host:
         return bool(_is_zeros(host))
     address = as_address(host)
@@ -46,13 +46,13 @@ def choose_address(
     route: Route,
     resolves: Callable[[str], bool] = lambda name: False,
 ) -> str:
-    """What `wildcard` stands for. `0.0.0.0` can only be IPv4, and `::` prefers IPv6."""
+    """Choose the address to advertise for `wildcard`. `0.0.0.0` needs IPv4; `::` prefers IPv6."""
     if advertise and advertise not in interfaces and "/" not in advertise:
         return _given(advertise, interfaces, resolves)
     versions = (6, 4) if ":" in wildcard else (4,)
     pool = [each for each in _pool(advertise, interfaces) if each.version in versions]
     pool = [each for each in dict.fromkeys(pool) if not (each.version == 6 and each.is_link_local)]
-    # The way to a registry on another host is the best evidence of the fleet's network.
+    # The route to a registry on another host is the best evidence of the fleet's network.
     for destination in filter(None, [*map(as_address, registries), *_ELSEWHERE]):
         if not destination.is_loopback and (source := route(destination)) in pool:
             return str(source)

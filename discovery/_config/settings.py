@@ -30,7 +30,10 @@ def _folder(name: str, value: object) -> str | None:
 
 
 def parse_share(name: str, value: object) -> bool | str:
-    """A flag or a directory. A word without a slash is more likely a mistyped flag than a path."""
+    """Read `share=` as a flag or a directory.
+
+    A word without a slash is read as a flag, since it is more likely a mistyped flag than a path.
+    """
     text = parse_text(name, value)
     if isinstance(value, os.PathLike) or "/" in text or not text:
         return _folder(name, value) or False
@@ -65,7 +68,7 @@ _COMMON: dict[str, Callable[[str, object], Any]] = {
 
 @attrs.frozen(kw_only=True)
 class Settings:
-    """What a backend is made from. `options` holds those that its class declares, as text."""
+    """A client's checked options. `options` holds those that the backend declares, as text."""
 
     url: Url
     options: Mapping[str, str] = attrs.field(repr=False)
@@ -90,7 +93,7 @@ class Settings:
 
     @property
     def timeout(self) -> float:
-        """The deadline of one request. One period and two timeouts still fit into `ttl`."""
+        """The seconds that one request may take. One period and two timeouts fit into `ttl`."""
         return self.ttl / 3
 
     def check_size(self, subject: object, *, entries: int = 0, size: int = 0) -> None:
@@ -103,7 +106,7 @@ class Settings:
 
 
 def is_common(option: str) -> bool:
-    """Whether it means the same for every backend."""
+    """Whether the option means the same for every backend."""
     return option in _COMMON
 
 
@@ -114,7 +117,7 @@ def takes_option(option: str, declared: Collection[str]) -> bool:
 def resolve_settings(
     url: Url, arguments: Mapping[str, object], declared: Collection[str]
 ) -> Settings:
-    """Merge the URL's options with the arguments, which win. What is None or empty is not given."""
+    """Merge the URL's options with the arguments, which win. None and "" count as not given."""
     known = sorted({*_COMMON, *declared})
     url = attrs.evolve(url, query=_unaliased(url.query, known))
     arguments = _unaliased(arguments, known)

@@ -17,10 +17,10 @@ MAX_PAUSE_TTLS = 64
 
 
 class Failback:
-    """Owns a failover. While that is away from its first endpoint, it pings the earlier ones.
+    """Owns a `Failover`, and moves it back to an earlier endpoint of the URL when that recovers.
 
-    An endpoint must answer twice in a row. The pings are half to one `ttl` apart, at random, so a
-    fleet does not return all at once. That pause doubles whenever a return does not last.
+    The endpoint must answer two pings in a row. The pings are half to one `ttl` apart, at random,
+    so a fleet does not return all at once. That pause doubles whenever a return does not last.
     """
 
     def __init__(

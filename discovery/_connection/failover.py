@@ -13,7 +13,7 @@ from ..backend import Backend, Connection
 T = TypeVar("T")
 
 Admission = Callable[["Link", float], None]
-"""Gets a new link and a timeout. It raises `Unavailable` if the link must not be used."""
+"""A check that gets a new link and a timeout, and raises `Unavailable` if it must not be used."""
 
 
 class Link:
@@ -27,7 +27,7 @@ class Link:
         self._refusal: str | None = None
 
     def admit(self, admission: Admission, timeout: float) -> None:
-        """Run the admission once. Threads that come meanwhile share its outcome."""
+        """Run the admission check once. Threads that arrive meanwhile share its outcome."""
         with self._admitting:
             if self._refusal:
                 raise Unavailable(self._refusal)
@@ -63,7 +63,7 @@ class Failover:
         self._index = 0
         self._has_returned = False
         self._current: Link | None = None
-        self._users: dict[Link, int] = {}  # of each open link
+        self._users: dict[Link, int] = {}  # how many users each open link has
         self._process = Process()
 
     def __len__(self) -> int:
@@ -76,9 +76,9 @@ class Failover:
 
     @contextlib.contextmanager
     def use(self, timeout: float | None = None) -> Iterator[Link]:
-        """The shared link. If the block raises `Unavailable`, the next endpoint becomes current.
+        """Lend the shared link. If the block raises `Unavailable`, move to the next endpoint.
 
-        `timeout` is for the admission of a new link, if the usual one is too long.
+        `timeout` replaces `settings.timeout` for the admission check of a new link.
         """
         link = self._acquire()
         try:
@@ -99,9 +99,9 @@ class Failover:
     def ask(
         self, request: Callable[[Connection], T], give_up: Callable[[], object] = lambda: False
     ) -> T:
-        """Try each endpoint once, or until `give_up` is true after a failure.
+        """Make the request on each endpoint in turn until one answers, or `give_up()` is true.
 
-        Any other exception ends it, since that may be the application's, from a signal handler.
+        Only `Unavailable` leads to a retry. Other exceptions may come from a signal handler.
         """
         for _ in range(len(self) - 1):
             try:
@@ -151,7 +151,7 @@ class Failover:
         self._release(old)
 
     def has_better_than(self, link: Link) -> bool:
-        """Whether a long-time user of this link should let go of it, and take the current one."""
+        """Whether the failover is back at an earlier endpoint, so `link`'s user should move too."""
         return self._has_returned and self.endpoints.index(link.endpoint) > self._index
 
     def close(self) -> None:

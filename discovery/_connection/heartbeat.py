@@ -38,7 +38,8 @@ class Heartbeat:
     This one cheap request finds out when the registry is back, and calls `on_answer`. Everything
     else can therefore back off for long and still recover within `ttl`.
 
-    In a client that only watches through a relay, the relay's heartbeat stands in for it.
+    In a client that only watches through a relay it *stands by*, and reports the relay's heartbeat
+    instead of sending its own.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class Heartbeat:
         )
 
     def start(self) -> None:
-        """Raises `Unavailable`, and starts nothing, if not even the scheduler gets a thread."""
+        """Start the thread. Raise `Unavailable` only if not even the scheduler gets a thread."""
         self._scheduler.thread.start()
         if shortage := self._scheduler.launch(self.thread):
             self.error = shortage
@@ -85,7 +86,7 @@ class Heartbeat:
             self.thread.wake()
 
     def expect_relay(self, thread: StepThread) -> None:
-        """Stand by from the start. `thread` will call `relayed` or `go_direct`."""
+        """Stand by from the start. The relay link's `thread` will call `relayed` or `go_direct`."""
         self._relay, self._relayed = thread, True
 
     def relayed(self, answered_at: float, error: DiscoveryError | None) -> None:
@@ -119,7 +120,7 @@ class Heartbeat:
         return not self._abandoned and self.session == session
 
     def abandon_session(self) -> None:
-        """Leave the session, and the records on it, to run out. The next beat opens another."""
+        """Let the session and its records expire. The next heartbeat opens another session."""
         self._abandoned = True
         self.thread.wake()
 
@@ -178,8 +179,8 @@ class Heartbeat:
                 self.session = None
                 self._expirations += 1
             except AccessDenied as error:
-                # Newer etcd releases deny it over any one key on the lease. The records that are
-                # still allowed move to a new lease before this one runs out.
+                # Newer etcd releases deny the renewal if any one key on the lease is denied. The
+                # records that are still allowed move to a new lease before this one runs out.
                 log.warning("the session may not be renewed; opening a new one: %s", error)
                 self.session = None
         if self.session is None and now() >= self._ask_again_at:

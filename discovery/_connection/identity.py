@@ -16,7 +16,7 @@ log = logging.getLogger("discovery")
 MAX_SURVEY_PAUSE = 600.0
 
 Names = frozenset[str]
-"""What a registry is known by. Two that share a name are the same, and none means unknown."""
+"""A registry's ids. Two sets that overlap are the same registry, and an empty set is unknown."""
 
 
 def _names(connection: Connection, timeout: float) -> Names:
@@ -25,11 +25,11 @@ def _names(connection: Connection, timeout: float) -> Names:
 
 
 class IdentityGuard:
-    """The registry of the first endpoint that answers is the client's, and others are refused.
+    """Ties a client to the registry of the first endpoint that answers, and refuses any other.
 
-    A rebuilt registry may have a new id. It is followed if an endpoint that had the old id now has
-    the new one, and more endpoints say so than not. To know which had the old id, each is asked
-    once in the background.
+    A rebuilt registry may have a new id. The client follows it if an endpoint that had the old id
+    now has the new one, and more endpoints report the new id than the old. To know which endpoints
+    had the old id, the guard asks each once in the background.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class IdentityGuard:
             self._scheduler.after(0, self._survey_soon, start=False)
 
     def fits(self, names: Collection[str]) -> bool:
-        """Whether these may be of the client's registry."""
+        """Whether `names` may belong to the client's registry."""
         return not (names and self.registry and self.registry.isdisjoint(names))
 
     def adopt(self, registry: Collection[str], endpoints: Collection[str]) -> None:
@@ -80,7 +80,7 @@ class IdentityGuard:
         self._links.close()
 
     def _note(self, endpoint: Endpoint, found: Names) -> str | None:
-        """Return why the endpoint must not be used, if it must not."""
+        """Record an endpoint's registry. Return why the endpoint must not be used, or None."""
         with self._lock:
             if self.fits(found):
                 self.registry = found  # its servers may have changed since

@@ -14,7 +14,7 @@ GROUP = "discovery.backends"
 def load_backend(url: str, arguments: Mapping[str, object]) -> Backend:
     parsed = parse_url(url)
     kind = find_backend(parsed.backend)
-    with _importing(parsed.backend, kind.__module__):  # it may load its client library only now
+    with _importing(parsed.backend, kind.__module__):  # the backend may import its library only now
         return kind(resolve_settings(parsed, arguments, kind.options))
 
 
@@ -41,7 +41,8 @@ def _importing(scheme: str, module: str) -> Iterator[None]:
 
 def _find(scheme: str) -> metadata.EntryPoint:
     with contextlib.suppress(metadata.PackageNotFoundError, KeyError):
-        # Ours first, which spares a worker's boot the reading of every package's metadata.
+        # Look in this package first, so that a starting worker need not read all packages'
+        # metadata.
         return metadata.distribution("discovery-watch").entry_points.select(group=GROUP)[scheme]
     points = metadata.entry_points(group=GROUP)
     if scheme in ("http", "https") and scheme not in points.names:

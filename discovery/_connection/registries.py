@@ -1,4 +1,4 @@
-"""The registries that a client's URLs name, and which option is meant for which."""
+"""The registries that a client's URLs name, and which of them each option is meant for."""
 
 import os
 import re
@@ -26,7 +26,7 @@ class Registry(NamedTuple):
 
 
 def registry_urls(urls: Urls) -> list[str]:
-    """The given ones, or else those of $DISCOVERY_URL. A fallback's begins with `fallback=`."""
+    """Return the given URLs, or else $DISCOVERY_URL's. A fallback's begins with `fallback=`."""
     if not (found := _split(urls) or _split(os.environ.get("DISCOVERY_URL"))):
         raise ConfigError(
             "no registry URL: pass one, such as etcd://127.0.0.1:2379, or set DISCOVERY_URL"
@@ -35,7 +35,7 @@ def registry_urls(urls: Urls) -> list[str]:
 
 
 def load_registries(urls: Urls, options: Mapping[str, object]) -> list[Registry]:
-    """The main ones come first. No network is touched."""
+    """Load each URL's backend, with the fallbacks last. No network is touched."""
     options = dict(options)
     listed = [*registry_urls(urls), *(_FALLBACK + u for u in _split(options.pop("fallback", None)))]
     listed = sorted((u for u in listed if u != _FALLBACK), key=lambda u: u.startswith(_FALLBACK))
@@ -68,7 +68,10 @@ def _split(urls: object) -> list[str]:
 
 
 def _share_out(urls: list[str], options: Mapping[str, object]) -> list[dict[str, object]]:
-    """A backend's own option goes only to a registry that takes it, if there is no doubt which."""
+    """Return the options for each registry, giving an option only to those that take it.
+
+    Raise `ConfigError` if a backend's own option could be meant for several different registries.
+    """
     if len(urls) == 1:
         return [dict(options)]
     parsed = [parse_url(url) for url in urls]
@@ -82,7 +85,7 @@ def _share_out(urls: list[str], options: Mapping[str, object]) -> list[dict[str,
                 f"{name}= could be meant for several of the registries: give it in the URL of each"
                 " that it is for"
             )
-        for index in takers or [0]:  # the first then says that it has no such option
+        for index in takers or [0]:  # if none takes it, the first reports the unknown option
             shares[index][name] = value
     return shares
 

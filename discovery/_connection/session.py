@@ -9,7 +9,10 @@ from .heartbeat import Heartbeat
 
 
 class Session:
-    """Says whether the registry can be reached. Using it starts the heartbeat."""
+    """Says whether the client can reach the registry, by the heartbeat that renews its session.
+
+    Get it from `Client.session`. Reading `status` or subscribing starts the heartbeat.
+    """
 
     def __init__(self, heartbeat: Callable[[], Heartbeat], audience: Audience) -> None:
         self._heartbeat = heartbeat

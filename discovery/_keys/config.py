@@ -1,4 +1,4 @@
-"""The keys under some prefixes, parsed into one value that is the last good one."""
+"""The keys under some prefixes, parsed into one value. If parsing fails, the last value stays."""
 
 import logging
 import re
@@ -28,11 +28,11 @@ T = TypeVar("T")
 Parse = Callable[[dict[str, str]], Any]
 
 _KEY = "value"
-MAX_NAMED = 10  # keys, in an error
+MAX_NAMED = 10  # the most keys that an error names
 
 
 def check_prefixes(prefixes: str | Iterable[str]) -> tuple[str, ...]:
-    """A set is refused, since the order decides which one wins."""
+    """Check the prefixes. A set is refused, since their order decides which prefix wins."""
     listed = [prefixes] if isinstance(prefixes, str) else prefixes
     if not (isinstance(listed, list | tuple) and listed and all(type(p) is str for p in listed)):
         raise ConfigError(f"give a list of prefixes, such as ['base/', 'app/'], not {prefixes!r}")
@@ -58,7 +58,7 @@ class _Parsed:
 
 class _ConfigStore(MergedStore):
     rejection: ConfigError | None = None
-    """Set while the registry's keys do not parse. No proof counts then."""
+    """Set while the registry's keys do not parse. Freshness proofs are ignored during that time."""
 
     def status(self) -> Status:
         status = super().status()
@@ -91,7 +91,7 @@ class ConfigWatch(Composite):
         self._good: _Parsed | None = parent._good if parent else None
         self._rejected: Mapping[str, bytes] | None = parent._rejected if parent else None
         self._revision = 0
-        # A prefix inside another is not watched apart, or a write to the outer one could be torn.
+        # A prefix inside another gets no watch of its own, or half of a write could be seen.
         inner = {p for p in prefixes for other in prefixes if p != other and p.startswith(other)}
         parts = []
         for index, prefix in enumerate(map(Prefix, sorted(set(prefixes) - inner))):
@@ -103,7 +103,10 @@ class ConfigWatch(Composite):
 
     @property
     def is_hopeless(self) -> bool:
-        """Keys from the disk cache or the parent process may have been mended since."""
+        """Whether waiting is useless. Invalid keys count only if they came from the registry.
+
+        Keys from the disk cache or the parent process may have been corrected since.
+        """
         watches = [each.watch for each in self.parts if each.watch]
         is_invalid = self._store.rejection and all(each.store.state.position for each in watches)
         return bool(is_invalid) or any(each.is_hopeless for each in watches)
@@ -134,7 +137,10 @@ class ConfigWatch(Composite):
         self._store.take(Batch(self._revision, [Entry(_KEY, self._good)], complete=True))
 
     def _reject(self, source: Mapping[str, bytes], error: BaseException) -> None:
-        """The error's own text is left to `__cause__`, since it may quote a secret."""
+        """Record and log that `source` is invalid.
+
+        The text of `error` may quote a secret, so it is left out and kept only in `__cause__`.
+        """
         problem = f"parse raised {type(error).__name__}"
         if isinstance(error, _NotText):
             problem = f"the value of {error.args[0]!r} is not UTF-8 text"
@@ -149,7 +155,7 @@ class ConfigWatch(Composite):
 
 
 class _NotText(ValueError):
-    """Its argument is the key."""
+    """A value is not UTF-8. The argument is its key."""
 
 
 def _as_text(source: Mapping[str, bytes]) -> dict[str, str]:
@@ -163,18 +169,22 @@ def _as_text(source: Mapping[str, bytes]) -> dict[str, str]:
 
 
 class Config(Generic[T]):
-    """Get one from `Client.watch_config`. It starts on first use, and is safe from any thread."""
+    """The keys under some prefixes, parsed into one `value` that follows their changes.
+
+    Get one from `Client.watch_config`. It starts on first use, and is safe from any thread.
+    """
 
     def __init__(self, watcher: Watcher[Any]) -> None:
         self._watcher = watcher
-        # A pid with that process's store, and the snapshot that the value was taken from
+        # The pid, that process's store, the snapshot that the value came from, and the value.
         self._cached: tuple[int, Any, Any, Any] = -1, None, None, None
 
     @property
     def value(self) -> T:
-        """The last good value, even when STALE. Read it once for things that belong together.
+        """The last value that parsed successfully, even while the status is STALE.
 
-        Before the first one it waits as a watcher's `snapshot()` does, and then raises `NotReady`.
+        Read it once for settings that belong together, since the next read may give a newer value.
+        Until there is a first value, this waits like `Watcher.snapshot()`, then raises `NotReady`.
         """
         pid, store, snapshot, value = self._cached
         if pid != KNOWN_PID[0] or store.snapshot is not snapshot or store.closed:
@@ -190,7 +200,7 @@ class Config(Generic[T]):
 
     @property
     def status(self) -> Status:
-        """It is also STALE while the registry's keys do not parse."""
+        """The status of the watch. It is also STALE while the registry's keys do not parse."""
         return self._watcher.status
 
     def subscribe(self, listener: Callable[[T], object]) -> Subscription:

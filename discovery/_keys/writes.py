@@ -1,4 +1,4 @@
-"""Writes that happen whole, once, and only if their condition holds."""
+"""Writes that are atomic, are applied at most once, and may depend on a condition."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -48,7 +48,7 @@ class _Commit:
             for key, value in values.items()
         }
         self.doubt: Unavailable | None = None
-        """Set once it has been sent without an answer, so that it may have been applied."""
+        """The error of a send that got no answer, after which the commit may have been applied."""
         self._versions = versions
         self._lock = lock
 
@@ -56,7 +56,7 @@ class _Commit:
         try:
             return connection.commit(self.values, self._versions, self._lock)
         except Unavailable as error:
-            if not isinstance(error, Overloaded):  # a server that says so has not acted
+            if not isinstance(error, Overloaded):  # an overloaded server has not applied it
                 self.doubt = self.doubt or error
             raise
 
@@ -73,7 +73,7 @@ def write(failover: Failover, values: Mapping[str, Value], lock: tuple[str, Hold
     commit = _Commit(values, {}, lock)
     if not (values or lock):
         return
-    # It is sent only once, or it could undo a write that came in between. So find a server first.
+    # A second send could undo someone else's write, so find a working server and send it once.
     failover.ask(lambda connection: connection.ping())
     try:
         with failover.use() as link:
@@ -116,9 +116,10 @@ def update(
 def _swap(
     failover: Failover, commit: _Commit, old: Entry, wait_or_raise: Callable[[Unavailable], None]
 ) -> bool:
-    """After a lost reply the same swap is sent again, since only one of the two can be applied.
+    """Send the compare-and-swap, and return whether it was applied.
 
-    If the key has changed by then, nothing says who changed it: another could write the same value.
+    After a lost reply it is sent again, since at most one of the two can be applied. If the key has
+    changed by then, raise `OutcomeUnknown`: another writer could have written the same value.
     """
     try:
         while True:
@@ -128,7 +129,7 @@ def _swap(
                         return was_applied
                 break
             except Unavailable as error:
-                if commit.doubt and not old.version:  # it may have been made, and deleted again
+                if commit.doubt and not old.version:  # the key may have been created and deleted
                     break
                 wait_or_raise(error)
     except DiscoveryError:

@@ -32,7 +32,7 @@ def check_port(port: object) -> int:
 def split_address(text: str, default_port: int | None = None) -> tuple[str, int]:
     """Split `host:port` or `[::1]:port`. The port may be missing if there is a default."""
     text = text.strip()
-    if "://" in text:  # which is not quoted, since it may have a password
+    if "://" in text:  # the error does not quote the URL, which may have a password
         raise ConfigError("it is a URL: write only host:port")
     host, colon, port = text.rpartition(":")
     if port.isdecimal() and _is_ipv6(host):
@@ -47,7 +47,7 @@ def split_address(text: str, default_port: int | None = None) -> tuple[str, int]
 
 
 def join_address(host: str, port: int) -> str:
-    """`host:port`, with an IPv6 address in brackets."""
+    """Format `host:port`, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 

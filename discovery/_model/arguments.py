@@ -18,16 +18,17 @@ _QUOTES = "\"'\u201c\u201d\u2018\u2019"
 
 
 def unquoted(text: str) -> str:
-    """Without the space, the byte order mark and the quotes that an env file leaves around it."""
+    """Strip the whitespace, byte order mark and quotes that an env file leaves around a value."""
     text = text.removeprefix("\ufeff").strip()
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
     return text[1:-1].strip() if is_quoted else text
 
 
 def parse_text(name: str, value: object) -> str:
-    """Read a setting as an env file or a template gives it. An empty result means "not given".
+    """Clean up a setting from an env file or a template. An empty result means "not given".
 
-    A `ConfigError` mentions `name`, and shows the value unless the name is that of a secret.
+    Raises `ConfigError` for a likely mistake, such as a placeholder that was not filled in. The
+    error mentions `name`, and shows the value unless the name is that of a secret.
     """
     if isinstance(value, os.PathLike):
         return str(os.fspath(value))
@@ -36,7 +37,7 @@ def parse_text(name: str, value: object) -> str:
     text = unquoted(str(value))
     if text in _MISSING:
         raise ConfigError(f"{name}={text} is how a template prints no value: leave it empty")
-    if re.search("token$|password|secret|auth|user", name, re.IGNORECASE):  # it may hold anything
+    if re.search("token$|password|secret|auth|user", name, re.IGNORECASE):  # any text is valid
         if re.fullmatch(_PLACEHOLDER, text):
             raise ConfigError(f"{name} is a placeholder that was never filled in")
         return text
@@ -57,7 +58,7 @@ def parse_text(name: str, value: object) -> str:
 
 
 def read_text(path: str) -> str:
-    """A small file's text, however an editor has saved it. Raises `OSError` or `UnicodeError`."""
+    """Read a small file in UTF-8, UTF-16 or UTF-32. Raises `OSError` or `UnicodeError`."""
     data = Path(path).read_bytes()
     return data.decode(json.detect_encoding(data), "surrogateescape")
 
@@ -95,7 +96,7 @@ def parse_count(name: str, value: object, maximum: float = math.inf) -> int:
 
 
 def parse_flag(name: str, value: object) -> bool:
-    """Read a boolean as the registries' own tools do, and yes, no, on and off too."""
+    """Read a boolean from true/false, t/f, 1/0, yes/no or on/off, or raise `ConfigError`."""
     word = str(value).strip().lower()
     yes = word in ("1", "t", "true", "yes", "on")
     if not yes and word not in ("0", "f", "false", "no", "off"):

@@ -15,7 +15,7 @@ class ConfigError(DiscoveryError, ValueError):
 
 
 class NotReady(DiscoveryError):
-    """The first sync has not happened yet. `__cause__` is what prevents it, if known."""
+    """A watcher has no data from the registry yet. `__cause__` is the reason, if it is known."""
 
 
 class StaleSnapshot(DiscoveryError):
@@ -35,11 +35,11 @@ class AccessDenied(DiscoveryError):
 
 
 class Refused(DiscoveryError):
-    """The registry works but will not do this: it is out of space, or a limit is exceeded."""
+    """The registry is up but refuses the request, as when it is out of space or over a limit."""
 
 
 class WatchRefused(NotReady, Refused):
-    """The first sync was refused, such as for being over a limit, so waiting would not help."""
+    """A watcher's first read was refused, as for being over a limit, so waiting would not help."""
 
 
 class LockError(DiscoveryError, RuntimeError):
@@ -47,17 +47,17 @@ class LockError(DiscoveryError, RuntimeError):
 
 
 class LockLost(LockError):
-    """The lock was lost during a `with` block or before a write, so another may have held it."""
+    """The lock was lost during a `with` block or before a write. Someone else may have held it."""
 
 
 class Unavailable(DiscoveryError):
-    """The endpoint gave no usable answer in time. Another one may."""
+    """The endpoint gave no usable answer in time. Another endpoint may still answer."""
 
 
 class Overloaded(Unavailable):
-    """The endpoint asked for fewer requests. A watch waits out its whole backoff.
+    """The endpoint asked for fewer requests, so a watch waits its whole backoff before it retries.
 
-    `retry_after` is the seconds that the endpoint has named, which then take the backoff's place.
+    If the endpoint said how many seconds to wait, that is `retry_after`, and replaces the backoff.
     """
 
     def __init__(self, *args: object, retry_after: float | None = None) -> None:
@@ -66,11 +66,11 @@ class Overloaded(Unavailable):
 
 
 class OutcomeUnknown(DiscoveryError):
-    """A write's reply was lost, and nothing says whether it was applied. Do not just repeat it."""
+    """A write's reply was lost, so it may or may not have been applied. Check before you retry."""
 
 
 class HistoryGone(DiscoveryError):
-    """The registry cannot continue from what a watch holds, so the watch must read anew."""
+    """The registry cannot resume a watch from its revision, so the watch must read it all again."""
 
 
 class Diverged(HistoryGone):
@@ -91,7 +91,7 @@ def explain(error: BaseException | None) -> str:
 
 
 def overdue(what: str, age: float) -> Unavailable:
-    """Why something is STALE although no request has failed."""
+    """Make the error that explains why something is STALE although no request has failed."""
     return Unavailable(
         f"no {what} has been completed for {age:.1f} s, though none has failed. The registry or"
         " the link to it is slow, or this process was paused or is short of CPU."
@@ -99,7 +99,7 @@ def overdue(what: str, age: float) -> Unavailable:
 
 
 def within(registry: str, error: DiscoveryError) -> DiscoveryError:
-    """The same kind of error, which says in which of several registries it arose."""
+    """Make an error of the same type whose message names the registry that it came from."""
     named = type(error)(f"{registry}: {error}")
     named.__cause__ = error
     return named

@@ -11,7 +11,7 @@ for _module in (errors, instance, member, snapshot, status):
 
 
 def export(module_name: str) -> None:
-    """Make what a public module lists in `__all__` say that it comes from there."""
+    """Set `__module__` to this public module for the classes and functions in its `__all__`."""
     module = sys.modules[module_name]
     for name in module.__all__:
         value = getattr(module, name)

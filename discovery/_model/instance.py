@@ -19,7 +19,7 @@ class _Meta(dict[str, Any]):
     """A dict that cannot change, so that snapshots can be shared, pickled and dumped as JSON."""
 
     __slots__ = ()
-    __module__ = "discovery._instance"  # the name that every release has for it in a pickle
+    __module__ = "discovery._instance"  # pickles from every release name this module
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("an instance's meta and ports are read-only: copy them with dict(...)")
@@ -46,7 +46,7 @@ def check_name(value: object, what: str) -> str:
 
 
 def check_service_name(name: str) -> str:
-    """Drops space around the name, which is easily left in a settings file and hard to see."""
+    """Check the name, and strip whitespace around it, which is easy to miss in a settings file."""
     return check_name(name.strip() if isinstance(name, str) else name, "a service name")
 
 
@@ -101,8 +101,8 @@ def _id(id: str) -> str:
 class Instance(Pickled):
     """Where one copy of the service `name` listens.
 
-    `id` tells it from the service's other instances, and is `host:port` unless given.
-    A `draining` instance is listed, but never selected. `ports` names any others it has.
+    `id` distinguishes it from the service's other instances, and defaults to `host:port`. A
+    `draining` instance is listed, but never selected. `ports` maps names to its additional ports.
     """
 
     name: str = attrs.field(converter=check_service_name)
@@ -151,7 +151,7 @@ def decoded_instance(
 ) -> Instance:
     """Make an `Instance` about four times as fast as its constructor does.
 
-    It is for a decoder whose parser has already checked the types. The values are checked here.
+    Use it in a decoder whose parser has already checked the types. Only the values are checked.
     """
     if not (name and id and 0 < port < 65536 and 0 < weight <= MAX_WEIGHT and is_host_name(host)):
         return Instance(
@@ -176,7 +176,7 @@ def decoded_instance(
 
 @functools.lru_cache(maxsize=256)
 def _shared_labels(tags: tuple[str, ...], *meta: tuple[str, str]) -> tuple[tuple[str, ...], _Meta]:
-    """Most of a service's instances have the same labels, and can share one copy."""
+    """Cache tags and meta, so that the many instances with the same labels share one copy."""
     return tags, _Meta(meta)
 
 
@@ -186,5 +186,5 @@ def _shared_ports(*ports: tuple[str, int]) -> Mapping[str, int]:
 
 
 def plain_fields(instance: Instance) -> dict[str, Any]:
-    """The arguments that make it again, for JSON. `ports` is left out if there are none."""
+    """Return the instance's constructor arguments as a dict for JSON, without an empty `ports`."""
     return attrs.asdict(instance, recurse=False, filter=lambda f, v: v or f.name != "ports")

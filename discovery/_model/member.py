@@ -8,7 +8,7 @@ import attrs
 
 @attrs.frozen
 class Member:
-    """One server. `is_leader` and `healthy` are None where this client cannot find out."""
+    """One of the registry's servers. `is_leader` and `healthy` are None if they are unknown."""
 
     id: str
     name: str

@@ -1,4 +1,4 @@
-"""Taking long work in parts, and letting request threads run in between."""
+"""Splitting long work into parts, so that request threads can run in between."""
 
 import itertools
 import time
@@ -8,7 +8,7 @@ from typing import TypeVar, cast
 T = TypeVar("T")
 
 STRIDE = 250  # items between pauses: about a millisecond of decoding
-MAX_PAUSED = 0.25  # seconds in one loop, so that busy threads cannot starve a resync
+MAX_PAUSED = 0.25  # total seconds of pauses in one loop, so busy threads cannot starve a resync
 
 
 def batches(items: list[T], size: int) -> Iterator[list[T]]:
@@ -16,7 +16,7 @@ def batches(items: list[T], size: int) -> Iterator[list[T]]:
 
 
 def paced(items: Iterable[T]) -> Iterable[T]:
-    """The same items, with the GIL released now and then. Use it around a long decoding loop.
+    """Iterate over `items`, releasing the GIL now and then. Use it for a long decoding loop.
 
     Without it a request thread waits 5 ms each time that it needs the GIL, and under gevent it
     waits for the whole loop.

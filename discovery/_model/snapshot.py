@@ -1,6 +1,6 @@
 """What a watcher knows at one revision, and the difference between two such states.
 
-The functions here are a part of `Snapshot`. They are not methods because users must not see them.
+The functions here use `Snapshot`'s private fields. They are not methods, so users do not see them.
 """
 
 from collections.abc import Iterator, Mapping
@@ -68,7 +68,7 @@ class Snapshot(Mapping[str, V]):
 
 @attrs.frozen
 class Change(Generic[V]):
-    """One step from a snapshot to the next. `removed` holds the values that went away."""
+    """The difference between a snapshot and the next. `removed` holds the values that went away."""
 
     added: Mapping[str, V]
     updated: Mapping[str, V]
@@ -91,14 +91,14 @@ def edit(old: Snapshot[V], edits: Mapping[str, V | None], revision: int) -> Chan
 
 
 def replace(old: Snapshot[V] | None, entries: dict[str, V], revision: int) -> Change[V] | None:
-    """The step to exactly these entries. What has not changed stays shared with `old`."""
+    """Return the change from `old` to `entries`, or None. Unchanged values stay shared."""
     if old is None:
         return difference(None, Snapshot(entries, revision))
     return edit(old, _candidate_edits(old._merged(), entries), revision)
 
 
 def difference(old: Snapshot[V] | None, new: Snapshot[V]) -> Change[V] | None:
-    """The step from `old` to `new`, or None if they are equal. From nothing, all is added."""
+    """Return the change from `old` to `new`, or None if equal. If `old` is None, all is added."""
     if old is None:
         return _change(new._merged(), {}, {}, new)
     if old._base is new._base:

@@ -12,9 +12,9 @@ class State(enum.Enum):
     STARTING = "starting"
     """Nothing is known yet."""
     LIVE = "live"
-    """The registry confirmed it less than `ttl` seconds ago."""
+    """The registry confirmed the snapshot or the session less than `ttl` seconds ago."""
     STALE = "stale"
-    """The last confirmation is older than that."""
+    """The last confirmation is older than `ttl`."""
     CLOSED = "closed"
 
 
@@ -47,7 +47,7 @@ class Status(Pickled):
     resyncs: int
     """Times that the watch had to start over from a full read."""
     repairs: int
-    """Those resyncs that a proof or an audit forced, the server having reported nothing."""
+    """How many of the resyncs were forced by a freshness proof or an audit, not by the server."""
     shared: bool = False
     """Whether the watch goes through the host's relay right now."""
     _sources: tuple["Status", ...] = attrs.field(default=(), repr=False)
@@ -68,20 +68,20 @@ class SessionStatus:
     last_error: DiscoveryError | None
     """Why the last heartbeat failed, or why the registry grants no session."""
     id: str | None
-    """The etcd lease or Consul session. None if the client may not have one, or has none yet."""
+    """The id of the etcd lease or Consul session. None if the registry has not granted one."""
     expirations: int
     """Sessions that the registry dropped, and that were replaced."""
 
 
 class RegistrationState(enum.Enum):
     PENDING = "pending"
-    """Not known to be visible as declared. `last_error` says why, if anything has failed."""
+    """The instance is not known to be visible as declared. `last_error` has any failure."""
     VISIBLE = "visible"
-    """A quorum confirmed less than `ttl` seconds ago that other clients can see it."""
+    """A quorum confirmed less than `ttl` seconds ago that other clients can see the instance."""
     UNHEALTHY = "unhealthy"
-    """Withheld, because its check fails."""
+    """The instance is kept from other clients, because its check fails."""
     SUPERSEDED = "superseded"
-    """A newer process has registered the same id. This one takes over if that one goes away."""
+    """A newer process has registered the same id. If it goes away, this process takes over."""
     CLOSED = "closed"
 
 
@@ -89,4 +89,4 @@ class RegistrationState(enum.Enum):
 class RegistrationStatus:
     state: RegistrationState
     last_error: DiscoveryError | None
-    """What keeps it from being visible: the registry's answer, or the check's."""
+    """What keeps the instance from being visible: an error from the registry or from its check."""

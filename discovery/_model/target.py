@@ -42,7 +42,7 @@ class Members:
 
 @attrs.frozen(eq=False)
 class Configuration:
-    """Some prefixes, parsed as one. Two are never equal, since each has its own parser."""
+    """Prefixes that are parsed into one value. No two are equal, since each has its own parser."""
 
     kind: ClassVar[str] = "configuration"
     prefixes: str
@@ -58,19 +58,19 @@ Watched = Target | Members | Configuration
 class Entry(NamedTuple):
     key: str
     value: Any
-    """The target's kind of value, a `Malformed`, or None for a deletion."""
+    """An `Instance` for a service or bytes for a prefix, a `Malformed`, or None for a deletion."""
     version: int = 0
     """The revision that last wrote the key. An audit without values compares these."""
 
 
 class Batch(NamedTuple):
-    """All that one revision changed or, if `complete`, all that there is at that revision."""
+    """The entries that one revision changed or, if `complete`, all entries at that revision."""
 
     revision: int
     entries: Sequence[Entry]
     complete: bool = False
     sizes: Sequence[int] = ()
-    """The bytes that each entry adds to a full read, for `max_bytes`. Without them, only values
-    that are bytes count."""
+    """The bytes that each entry adds to a full read, for `max_bytes`. If this is empty, only values
+    that are bytes count towards that limit."""
     context: Any = None
-    """What the backend wants to know of the resulting state later. It must never be changed."""
+    """Any immutable value of the backend's own. The core hands it back as `Position.context`."""

@@ -1,11 +1,11 @@
-"""Showing what other people have written."""
+"""Making text from outside the process safe to print and to log."""
 
 import contextlib
 import logging
 
 
 def printable(text: str) -> str:
-    """Escape what a terminal would act on. The text may come from any writer to the registry."""
+    """Escape control characters, so that text from the registry cannot manipulate a terminal."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

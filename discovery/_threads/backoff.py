@@ -10,7 +10,7 @@ _random = random.SystemRandom()
 
 
 def jitter(seconds: float, spread: float = 0.2) -> float:
-    """At most `seconds`, and less by up to the share `spread`."""
+    """Return `seconds`, reduced at random by up to the fraction `spread`."""
     return seconds * (1 - spread * _random.random())
 
 

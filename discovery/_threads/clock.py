@@ -16,5 +16,5 @@ else:
 
 
 def deadline_after(timeout: object) -> float:
-    """The time at which a caller's `timeout` ends. None means never."""
+    """Return the time at which a caller's `timeout` ends, or infinity for None."""
     return math.inf if timeout is None else now() + parse_seconds("timeout", timeout)

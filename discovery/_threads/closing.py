@@ -23,10 +23,10 @@ _closers: "PerProcess[weakref.WeakSet[threading.Thread]]" = PerProcess(
 
 
 def closes_aside(close: Callable[P, None]) -> Callable[P, None]:
-    """Run a close on a thread of its own, and wait for that for less than a second.
+    """Decorate a `close` method to run on its own thread, and wait less than a second for it.
 
-    The code that a handler has interrupted may hold a mutex that the close needs. The close then
-    ends after the handler has returned, and an exit waits for it.
+    The code that a signal handler has interrupted may hold a mutex that the close needs. The close
+    then finishes after the handler has returned, and the process waits for it at exit.
     """
 
     @functools.wraps(close)
@@ -34,7 +34,7 @@ def closes_aside(close: Callable[P, None]) -> Callable[P, None]:
         work, gevent = functools.partial(close, *args, **kwargs), patched_gevent()
         if sys.is_finalizing() or is_own_thread("close" if gevent else ""):
             work()
-        elif gevent and gevent.getcurrent() is gevent.get_hub():  # which must never wait
+        elif gevent and gevent.getcurrent() is gevent.get_hub():  # the hub must never block
             gevent.spawn(wrapper, *args, **kwargs)
         else:
             # Under gevent a handler may be running on the very thread that the close waits for.

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 
 class Condition(threading.Condition):
-    """`with` goes straight to its re-entrant lock.
+    """A condition whose `with` statement calls its re-entrant lock directly.
 
-    The standard one passes through Python code on the way. Ctrl-C can strike there, just after the
-    lock was taken or just before its release, and every other thread would then wait for ever.
+    `threading.Condition` runs Python code on the way. Ctrl-C can strike there, just after the lock
+    was taken or just before its release, and every other thread would then wait for ever.
     """
 
     if not TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Listeners go on hearing in a forked child, even if that never calls the library."""
+"""Keeps listeners working in a forked child, even if the child never calls the library."""
 
 import contextlib
 import inspect
@@ -22,7 +22,7 @@ _resumes: dict[object, Callable[[], object]] = {}
 
 
 class Audience:
-    """The subscriptions to one subject, and for each what restarts the subject in a child."""
+    """The subscriptions to one object, each with a function that restarts it after a fork."""
 
     def __init__(self) -> None:
         self._tokens: set[object] = set()
@@ -39,7 +39,7 @@ class Audience:
         return Subscription(leave)
 
     def dismiss(self) -> None:
-        """The subject is closed."""
+        """Forget all subscriptions, because what they listen to is closed."""
         for token in list(self._tokens):
             self._forget(token)
 
@@ -52,14 +52,15 @@ def _resume_if(*, patched: bool) -> None:
     if bool(patched_gevent()) is not patched:
         return
     for resume in set(_resumes.copy().values()):
-        with contextlib.suppress(Unavailable):  # there is no thread, and the next use says so
+        with contextlib.suppress(Unavailable):  # no thread can start; the next use reports that
             resume()
 
 
 def _resume_soon() -> None:
-    """Once gevent has patched a process, only its main thread may start the library's work.
+    """Restart whatever has listeners, `SETTLE` seconds after a fork.
 
-    A gunicorn worker patches after the fork, so both ways are prepared, and one of them acts.
+    Once gevent has patched a process, only its main thread may start the library's work. A gunicorn
+    worker patches after the fork, so both a greenlet and a thread are set up, and only one acts.
     """
 
     def on_a_thread() -> None:
@@ -72,7 +73,7 @@ def _resume_soon() -> None:
                 "listeners hear nothing in this process until it reads their watcher's status,"
                 " because gevent was first imported after the fork. Import it before."
             )
-        never.acquire()  # `threading` now has another id for this thread, so its end would fail
+        never.acquire()  # never return: after patching, `threading` would fail to end this thread
 
     if not _resumes:
         return
@@ -85,14 +86,14 @@ def _resume_soon() -> None:
 
 
 def _after_fork() -> None:
-    # The child of a `preexec_fn` is about to exec, and some of what it does fails beside a thread.
+    # A child that runs a `preexec_fn` is about to exec, and a thread can make parts of that fail.
     caller = (frame := inspect.currentframe()) and frame.f_back
     if not (caller and caller.f_globals.get("__name__") == "subprocess"):
         _resume_soon()
 
 
 class _UwsgiHook:
-    """uWSGI runs none of Python's hooks. It has one of its own, which the app may have set."""
+    """Our `post_fork_hook` for uWSGI, which runs no Python fork hooks. It calls the app's first."""
 
     def __init__(self, previous: Callable[[], object] | None) -> None:
         self._previous = previous

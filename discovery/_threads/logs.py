@@ -16,7 +16,7 @@ MAX_BACKLOG = 1000  # beyond this, the oldest records are dropped
 
 
 class _Backlog:
-    """It has a thread for as long as it has records."""
+    """Log records that wait for their handlers. A thread runs for as long as there are any."""
 
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
@@ -48,14 +48,14 @@ _backlogs: PerProcess[_Backlog] = PerProcess(lambda parent: _Backlog())
 
 
 def defer_log_record(record: logging.LogRecord) -> bool:
-    """A filter for the library's logger. A record that it holds back is handled a moment later."""
+    """A logging filter that hands the records of time-critical threads to the `log` thread."""
     backlog = _backlogs.get()
     would_overtake = backlog.thread and is_own_thread() and not is_own_thread("log")
     if not (would_overtake or any(map(is_own_thread, PUNCTUAL_THREADS))):
         return True
     try:
         backlog.add(record)
-    except Unavailable:  # a shortage of threads is news that must get out
+    except Unavailable:  # no thread can start, so handle the record here or it would be lost
         return True
     return False
 

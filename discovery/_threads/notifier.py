@@ -18,7 +18,7 @@ MAX_BACKLOG = 64
 
 
 class StateListener(Generic[T]):
-    """One listener and the states it has yet to hear. If it blocks, the oldest are dropped."""
+    """A listener and its queue of statuses. If the listener blocks, the oldest are dropped."""
 
     def __init__(self, listener: Callable[[T], object], told: object = None) -> None:
         self._listener = listener
@@ -28,7 +28,7 @@ class StateListener(Generic[T]):
         self._busy = threading.Lock()
 
     def tell(self, state: object, status: T, pool: CallbackPool) -> None:
-        """Have it called with `status`, unless `state` is the one that it has last been told."""
+        """Queue a call with `status`, unless `state` is the one that the listener was last told."""
         if state != self._told:
             self._told = state
             self._backlog.append(status)

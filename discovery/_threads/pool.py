@@ -28,7 +28,7 @@ def call_listener(listener: Callable[[T], object], argument: T) -> None:
 
 
 class CallbackPool:
-    """Runs tasks that may block for ever, so that one that does holds up no other.
+    """Runs tasks that may block for ever, without letting a blocked task hold up the others.
 
     It has no thread while idle and one while tasks are quick. It adds another whenever the
     queue has stood still for `MAX_STALL` seconds, or its head has waited for `MAX_WAIT`. A task is

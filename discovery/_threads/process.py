@@ -21,7 +21,7 @@ _UWSGI_OPTION = "py-call-uwsgi-fork-hooks"
 
 
 def _wiped_on_fork() -> "memoryview | None":
-    """An integer that the kernel sets to 0 in a forked child. It needs Linux 4.14 or later."""
+    """Return an integer that the kernel zeroes in a forked child, or None. It needs Linux 4.14."""
     if sys.platform == "linux":
         page = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE)
         with contextlib.suppress(OSError):
@@ -49,10 +49,10 @@ def current_pid() -> int:
 
 
 class Process:
-    """The process in which this object was made. Keep one beside a socket or a thread.
+    """Remembers the process that made it. Keep one beside a socket or thread to detect a fork.
 
     After a real fork only the forking thread exists in the child. Under gevent, though, every
-    "thread" is a greenlet that runs on there, and would use its parent's sockets.
+    "thread" is a greenlet that keeps running in the child, and would use its parent's sockets.
     """
 
     def __init__(self) -> None:
@@ -60,20 +60,20 @@ class Process:
 
     @property
     def inherited(self) -> bool:
-        """Whether the caller is in a forked child of that process."""
+        """Whether the caller is in a forked child of the process that made this object."""
         return current_pid() != self.pid
 
     def park_if_inherited(self) -> None:
         """In a forked child, block the calling background thread for ever.
 
-        It must not return from its target there: `threading` has forgotten it, and would raise.
+        The thread must not end there: `threading` has forgotten it, and would raise.
         """
         if current_pid() != self.pid:
             threading.Event().wait()
 
 
 class PerProcess(Generic[T]):
-    """One value for each process. `make` gets the parent's value, or None, on first use.
+    """One value for each process, made on first use by `make(the parent's value or None)`.
 
     `make` must be free of side effects: if two threads race, one result is thrown away.
     """
@@ -84,7 +84,7 @@ class PerProcess(Generic[T]):
         self._values: dict[int, T] = {}
 
     def get(self) -> T:
-        """This process's value."""
+        """Return this process's value, making it if there is none yet."""
         pid = current_pid()
         try:
             return self._values[pid]
@@ -93,7 +93,7 @@ class PerProcess(Generic[T]):
             return self._values.setdefault(pid, self._make(inherited[-1] if inherited else None))
 
     def renew(self) -> T:
-        """Start again from nothing in this process."""
+        """Replace this process's value by `make(None)`, and return the new value."""
         value = self._values[current_pid()] = self._make(None)
         return value
 
@@ -105,14 +105,14 @@ def patched_gevent() -> Any:
 
 
 def at_fork(**hooks: Callable[[], object]) -> None:
-    """`os.register_at_fork`, on the platforms that have it. uWSGI does not run these hooks."""
+    """Call `os.register_at_fork` if the platform has it. uWSGI does not run these hooks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 
 
 @functools.cache
 def warn_if_uwsgi_may_hang() -> None:
-    """Nothing that a library can do runs early enough in such a worker to prevent it."""
+    """Warn in uWSGI's master that workers may hang. No library code runs in time to prevent it."""
     uwsgi = sys.modules.get("uwsgi")
     if uwsgi and uwsgi.worker_id() == 0 and _UWSGI_OPTION not in uwsgi.opt:
         logging.getLogger("discovery").warning(

@@ -48,7 +48,7 @@ class Scheduler:
             self.thread.wake()
 
     def cancel(self, task: Task) -> None:
-        """Let go of a task, and so of all that it refers to."""
+        """Drop a task, so that it does not run and does not keep what it refers to alive."""
         with self._lock:
             self._due.pop(task, None)
 

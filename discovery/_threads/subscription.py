@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class Subscription:
-    """Returned for every listener. Close it, or use it in `with`, to hear no more."""
+    """A handle on a listener. Close it, or use it in `with`, to stop the calls to the listener."""
 
     def __init__(self, cancel: Callable[[], object]) -> None:
         self._cancel = cancel

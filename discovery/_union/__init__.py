@@ -1,7 +1,7 @@
 """One service in several registries.
 
-Each registry has an ordinary watch, with its own thread and proof. `Merge` works out what their
-instances add up to, and `UnionWatch` keeps stores of that for a `Watcher` to read.
+Each registry has an ordinary watch, with its own thread and proof. `Merge` combines their
+instances, and `UnionWatch` keeps the result in stores for a `Watcher` to read.
 """
 
 from .watch import Registry, UnionWatch

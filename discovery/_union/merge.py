@@ -1,4 +1,4 @@
-"""What the instances of several registries add up to. It has no thread, lock or clock."""
+"""Combining the instances of several registries. Nothing here has a thread, lock or clock."""
 
 from collections.abc import Sequence
 
@@ -11,17 +11,17 @@ Records = dict[str, Instance]
 
 
 class Merge:
-    """An address counts once, as the first registry that lists it has it."""
+    """The union of the registries' instances. The first registry to list an address wins it."""
 
     def __init__(self, are_fallbacks: Sequence[bool]) -> None:
         self.entries: tuple[Records, Records] = {}, {}
         """The result: the instances of the main registries, and those that only a fallback has."""
         self.serving = 0
-        """How many of the former are not draining."""
+        """How many of the main registries' instances are not draining."""
         self._are_fallbacks = are_fallbacks
         self._seen: list[Snapshot[Instance] | None] = [None for _ in are_fallbacks]
         self._listed: list[dict[str, Records]] = [{} for _ in are_fallbacks]
-        self._keys: dict[str, list[str]] = {}  # in the result, by address
+        self._keys: dict[str, list[str]] = {}  # for each address, its keys in `entries`
 
     def take(self, index: int, change: Change[Instance]) -> set[str]:
         """Take in one registry's next change, and return the keys that it may have altered."""
@@ -38,7 +38,7 @@ class Merge:
             listed.setdefault(address := instance.address, {})[key] = instance
             addresses[address] = self._keys.get(address, [])
         altered = set()
-        for address in addresses:  # all first, so that a key can pass to another address
+        for address in addresses:  # vacate them all first, so that a key can change its address
             altered.update(self._vacate(address))
         for address, old_keys in addresses.items():
             altered.update(self._fill(address, old_keys))
@@ -58,13 +58,15 @@ class Merge:
         if not found:
             return []
         (index, records), keys = found[0], self._keys.setdefault(address, [])
-        # In another datacenter, the same private address is likely another machine's.
+        # Only this tier's drains count: in another datacenter, the same private address is likely
+        # another machine's.
         tier = [rows for at, rows in found if self._are_fallbacks[at] == self._are_fallbacks[index]]
         is_drained = any(all(each.draining for each in rows.values()) for rows in tier)
         for key, instance in records.items():
             if is_drained and not instance.draining:
                 instance = attrs.evolve(instance, draining=True)
-            # An id that another address has too is told apart, for as long as it is listed.
+            # An id that another address uses too gets the suffix `@address`, and keeps it while
+            # listed.
             while f"{key}@{address}" in old_keys or any(key in each for each in self.entries):
                 key = f"{key}@{address}"
             self.entries[self._are_fallbacks[index]][key] = instance

@@ -7,7 +7,7 @@ from .._model import Batch, Change, ConfigError, Entry, Instance, Service
 from .._watch import Composite, MergedStore, Part, WatchManager
 from .merge import Merge, Records
 
-PATIENCE = 1.25  # for a registry at the start. After a second it has tried its disk cache.
+PATIENCE = 1.25  # seconds to wait at first for all registries. Each tries its disk cache after 1.
 
 
 class Registry(NamedTuple):
@@ -16,9 +16,10 @@ class Registry(NamedTuple):
 
 
 class UnionWatch(Composite):
-    """With a fallback it has a store for each of a balancer's tiers, and the application's.
+    """Merges the watches of one service in several registries.
 
-    That last one has the fallback's instances only while none of the others serves.
+    With a fallback there are three stores: the main registries', the fallbacks' and the
+    application's. The last includes the fallbacks' instances only while no main instance serves.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class UnionWatch(Composite):
         self._publish()
 
     def _lose_patience_soon(self) -> None:
-        self._home.pool.submit(self._lose_patience)  # there, since it may call listeners
+        self._home.pool.submit(self._lose_patience)  # on the pool, since it may call listeners
 
     def _lose_patience(self) -> None:
         with self.merging:

@@ -1,7 +1,7 @@
 """Keeping a local copy of a part of the registry, and knowing how old it is.
 
 Events go one way: `Source` -> `Store.apply` -> snapshot, status and listeners. `Watcher` is what
-the application holds. recovery.py has how a watch recovers, and state.py what each event does.
+the application holds. recovery.py shows how a watch recovers, and state.py what each event does.
 """
 
 from .composite import Composite, CompositeManager

@@ -25,7 +25,7 @@ _in_use: "PerProcess[weakref.WeakSet[Cache]]" = PerProcess(lambda parent: weakre
 
 @atexit.register
 def _save_at_exit() -> None:
-    """A job may end before any save is due, and need not close its client."""
+    """Save every cache, since a job may exit before a save is due, without closing its client."""
 
     def save_all() -> None:
         for cache in caches:
@@ -39,7 +39,7 @@ def _save_at_exit() -> None:
 
 
 class Cache(Observer):
-    """The pool does the disk work, so a slow disk holds up no read, watch or proof."""
+    """Saves and restores one store's snapshot on the pool, so that a slow disk delays no watch."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Cache(Observer):
             self._pool.submit(self._restore)
 
     def refreshed(self) -> None:
-        # The first is saved at once, since a short-lived process may end without `atexit`.
+        # The first snapshot is saved at once, since a short-lived process may skip `atexit`.
         later = min(1.0, self._settings.period / 2) if self._has_tried_to_save else 0.0
         self._scheduler.after(later, self.save_soon)
 
@@ -98,7 +98,7 @@ class Cache(Observer):
         self._store.wake_waiters()
 
     def save(self, patience: float = 0.0) -> None:
-        """It waits for up to `patience` seconds for a save that is under way."""
+        """Save the snapshot, waiting up to `patience` seconds for a save that is under way."""
         if self._store.state.position is None:  # never save a snapshot that came from the file
             return
         self._has_tried_to_save = True
@@ -134,7 +134,7 @@ class Cache(Observer):
             self._file.write(header, body)
 
     def _is_covered(self, ours: Header) -> bool:
-        """Whether the file on disk is about as recent, so that not every worker rewrites it."""
+        """Whether the file is about as recent as `ours`, so that this worker need not write it."""
         try:
             theirs = self._file.header()
         except (OSError, ValueError):

@@ -25,12 +25,12 @@ ABANDONED_AFTER = 3600
 class Header:
     revision: int
     proven_at: float
-    """By the wall clock, which unlike the monotonic one means the same after a reboot."""
+    """A wall-clock time, because the monotonic clock does not mean the same after a reboot."""
     sha256: str
 
 
 class CacheFile:
-    """Methods raise `OSError`, or `ValueError` for a file that cannot be trusted."""
+    """One target's cache file. Methods raise `OSError`, or `ValueError` for an untrusted file."""
 
     def __init__(self, folder: str, cluster: str, target: Target) -> None:
         self._is_service = isinstance(target, Service)
@@ -87,7 +87,7 @@ class CacheFile:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
-        """Open it only if no other user can write it, since it decides where requests go."""
+        """Open the file only if no other user can write it, since it decides where requests go."""
         flags = os.O_NOFOLLOW | os.O_NONBLOCK
         with open(self.path, "rb", opener=lambda path, mode: os.open(path, mode | flags)) as file:
             found = os.fstat(file.fileno())

@@ -13,14 +13,17 @@ from .merged import MergedStore, Part
 from .store import Observer, Store
 from .watch import observe
 
-_TOKEN = object()  # a forked child's listeners replace the inherited ones by it
+_TOKEN = object()  # the key of our listeners, so a forked child's replace the inherited ones
 
 
 class Composite(abc.ABC):
-    """It has no thread: each part's changes are merged, and passed on, on that part's thread."""
+    """A watch that merges several other watches, its `parts`.
+
+    It has no thread. Each part's changes are merged, and passed on, on that part's thread.
+    """
 
     def __init__(self, parts: Sequence[Part], stores: Sequence[MergedStore]) -> None:
-        """The last of the `stores` is the application's, and the first two are the tiers."""
+        """`stores[-1]` is what the application reads, and `stores[:2]` are `Watching.tiers`."""
         self.parts, self.stores = parts, stores
         self.store: Store[Any] = stores[-1]
         self.tiers: Sequence[Store[Any]] = stores[:2]
@@ -34,18 +37,18 @@ class Composite(abc.ABC):
 
     @abc.abstractmethod
     def merge(self, index: int, change: Change[Any]) -> None:
-        """Apply to the stores what one part's change leads to. `merging` is held."""
+        """Apply the change of `parts[index]` to the stores. The caller holds `merging`."""
 
     @property
     def is_hopeless(self) -> bool:
         return all(each.watch.is_hopeless for each in self.parts if each.watch)
 
     def start(self) -> None:
-        """It stays unstarted while one of its parts can get no thread."""
+        """Start the parts. `started_at` stays None while any of them cannot get a thread."""
         ttl = min(each.manager.settings.ttl for each in self.parts)
         for store in self.stores:
             if (inherited := store.state.inherited) and now() - inherited.proven_at < ttl:
-                store.apply(inherited)  # an older one comes back through the parts, if need be
+                store.apply(inherited)  # an older snapshot comes through the parts, if needed
         for part in self.parts:
             if part.watch and part.watch.started_at is None:
                 part.watch.store.notifier.add(_TOKEN, lambda status: self.store.notifier.check())
@@ -77,10 +80,10 @@ class Composite(abc.ABC):
 
 
 class CompositeManager:
-    """What a `WatchManager` is to plain watches."""
+    """Makes, starts and stops composite watches, as `WatchManager` does plain ones."""
 
     def __init__(self, settings: Settings, make: Callable[[Any], Composite]) -> None:
-        """`make` gets the parent process's composite, if there is one."""
+        """`make` builds a composite. It gets the parent process's composite, or None."""
         self.settings = settings
         self._make = make
 

@@ -1,4 +1,4 @@
-"""What a watch's thread and the freshness checker share."""
+"""The state that a watch's thread shares with the freshness checker."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ from .store import Store
 
 
 class Follower:
-    """A watch, for as long as it follows one link: its streams, and the audits between them."""
+    """A watch's use of one connection: its current stream, and the audits between streams."""
 
     def __init__(self, target: Target, store: Store[Any], link: Link) -> None:
         self.target = target
@@ -28,7 +28,7 @@ class Follower:
         self.reason: DiscoveryError | None = None
         self._auditing = False
         self._last_stream: Stream | None = None
-        """Kept through an audit, since a backend may forget a target that has no stream."""
+        """Keeps the stream referenced in an audit, or a backend might forget the target."""
         self._lock = threading.RLock()
 
     @property
@@ -39,14 +39,14 @@ class Follower:
 
     @property
     def is_busy(self) -> bool:
-        """Whether it is at work on a batch, and so not standing still."""
+        """Whether the watch is receiving, auditing or delivering a batch, and so is not stalled."""
         stream, listeners = self.stream, self.store.listeners
         receiving = stream is not None and stream.is_receiving()
         return receiving or self._auditing or listeners.busy_since is not None
 
     @contextlib.contextmanager
     def auditing(self) -> Iterator[None]:
-        """For the audit that a proof has asked for. The stream stays open meanwhile."""
+        """Wrap the audit that a proof has asked for. The stream stays open during it."""
         self._auditing, self.wants_audit = True, False
         try:
             yield

@@ -22,7 +22,7 @@ GATHER = 0.02  # how long a new watch's first proof waits for others, to share t
 
 
 class FreshnessChecker:
-    """It has one thread, and up to `MAX_THREADS` once proofs have had to wait."""
+    """Proves that watches are current, on one thread, or up to `MAX_THREADS` if proofs queue up."""
 
     def __init__(self, period: float, failover: Failover, scheduler: Scheduler) -> None:
         self._period = period
@@ -38,20 +38,23 @@ class FreshnessChecker:
         ]
 
     def check(self, follower: Follower) -> None:
-        """Prove it until it ends, and interrupt its stream on time. Call this for each stream."""
+        """Keep proving the follower until it ends, and interrupt its stream when an audit is due.
+
+        Call this each time that the follower opens a stream.
+        """
         with self._lock:
             if follower not in self._proofs:
                 self._proofs[follower] = Proof(follower, self._period, now() + GATHER)
         self._wake()
 
     def forget_ended(self) -> None:
-        """Let go of the proofs whose watch has moved on, or was closed."""
+        """Drop the proofs of watches that have left their connection or were closed."""
         with self._lock:
             for follower in [each for each in self._proofs if each.ended]:
                 del self._proofs[follower]
 
     def hurry(self) -> None:
-        """Start each watch's next proof now. One that is under way is finished first."""
+        """Start each watch's next proof now. A proof that is under way is finished first."""
         with self._lock:
             for proof in self._proofs.values():
                 proof.hurry(now())
@@ -129,7 +132,7 @@ class FreshnessChecker:
         return batch
 
     def _batch(self, waiting: list[Proof]) -> list[Proof]:
-        """The proof that is due first, and those that can share its request."""
+        """Return the proof that is due first, and the others that can share its request."""
         first = waiting[0]
         phase, link = first.phase, first.follower.link
         # Proofs that are nearly due start now. So they fall into step, and stay in one batch.

@@ -12,11 +12,11 @@ log = logging.getLogger("discovery")
 
 
 class KeyIndex:
-    """Only the watch's thread changes it. Its length includes the malformed records."""
+    """Tracks a watch's keys, malformed ones included. Only the watch's thread changes it."""
 
     def __init__(self, target: Watched, settings: Settings) -> None:
         self.bytes = 0
-        """The size of its entries, as far as that is known."""
+        """The total size of the entries, as far as it is known."""
         self._target = target
         self._settings = settings
         self._versions: dict[str, int] = {}
@@ -29,12 +29,12 @@ class KeyIndex:
 
     @property
     def bulk(self) -> int:
-        """What reading the target costs: one for each entry, and for each kilobyte."""
+        """The cost of reading the target: the number of entries plus the number of kilobytes."""
         return len(self) + self.bytes // 1000
 
     @property
     def malformed(self) -> Mapping[str, Malformed]:
-        """The records that are left out. Only the watch's thread may look into it."""
+        """The records left out of the snapshot. Only the watch's thread may iterate over them."""
         return self._malformed
 
     def apply(self, batch: Batch) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class KeyIndex:
         return values
 
     def matches(self, batch: Batch, held: Mapping[str, Any]) -> bool:
-        """Whether a complete batch, with values or with versions alone, is what is held."""
+        """Whether a complete batch matches `held`. If it has no values, only versions count."""
         return len(batch.entries) == len(self._versions) and all(
             self._versions.get(key) == version
             and (value is None or as_offered(value) == self._malformed.get(key, held.get(key)))
@@ -76,7 +76,7 @@ class KeyIndex:
         )
 
     def _report(self, key: str, record: Malformed) -> None:
-        """Records that come and go with one fault, as a lock's keys do, are warned of once."""
+        """Log a skipped record. Repeats of one fault, as from a lock's keys, are only DEBUG."""
         level = logging.DEBUG if record == self._last_warning else logging.WARNING
         self._last_warning = record
         log.log(level, "%s: skipping the record %r: %r", self._target, key, record.reason)

@@ -45,7 +45,7 @@ class ChangeListeners(Generic[V]):
         self.subscribers = {t: attrs.evolve(each) for t, each in list(parent.subscribers.items())}
 
     def begin_with(self, snapshot: Snapshot[V]) -> None:
-        """Give the listeners a first snapshot from the pool, instead of delivering it."""
+        """Set the first snapshot, and have the pool deliver it instead of the calling thread."""
         self._latest = snapshot
         self.catch_up()
 

@@ -17,14 +17,14 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def follow(self, is_over: Callable[[], bool]) -> float:
-        """Apply events until `is_over`, or raise. Return the seconds until the next call."""
+        """Apply events to the store until `is_over()`. Return the seconds until the next call."""
 
     @abc.abstractmethod
     def interrupt(self) -> None:
-        """Have `follow` return soon if `is_over`."""
+        """Make a running `follow` check `is_over()` soon, and return if it is true."""
 
     def step_aside(self) -> None:  # noqa: B027
-        """Another source is about to write to the store."""
+        """Prepare for another source to write to the store."""
 
     def close(self) -> None:
         self.interrupt()
@@ -65,7 +65,7 @@ class WatchLoop:
 
     def _back_off(self, exception: Exception) -> float:
         error, delay = as_discovery_error(exception), self._backoff.failed(now())
-        traceback.clear_frames(exception.__traceback__)  # or the status would keep what was read
+        traceback.clear_frames(exception.__traceback__)  # or the status keeps the read data alive
         if isinstance(error, Overloaded) and error.retry_after:
             delay = jitter(2 * min(error.retry_after, MAX_DELAY), spread=0.5)
         if isinstance(error, Overloaded) or not isinstance(error, Unavailable | HistoryGone):

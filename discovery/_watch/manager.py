@@ -47,7 +47,7 @@ class WatchManager:
         parent: Watch[Any] | None,
         subject: str = "",
     ) -> Watch[Any]:
-        """This starts nothing. In a forked child, `parent` is the watch that was inherited."""
+        """Build a watch without starting it. In a forked child, `parent` is the inherited watch."""
         settings, inherited = self.settings, parent.store if parent else None
         store: Store[Any] = Store(target, settings, self.scheduler, self.pool, inherited, subject)
         cache = None
@@ -60,7 +60,7 @@ class WatchManager:
         return watch
 
     def start(self, watch: Watch[Any]) -> None:
-        """If no thread at all can be had, the watch says so, and stays unstarted."""
+        """Start the watch. If no thread at all can start, it reports that and stays unstarted."""
         try:
             if not (self._closed or watch.store.closed):
                 self._heartbeat.start()
@@ -90,7 +90,7 @@ class WatchManager:
             watch.loop.registry_answered()
 
     def interrupt(self) -> None:
-        """Have each source look anew at where its events should come from."""
+        """Make each watch decide again whether to follow the relay or the registry."""
         for watch in self.running():
             watch.loop.source.interrupt()
             watch.loop.retry()

@@ -1,4 +1,4 @@
-"""A store whose contents come from several watches, and whose status is that of them all."""
+"""A store that merges the contents and the statuses of several watches."""
 
 import math
 import sys
@@ -14,7 +14,7 @@ from .state import Changed, Failed, Proved
 from .store import Observer, Store
 from .watch import Watch
 
-# For a registry that cannot have a service of that name
+# The status of a part that has no watch, because its registry cannot hold a service of that name.
 _NOTHING = Status(
     state=State.LIVE,
     age=0.0,
@@ -30,14 +30,14 @@ _NOTHING = Status(
 
 
 class Part(Observer):
-    """One of the watches, and how much of what it knows has been merged."""
+    """One of the watches that are merged, and how much of its data has been merged so far."""
 
     def __init__(self, name: str, manager: WatchManager, watch: Watch[Any] | None) -> None:
         self.name = name
         self.manager = manager
         self.watch = watch
         self.latest: Snapshot[Any] | None = None
-        """What is being merged, or has been."""
+        """The watch's newest snapshot that has been merged, or is being merged now."""
         self.merged: Snapshot[Any] | None = None
         self.on_news: Callable[[], object] = bool
         self._proven_at = -math.inf if watch else math.inf
@@ -51,7 +51,7 @@ class Part(Observer):
 
     @property
     def proven_at(self) -> float:
-        """A proof counts only once the snapshot that it is for has been merged."""
+        """When the merged data was last proven. A proof counts once its snapshot is merged."""
         if self.watch and (state := self.watch.store.state).snapshot is self.merged:
             self._proven_at = state.proven_at
         return self._proven_at
@@ -60,7 +60,11 @@ class Part(Observer):
         return self.watch.store.status() if self.watch else _NOTHING
 
     def named(self, error: DiscoveryError | None) -> DiscoveryError | None:
-        """The same error gives the same result, so that a store does not take it for news."""
+        """Return the error with this part's name added.
+
+        The same error gives the same object each time, so that a store does not take it for a new
+        one.
+        """
         if (known := self._named)[0] is not error:
             known = self._named = error, error and within(self.name, error)
         return known[1]
@@ -73,7 +77,7 @@ class Part(Observer):
 
 
 class MergedStore(Store[Any]):
-    """It logs nothing, since each of its parts does."""
+    """The store of a composite watch. It logs nothing, since each of its parts logs for itself."""
 
     def __init__(
         self, target: Watched, parts: Sequence[Part], home: WatchManager, parent: Store[Any] | None
@@ -110,14 +114,14 @@ class MergedStore(Store[Any]):
         )
 
     def report(self) -> None:
-        """Take in the parts' proofs and errors."""
+        """Update this store with the parts' latest proofs and errors."""
         with self.reporting:
             errors = (each.named(each.watch.store.state.error) for each in self.parts if each.watch)
             failure = next((Failed(each) for each in errors if each), None)
             self.apply(Proved(min(each.proven_at for each in self.parts)), failure)
 
     def _error(self, sources: Sequence[Status]) -> DiscoveryError | None:
-        """That of the oldest part that has one."""
+        """Return the error of the stalest part that has an error."""
         for part, status in sorted(zip(self.parts, sources, strict=True), key=lambda p: -p[1].age):
             if status.last_error:
                 return part.named(status.last_error)

@@ -10,11 +10,12 @@ has changed and the cursor still does not move, the stream is dead.
 If the endpoint fails, the proof goes to LEAVE. The watch keeps its stream until some endpoint
 answers, because a member that only lacks a quorum sends the next change as soon as it has one.
 
-Where the connection `proves_by_contents`, no cursor reaches a mark. The snapshot is current only if
-it has been confirmed since the mark last moved. A target that keeps changing would always be ahead
-of a confirmation, so its watch is asked for an audit, which there is a proof in itself.
+Where the connection `proves_by_contents`, reaching the mark proves nothing. The snapshot is current
+only if it has been confirmed since the mark last moved. A target that keeps changing would always
+be ahead of a confirmation, so its watch is asked for an audit, which on such a connection reads the
+present state and so is a proof in itself.
 
-A proof only decides. The requests are made by the checker, for many proofs at once.
+`Proof` only decides what to do next. The checker makes the requests, for many proofs at once.
 """
 
 import enum
@@ -55,8 +56,8 @@ class Mark:
     def judge(self, revision: int, *, busy: bool = False, auditing: bool = False) -> Verdict:
         """Say how a watch that has not reached the mark is doing. Call it once per check.
 
-        One that is `busy` with a batch is not standing still. One that is `auditing` has no
-        stream, so it stands still through no fault of a stream.
+        A watch that is `busy` with a batch counts as moving. A watch that is `auditing` has no
+        stream, so its standing still does not count towards STUCK.
         """
         still = revision == self._last_seen and not busy
         self._stalls = self._stalls + 1 if still and not auditing else 0
@@ -65,20 +66,20 @@ class Mark:
 
 
 class Proof:
-    """`phase` is what the proof needs next, at the time `due_at`."""
+    """The state of one watch's proof. `phase` is its next step, which is due at `due_at`."""
 
     def __init__(self, follower: Follower, period: float, due_at: float) -> None:
         self.follower = follower
         self.phase, self.due_at = Phase.MARK, due_at
         self.failure = ""
-        """Why it is to leave its endpoint."""
+        """In the phase LEAVE, the message of the error that the endpoint failed with."""
         self._period = self._pace = period
         self._mark = Mark(0.0, 0)
         self._wanted_at = 0.0
         self._confirmed: tuple[int, Mapping[str, Any]] | None = None
         """The mark's revision at the last confirmation, and the snapshot that was confirmed."""
         self._if_changed: str | None = None
-        """What is wrong if the confirmation fails. With None, the stream gets more time."""
+        """The error's message if the confirmation fails, or None to give the stream more time."""
 
     @property
     def is_large(self) -> bool:
@@ -86,14 +87,17 @@ class Proof:
 
     @property
     def interrupt_at(self) -> float:
-        """An audit waits for an endpoint that answers, since it would cost the stream."""
+        """When to close the stream for an audit.
+
+        While the endpoint is failing the audit waits, since the watch could not open a new stream.
+        """
         return math.inf if self.phase is Phase.LEAVE else self.follower.interrupt_at
 
     def leave(self, failure: str, due_at: float) -> None:
         self.phase, self.due_at, self.failure = Phase.LEAVE, due_at, failure
 
     def hurry(self, now: float) -> None:
-        """Start now or, if it is under way, again as soon as it is done."""
+        """Start the proof now or, if it is under way, again as soon as it is done."""
         self._wanted_at = now
         if self.phase is Phase.MARK:
             self.due_at = 0.0
@@ -104,7 +108,7 @@ class Proof:
         self.follower.wants_audit = False
 
     def marked(self, mark: Mark, cursor: int, pace: float, now: float) -> None:
-        """`cursor` is from before the mark was taken. `pace` is the period with its jitter."""
+        """Take in a new mark. `cursor` was read before it, and `pace` is the jittered period."""
         self._mark, self._pace = mark, pace
         if mark.revision >= cursor:
             self.judge(now)
@@ -140,12 +144,15 @@ class Proof:
             )
 
     def confirmed(self, position: Position, revision: int | None, asked: float, now: float) -> None:
-        """A confirmation moves the cursor up, which keeps a quiet target ahead of compaction."""
+        """Take in the answer to a confirmation. `revision` is None if the target has changed.
+
+        A confirmation moves the cursor up, which keeps a quiet target ahead of compaction.
+        """
         self._confirmed = None if revision is None else (self._mark.revision, position.snapshot)
         if revision is not None:
             if not self.follower.ended:
                 self.follower.store.apply(Proved(asked, position, revision))
-            # The server reads every entry for it, so a large target rests longer, if there is time.
+            # The server reads every entry to confirm, so a large target waits longer if it can.
             spare = self._pace - 2 * (now - asked) if self.is_large else 0.0
             self.postpone(now + self._pace / 2 + max(0.0, spare))
         elif self._if_changed and self.follower.position is position:
@@ -159,7 +166,7 @@ class Proof:
         follower, mark = self.follower, self._mark
         if not follower.link.connection.proves_by_contents:
             return follower.position.revision >= mark.revision
-        if follower.store.state.proven_at >= mark.taken_at:  # by a read of the watch's own
+        if follower.store.state.proven_at >= mark.taken_at:  # by the watch's own read
             return True
         revision, snapshot = self._confirmed or (None, None)
         return revision == mark.revision and snapshot is follower.position.snapshot

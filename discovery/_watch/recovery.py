@@ -12,9 +12,10 @@ goes on from there. After an error, loop.py reports it and backs off, and the ne
 whichever endpoint is then current. A watch also goes to RESUME, instead of an audit, when a
 preferred endpoint has recovered.
 
-A stream that is silent looks the same as one that is dead, so this thread never judges its own.
-The freshness checker does, through a `Follower`: the watch for as long as it keeps one connection.
-The checker interrupts the follower's stream when an audit is due, and ends it when a proof fails.
+A silent stream looks the same as a dead one, so the watch's thread never judges its own stream. The
+freshness checker does, through a `Follower`, which stands for the watch while it keeps one
+connection. The checker interrupts the follower's stream when an audit is due, and ends the follower
+when a proof fails.
 """
 
 import enum
@@ -47,9 +48,9 @@ class Step(enum.Enum):
     AUDIT = enum.auto()
     """Compare keys and versions with the registry's."""
     FOLLOW_RESUMED = enum.auto()
-    """As FOLLOW. But the cluster may have been rebuilt with the same keys at the same versions."""
+    """Like FOLLOW, but the cluster may have been rebuilt with the same keys and versions."""
     AUDIT_VALUES = enum.auto()
-    """As AUDIT, with the values too, since only they show such a rebuild."""
+    """Like AUDIT, but compare the values too, since only they reveal such a rebuild."""
 
 
 class RegistrySource(Source):
@@ -70,7 +71,7 @@ class RegistrySource(Source):
         self._follower: Follower | None = None
         self._audit_at = self._next_audit()
         self._suspect_until = -math.inf
-        """A stream has been found wrong, so until then each state that one sends is read anew."""
+        """After a divergence, and until this time, a stream's complete states are read again."""
 
     def follow(self, is_over: Callable[[], bool]) -> float:
         try:
@@ -191,5 +192,5 @@ class RegistrySource(Source):
             time.sleep(IDLE_REPLY_PAUSE)  # never spin on a server that does not block
 
     def _next_audit(self) -> float:
-        """Early enough for a repair to be over within the interval."""
+        """Return the time of the next audit, early enough to finish a repair in the interval."""
         return now() + jitter(0.9 * self._settings.audit_interval)

@@ -18,16 +18,16 @@ class Changed(NamedTuple):
     """When the result was known to be current. An event from a stream proves nothing."""
     is_resync: bool = False
     unless_restored_after: float = math.inf
-    """A source that may be behind sets this, so that it replaces no newer restored snapshot."""
+    """A restored snapshot proven after this time is kept. A source that may lag sets this."""
 
 
 class Proved(NamedTuple):
-    """At the time `at` the registry held `position`, or without one whatever the watch holds."""
+    """The registry held `position` at the time `at`. Without one, it held the current snapshot."""
 
     at: float
     position: Position | None = None
     revision: int = 0
-    """With a position: the registry's revision then, which becomes the cursor."""
+    """If `position` is given, the registry's revision at that time, which becomes the cursor."""
 
 
 class Failed(NamedTuple):
@@ -35,7 +35,7 @@ class Failed(NamedTuple):
 
 
 class Restored(NamedTuple):
-    """An old snapshot, from the disk cache or the parent process, for want of a first sync."""
+    """An old snapshot, from the disk cache or the parent process, to serve until the first sync."""
 
     snapshot: Snapshot[Any]
     proven_at: float
@@ -72,7 +72,7 @@ class WatchState(NamedTuple):
     error: DiscoveryError | None = None
     from_cache: bool = False
     inherited: Restored | None = None
-    """The parent process's snapshot, until there is one. A failure brings it into use."""
+    """The parent process's snapshot, held until this watch has one. A failure puts it to use."""
     endpoint: str | None = None
     shared: bool = False
     recoveries: Recovered = Recovered()
@@ -84,7 +84,7 @@ class WatchState(NamedTuple):
 
 
 def advance(state: WatchState, event: Event, result: Position | None = None) -> WatchState:
-    """The state after an event. `result` is what the batch of a `Changed` leads to."""
+    """Return the state after an event. For `Changed`, `result` is the position after its batch."""
     match event:
         case Changed():
             assert result is not None

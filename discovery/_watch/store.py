@@ -1,4 +1,4 @@
-"""A watch's snapshot, how recently it was proven current, and who is told about either."""
+"""A watch's snapshot, when it was last proven current, and the reporting of changes to both."""
 
 import logging
 import math
@@ -36,27 +36,27 @@ class Observer:
     """A part of the library that follows a store, such as the disk cache. It must not block."""
 
     def for_source(self, index: int, settings: Settings) -> "Observer":
-        """What follows one of the registries that the store is made from."""
+        """Return an observer for the store of one of the registries behind this store."""
         return Observer()
 
     def committed(self, change: Change[Any] | None, complete: bool) -> None:
-        """A batch has been applied, and the listeners have yet to hear. On the watch's thread."""
+        """Called on the watch's thread after a batch is applied, before any listener is called."""
 
     def moved(self, settings: Settings) -> None:
-        """The client now has another registry, and the watcher another store."""
+        """Called when the client moves to another registry, and the watcher gets a new store."""
 
     def refreshed(self) -> None:
-        """The registry has changed the snapshot, or proven it."""
+        """Called when the registry has changed the snapshot, or proven it current."""
 
     def restored(self, snapshot: Snapshot[Any]) -> None:
-        """The store has begun to serve a snapshot from the disk cache."""
+        """Called when the store begins to serve a snapshot from the disk cache."""
 
     def failed(self, error: DiscoveryError, snapshot: Snapshot[Any] | None) -> None:
-        """The watch has met an error, and keeps serving `snapshot`."""
+        """Called when the watch meets an error. It keeps serving `snapshot`."""
 
 
 class Store(Generic[V]):
-    """Any thread may read `state`, and `apply` is the only way to change it.
+    """Holds a watch's `state`. Any thread may read it, and `apply` is the only way to change it.
 
     Each snapshot is built aside and then swapped in, so the lock is never held for long and a
     reader never sees half of a batch.
@@ -71,13 +71,13 @@ class Store(Generic[V]):
         parent: "Store[V] | None" = None,
         subject: str | None = "",
     ) -> None:
-        """`parent` is the parent process's. Its locks may be held for ever, so none is taken.
+        """`parent` is the store inherited in a fork. Its locks may be held, so none is taken.
 
-        `subject` is its name in the log, if that is not just the target. With None it logs nothing.
+        `subject` names the store in the log, and defaults to the target. None turns logging off.
         """
         self.state: WatchState = parent.state.for_a_child() if parent else WatchState()
         self.snapshot: Snapshot[V] | None = None
-        """That of `state`, one step nearer for `select()`."""
+        """The same as `state.snapshot`. It saves `select()` an attribute lookup."""
         self.first_sync_at = math.inf
         self.closed = False
         self.index = KeyIndex(target, settings)
@@ -139,10 +139,10 @@ class Store(Generic[V]):
         self._observers.append(observer)
 
     def apply(self, event: Event, failure: Failed | None = None) -> None:
-        """Take in an event, and with it a failure that the event must not seem to have ended.
+        """Apply an event, and any `failure` in the same step, so the error never seems to clear.
 
-        Only the watch's thread may apply a `Changed`. It calls the listeners, and raises `Refused`
-        if the batch is over a limit. No other event blocks.
+        Only the watch's thread may apply a `Changed`, which calls the listeners, and raises
+        `Refused` if the batch is over a limit. No other event blocks.
         """
         values = self.index.apply(event.batch) if isinstance(event, Changed) else {}
         while True:
@@ -150,7 +150,7 @@ class Store(Generic[V]):
             if isinstance(event, Changed):
                 change, result = self._build(base, values, event.batch)
             with self._changed:
-                if result and self.snapshot is not base:  # one was restored meanwhile
+                if result and self.snapshot is not base:  # a snapshot was restored meanwhile
                     continue
                 before, after = self.state, advance(self.state, event, result)
                 self._publish(after := advance(after, failure) if failure else after)

@@ -16,7 +16,7 @@ JOIN_TIMEOUT = 0.2  # how long a close waits for interrupted threads to end
 
 
 class Watching(Protocol):
-    """What a `Watcher` needs of a `Watch`, or of a union of several."""
+    """What a `Watcher` needs of a `Watch` or a `Composite`."""
 
     store: Store[Any]
     tiers: Sequence[Store[Any]]
@@ -39,7 +39,7 @@ def observe(watch: Watching, observers: Iterable[Observer]) -> None:
 
 
 class Manager(Protocol):
-    """It makes, starts and stops one kind of watch."""
+    """Makes, starts and stops one kind of watch."""
 
     settings: Settings
 
@@ -68,12 +68,15 @@ class Watch(Generic[V]):
 
     @property
     def is_hopeless(self) -> bool:
-        """Whether waiting for a first snapshot is of no use."""
+        """Whether waiting for a snapshot is useless: the watch was refused, and no cache helps."""
         may_restore = self._cache is not None and not self._cache.was_tried
         return isinstance(self.store.state.error, AccessDenied | Refused) and not may_restore
 
     def start(self, scheduler: Scheduler, settings: Settings) -> None:
-        """An old snapshot, a parent's or the disk's, is served only if the first sync is late."""
+        """Start the watch's thread, and arrange to serve an old snapshot if the first sync is late.
+
+        A snapshot from the parent process that is younger than `ttl` is served at once.
+        """
         inherited = self.store.state.inherited
         if inherited and now() - inherited.proven_at < settings.ttl:
             self.store.apply(inherited)

@@ -63,15 +63,15 @@ class Watcher(Generic[V]):
         return self._started().store.status()
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
-        """Wait for the first sync, or raise `NotReady` with its cause.
+        """Wait until the watcher has its first snapshot, or raise `NotReady` after `timeout`.
 
-        `AccessDenied` and `WatchRefused` are raised at once.
+        `AccessDenied` and `WatchRefused` are raised at once, since waiting would not help.
         """
         deadline = deadline_after(timeout)
         self._await_snapshot(self._started_by(deadline), deadline)
 
     def snapshot(self, max_age: float | None = None) -> Snapshot[V]:
-        """The last known state. Raise `StaleSnapshot` if it is older than `max_age` seconds.
+        """Return the last known state. Raise `StaleSnapshot` if it is over `max_age` seconds old.
 
         Before the first sync this waits, but only until `ready_timeout` after the watch started.
         From then on it raises `NotReady` at once, so an outage cannot pile up request threads.
@@ -87,9 +87,9 @@ class Watcher(Generic[V]):
         return store.snapshot
 
     def subscribe(self, listener: Callable[[Change[V]], object]) -> Subscription:
-        """Call `listener` with each change, in order. The first one has everything as added.
+        """Call `listener` with each change, in order. The first change lists everything as added.
 
-        Listeners hold up the watch, so use `changes()` for slow work.
+        The watch waits while a listener runs, so use `changes()` for slow work.
         """
         check_callable(listener, "a listener")
         token = object()
@@ -106,7 +106,8 @@ class Watcher(Generic[V]):
     def changes(self) -> Iterator[Change[V]]:
         """Yield changes on the caller's thread until the watcher is closed.
 
-        The first has everything. Whatever happens while the caller is busy arrives as one.
+        The first change lists everything as added. Changes that happen while the caller is busy are
+        merged into one.
         """
         seen: Snapshot[V] | None = None
         while (snapshot := self._next_snapshot(seen)) is not None:
@@ -116,7 +117,7 @@ class Watcher(Generic[V]):
 
     @closes_aside
     def close(self) -> None:
-        """Stop watching, for everyone who holds this watcher. Safe from its own listeners."""
+        """Stop watching, for everyone who holds this watcher. A listener may safely call this."""
         watch = self._watch.get()
         if not self._closed:
             self._closed = True
@@ -143,7 +144,7 @@ class Watcher(Generic[V]):
         old, new = left.store, self._watch.renew().store
         new.listeners.inherit(old.listeners)
         new.notifier.inherit(old.notifier)
-        old.notifier.clear()  # to its listeners, the watcher does not close
+        old.notifier.clear()  # so that its listeners are not told CLOSED
         left.close()
         if start and (new.listeners.subscribers or new.notifier.copy_listeners()):
             self._started()
@@ -158,7 +159,7 @@ class Watcher(Generic[V]):
         return watch
 
     def _started_by(self, deadline: float) -> Watching:
-        """Keep trying while the process cannot start any thread."""
+        """Start the watch, retrying until `deadline` while the process cannot start any thread."""
         watch = self._started()
         while watch.started_at is None and not watch.store.closed and now() < deadline:
             watch.store.wait_for(lambda: False, min(deadline, now() + RETRY_START))
@@ -166,7 +167,7 @@ class Watcher(Generic[V]):
         return watch
 
     def _subscribed(self, cancel: Callable[[], object]) -> Subscription:
-        """With no thread at all, nothing would ever call the listener, so that is an error."""
+        """Start the watch and return a subscription. Raise `Unavailable` if no thread can start."""
         watch = self._started()
         if watch.started_at is None and not watch.store.closed:
             cancel()
@@ -180,7 +181,7 @@ class Watcher(Generic[V]):
         return store
 
     def _next_snapshot(self, seen: Snapshot[V] | None) -> Snapshot[V] | None:
-        """None once the watcher is closed."""
+        """Wait for a snapshot other than `seen`. Return None once the watcher is closed."""
         store = self._started_by(math.inf).store
         store.wait_for(lambda: store.snapshot is not seen)
         return None if store.closed else store.snapshot
@@ -198,10 +199,10 @@ class Watcher(Generic[V]):
 
 
 def move_watcher(watcher: Watcher[Any], *, start: bool) -> None:
-    """Give it a watch from its client's new manager. `start` starts that if it has listeners."""
+    """Move the watcher to its client's new registry. `start` restarts it if it has listeners."""
     watcher._move(start)  # noqa: SLF001
 
 
 def store_of(watcher: Watcher[Any]) -> Any:
-    """In this process."""
+    """Return the watcher's store in this process."""
     return watcher._watch.get().store  # noqa: SLF001

@@ -1,4 +1,4 @@
-"""Publishing where one endpoint holds each record."""
+"""Registration where one endpoint holds each record, as a Consul agent does."""
 
 import abc
 from collections.abc import Collection, Sequence
@@ -11,7 +11,7 @@ from ._publishing import Listing
 
 
 class Failing(NamedTuple):
-    """A record whose check fails, and what the agent has under its key."""
+    """A record whose check fails, the reason, and what the agent currently lists under its key."""
 
     record: Record
     reason: str
@@ -21,7 +21,8 @@ class Failing(NamedTuple):
 class AgentConnection(Connection):
     """A connection to a registry like Consul, where one endpoint, the agent, holds each record.
 
-    Heartbeats keep such a record alive, not a session, and `listings` is only the agent's view.
+    Records are kept alive by heartbeats instead of a session. `listings` returns only what the
+    agent holds, while `catalog` returns what other clients see.
     """
 
     @abc.abstractmethod
@@ -30,21 +31,21 @@ class AgentConnection(Connection):
 
     @abc.abstractmethod
     def catalog(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        """This agent's records as other clients see them, from a quorum.
+        """Return this agent's records for `keys` as other clients see them, read from a quorum.
 
-        Where watchers prefer another agent's newer record with the same key, give that one.
+        If watchers prefer another agent's newer record with the same key, return that record.
         """
 
     @abc.abstractmethod
     def evict(self, record: Record) -> None:
-        """Take other agents' copies that `record.covers` out of the catalog."""
+        """Remove from the catalog each copy on another agent for which `record.covers(copy)`."""
 
     def report_failing(self, failing: Sequence[Failing]) -> None:
-        """Keep these from watchers. It is called each round, and by default withdraws them."""
+        """Hide failing records from watchers, by default by withdrawing them. Called each round."""
         self.withdraw_many({each.record.key: each.replacing for each in failing if each.replacing})
 
     def heartbeat_many(self, records: Sequence[Record]) -> list[bool]:
-        """`heartbeat` each record, and say for each whether it was still there."""
+        """Call `heartbeat` for each record, and return for each whether it still existed."""
         known = []
         for record in records:
             try:
@@ -55,10 +56,10 @@ class AgentConnection(Connection):
         return known
 
     def evict_many(self, records: Sequence[Record], *, everywhere: bool) -> None:
-        """`evict` any number of them.
+        """Do what `evict` does, for any number of records.
 
-        With `everywhere` they have been withdrawn instead: take their own incarnation's copies out
-        of the catalog, on any node. That only hastens their expiry, so by default it is left out.
+        With `everywhere`, the records have just been withdrawn. Remove instead the copies that the
+        same registration wrote, on any node. They would expire anyway, so the default skips this.
         """
         if not everywhere:
             for record in records:

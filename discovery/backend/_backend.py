@@ -12,7 +12,7 @@ from .._threads import MAX_DELAY
 from ._capabilities import Capability
 from ._connection import Connection
 
-# For each capability: the method that claims it, and what is said of a backend without it.
+# For each capability: the method that shows a backend has it, and the error's words if it does not.
 _CLAIMS = {
     Capability.KEYS: ("put", "has only services, and no keys to watch or write"),
     Capability.SESSIONS: ("open_session", "has no sessions"),
@@ -24,21 +24,24 @@ _CLAIMS = {
 
 
 class Backend(abc.ABC):
-    """A kind of registry. Its entry point in `discovery.backends` is named after its scheme."""
+    """The base class for a kind of registry. It checks the settings and makes connections.
+
+    Name a subclass's entry point, in the group `discovery.backends`, after its URL scheme.
+    """
 
     default_port: ClassVar[int] = 0
     transports: ClassVar[Collection[str]] = ("http",)
-    """What may follow the `+` in the scheme."""
+    """The transports that may follow the `+` in the URL's scheme, as in `etcd+https://`."""
     options: ClassVar[Collection[str]] = ()
-    """The options that it takes beside the common ones."""
+    """The names of this backend's own options, in addition to those that every backend takes."""
     scope_options: ClassVar[Collection[str]] = ()
-    """Those of its options that decide which data is seen."""
+    """The names in `options` that decide which data the client sees, such as a namespace."""
     takes_login: ClassVar[bool] = False
     """Whether the URL may have `user:password@`."""
     max_backoff: ClassVar[float] = MAX_DELAY
     """The most seconds between a watch's retries. Lower it only if a retry costs nothing."""
     variables: Collection[str] = ()
-    """The environment variables that it has taken credentials or other options from."""
+    """The environment variables that this backend has taken credentials or other options from."""
     _capabilities: frozenset[Capability] | None = None
 
     def __init__(self, settings: Settings, default_transport: str = "http") -> None:
@@ -61,11 +64,11 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def connect(self, endpoint: Endpoint) -> Connection:
-        """A new connection. It dials on its first request, so this does not block."""
+        """Return a new connection. This must not block, so dial on the first request."""
 
     @property
     def capabilities(self) -> frozenset[Capability]:
-        """By default, those for which its connection has methods of its own.
+        """What this backend can do. By default, it depends on the methods its connection overrides.
 
         Finding that out takes one `connect`. If that is costly, set this as a class attribute.
         """
@@ -83,7 +86,7 @@ class Backend(abc.ABC):
         return self._capabilities
 
     def require(self, capability: Capability) -> None:
-        """Raise `ConfigError` if it lacks the capability."""
+        """Raise `ConfigError` if this backend lacks the capability."""
         if capability not in self.capabilities:
             raise ConfigError(
                 f"{self.settings.url.backend}:// {_CLAIMS[capability][1]}: its backend lacks the"
@@ -91,35 +94,36 @@ class Backend(abc.ABC):
             )
 
     def identity(self) -> str:
-        """What tells this registry's data from another's, for cache files. It holds no secret."""
+        """Return a name for this registry's data, as used for cache files. It holds no secret."""
         options = self.settings.options
         scope = [f"{name}={options[name]}" for name in self.scope_options if name in options]
         return " ".join([self.settings.url.backend, *sorted(map(str, self.endpoints)), *scope])
 
     def fingerprint(self) -> str | None:
-        """All that decides what this client may see, secrets included, for `share=`.
+        """Return a string of everything that decides what this client may see, secrets included.
 
-        Clients with the same fingerprint share a relay. With None, the watches stay direct.
+        With `share=`, clients with the same fingerprint share a relay. The default, None, means
+        that this backend cannot use a relay, so its watches always go directly to the registry.
         """
         return None
 
     def credential_files(self) -> Collection[str]:
-        """The files that `fingerprint` names by path. A relay must find the same contents."""
+        """Return the paths that `fingerprint` names. A relay must read the same contents there."""
         return ()
 
     def service_layout(self) -> Layout | None:
-        """Where services lie among the keys, if they do. A shared watch needs it for `decode=`."""
+        """Return how services are stored as keys, if they are. `share=` needs it for `decode=`."""
         return None
 
     def lock_name(self, name: str) -> str:
-        """The name as the registry's own tools read it. Raise `ConfigError` for a bad one."""
+        """Return a lock's name as the registry's own tools read it, or raise `ConfigError`."""
         self.check(Prefix(f"{name}/"))
         if layout := self.service_layout():
             layout.check_lock(name)
         return name
 
     def check(self, subject: Target | Record) -> None:
-        """Raise `ConfigError` if this registry could never watch or store it."""
+        """Raise `ConfigError` if this registry could never watch the target or store the record."""
         if isinstance(subject, Prefix):
             self.require(Capability.KEYS)
         elif isinstance(subject, Record):

@@ -1,6 +1,6 @@
 """What a backend may offer beside watching. Each capability is a small group of methods.
 
-`Connection` inherits them all, so a backend claims one just by writing its methods.
+`Connection` inherits all the groups, so a backend gains a capability by overriding its methods.
 """
 
 import enum
@@ -15,12 +15,12 @@ class Capability(enum.Enum):
     """Watching a prefix, and writing keys."""
     SESSIONS = "sessions"
     REGISTRATION = "registration"
-    """It needs sessions too, unless the connection is an `AgentConnection`."""
+    """Registering instances. It needs sessions, unless the connection is an `AgentConnection`."""
     MEMBERS = "members"
     LOCKS = "locks"
-    """It needs `renew_session` and `close_session` too, and by default keys."""
+    """Locks and elections. They need `renew_session`, `close_session` and, by default, `KEYS`."""
     TRANSACTIONS = "transactions"
-    """Writing keys in one step, on a condition. It needs keys too."""
+    """Writing several keys atomically, on a condition. It needs `KEYS` too."""
 
 
 def missing(method: str) -> Refused:
@@ -28,7 +28,7 @@ def missing(method: str) -> Refused:
 
 
 class Keys:
-    """`Capability.KEYS`. With it, a target may also be a `Prefix`."""
+    """The methods of `Capability.KEYS`. With them, a watch's target may also be a `Prefix`."""
 
     def put(self, key: str, value: bytes) -> None:
         raise missing("put")
@@ -38,14 +38,14 @@ class Keys:
 
 
 class Sessions:
-    """`Capability.SESSIONS`."""
+    """The methods of `Capability.SESSIONS`."""
 
     def open_session(self) -> str:
-        """Start a session that lasts `settings.ttl`, or the registry's minimum."""
+        """Open a session for `settings.ttl`, or the registry's minimum TTL, and return its id."""
         raise missing("open_session")
 
     def renew_session(self, session: str) -> None:
-        """Raises `SessionExpired` if the registry no longer knows it."""
+        """Extend the session's life. Raise `SessionExpired` if the registry no longer knows it."""
         raise missing("renew_session")
 
     def close_session(self, session: str) -> None:
@@ -53,8 +53,8 @@ class Sessions:
 
 
 class MemberList:
-    """`Capability.MEMBERS`."""
+    """The method of `Capability.MEMBERS`."""
 
     def members(self, timeout: float) -> Roster:
-        """The registry's servers. Polled twice a second; each request gets only `timeout`."""
+        """List the registry's servers within `timeout` per request. It is called twice a second."""
         raise Refused("this kind of registry cannot list its members")

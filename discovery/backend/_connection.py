@@ -12,7 +12,7 @@ from ._publishing import Publishing
 
 
 class Position(NamedTuple):
-    """What a watch holds."""
+    """A watch's copy of its target, and the revision that the copy has reached."""
 
     revision: int
     """The watch's cursor: it has every change up to this revision."""
@@ -20,10 +20,10 @@ class Position(NamedTuple):
     size: int
     """The number of keys, malformed ones included."""
     context: Any = None
-    """That of the last batch."""
+    """The `context` of the last batch that the watch applied."""
 
     def holds(self, batch: Batch) -> bool:
-        """Whether a complete batch has the snapshot's contents."""
+        """Whether a complete batch has the snapshot's contents, not counting malformed records."""
         offered = ((key, as_offered(value)) for key, value, _ in batch.entries)
         values = {key: value for key, value in offered if not isinstance(value, Malformed)}
         return values == dict(self.snapshot)
@@ -34,7 +34,7 @@ class Stream(abc.ABC):
 
     @abc.abstractmethod
     def __iter__(self) -> Iterator[Batch]:
-        """Block for each batch. It needs no deadline, since the core detects a dead stream."""
+        """Yield each batch as it arrives. No deadline is needed: the core detects a dead stream."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -45,9 +45,10 @@ class Stream(abc.ABC):
         return False
 
     def end_within(self, seconds: float) -> bool:
-        """Return True to promise that the iterator ends or raises when that time is about over.
+        """Ask the stream to end by itself after about `seconds`, when the next audit is due.
 
-        The core says so before it iterates, and otherwise closes the stream for the next audit.
+        The core calls this before it iterates. Return True to promise that the iterator ends or
+        raises at about that time. With False, the core closes the stream itself.
         """
         return False
 
@@ -55,75 +56,88 @@ class Stream(abc.ABC):
 class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
     """A connection to one endpoint, used by several threads at once.
 
-    Its own methods are for watching, and only `read` and `follow` must be written. Each of its base
-    classes is a capability.
+    A subclass must implement `read` and `follow`, which are enough for watching. The other methods
+    are optional, and overriding those of a `Capability` gives the backend that capability.
     """
 
     has_one_revision: ClassVar[bool] = False
-    """Whether a probe's result holds for every target, so that watches can share it."""
+    """Whether the result of `probe` is valid for every target, so that watches can share it."""
     proves_by_contents: ClassVar[bool] = False
     """Whether a target can differ from what its stream has delivered at the same revision.
 
-    The core then trusts no cursor. It compares contents whenever a probe's result has moved, and
-    takes each audit for a read of the present.
+    If so, the core does not take a revision as proof that a watch is current. It compares contents
+    whenever the result of `probe` has changed, and treats each `audit` as a read of the present.
     """
     proof_batch: ClassVar[int] = 1
     """The most targets that `probe_many` and `confirm_many` get at once."""
 
     @abc.abstractmethod
     def read(self, target: Target) -> Batch:
-        """The complete state, as a quorum has it now. Denied must never look like empty."""
+        """Return the target's current state as a complete `Batch`, read from a quorum.
+
+        If access is denied, raise `AccessDenied`. A denial must never look like an empty result.
+        """
 
     @abc.abstractmethod
     def follow(self, target: Target, revision: int) -> Stream:
-        """What happens after `revision`, as deltas or as complete states. Does not block."""
+        """Return a stream of the changes after `revision`, as deltas or complete states.
+
+        This must not block. Only iterating over the stream may.
+        """
 
     def follow_from(self, target: Target, position: Position) -> Stream:
-        """A watch calls this, so write it if a stream needs the position's `context`."""
+        """Like `follow`. Watches call this, so override it if a stream needs `position.context`."""
         return self.follow(target, position.revision)
 
     def follow_lock(self, target: Prefix, revision: int) -> Stream:
-        """As `follow`. It may miss a change now and then, if that makes it quicker."""
+        """Like `follow`, for a lock's keys. To be quicker, it may miss a change now and then."""
         return self.follow(target, revision)
 
     def probe(self, target: Target) -> int:
-        """From a quorum, a revision at or after the target's latest change."""
+        """Return a revision at or after the target's latest change, as a quorum reports it."""
         return self.read(target).revision
 
     def confirm(self, target: Target, position: Position) -> int | None:
-        """The current revision if, by a quorum, the target is still as `position` has it."""
+        """Ask a quorum whether the target still has the contents of `position`.
+
+        Return the current revision if it does, and None if it has changed.
+        """
         batch = self.read(target)
         return batch.revision if position.holds(batch) else None
 
     def probe_many(self, targets: Sequence[Target]) -> list[int]:
-        """After an error that may concern only one of a batch, the core repeats it in halves."""
+        """Call `probe` for each target. Override it if one round trip can serve them all.
+
+        After an error that may concern only one target, the core retries each half of the list.
+        """
         return [self.probe(target) for target in targets]
 
     def confirm_many(self, held: Sequence[tuple[Target, Position]]) -> list[int | None]:
         return [self.confirm(target, position) for target, position in held]
 
     def audit(self, target: Target, revision: int, *, values: bool) -> Batch:
-        """The complete state at `revision`, or the current one if the registry keeps no history.
+        """Return the complete state at `revision`, or the current one if there is no history.
 
-        Unless `values` is set, the entries of a batch at `revision` may have None for a value.
-        The core then compares their versions.
+        The core compares it with the watch's copy. Unless `values` is true, the entries of a batch
+        at `revision` may have None for a value, and the core then compares only their versions.
         """
         return self.read(target)
 
     def ping(self) -> None:
-        """Get any answer from a quorum. It is the heartbeat of a client that has no session."""
+        """Get any answer from a quorum, or raise. It is the heartbeat when there is no session."""
         self.probe(Service("discovery-ping"))
 
     def registry_id(self, timeout: float) -> str | frozenset[str] | None:
-        """Which registry this endpoint belongs to, in words for an error. It needs no quorum.
+        """Return an id of this endpoint's registry, or None if it is unknown. No quorum is needed.
 
-        The core does not fail over from one registry to another. None says that it is unknown. A
-        registry without an id may give a set, such as of its servers: sets that overlap are one.
+        The core uses it to avoid failing over to a different registry, and quotes it in errors. A
+        registry without an id may return a set, such as of its servers' names. Two sets that
+        overlap are taken for the same registry.
         """
         return None
 
     def version(self) -> tuple[str, str | None]:
-        """The server's version, and what an operator should know about it."""
+        """Return the server's version, and a note for the operator (None if there is none)."""
         raise Refused("this kind of registry does not tell its version")
 
     def close(self) -> None:
@@ -132,7 +146,7 @@ class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
     # `Capability.TRANSACTIONS`
 
     def get(self, key: str) -> Entry | None:
-        """One key with its version, from a quorum. The default will do for `Capability.KEYS`."""
+        """Read one key and its version from a quorum, or return None. The default uses `read`."""
         return next((each for each in self.read(Prefix(key)).entries if each.key == key), None)
 
     def commit(
@@ -141,22 +155,22 @@ class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
         versions: Mapping[str, int],
         lock: tuple[str, Holder] | None,
     ) -> bool:
-        """Write and delete (None) the keys in one step, which is sent at most once.
+        """Write the `values` atomically, deleting keys whose value is None. Send it at most once.
 
-        Return False, and write nothing, unless each key in `versions` still has that version, with
-        0 for a missing one, and the lock of that name still has that holder.
+        Return True if they were written. Write nothing and return False if a key in `versions` has
+        another version (0 means missing), or if the lock that `lock` names has another holder.
         """
         raise missing("commit")
 
     # For operators
 
     def service_names(self) -> list[str]:
-        """The names of all services that have a record. Denied must never look like empty."""
+        """Return the names of all services that have a record. A denial must raise an error."""
         if type(self).all_listings is Connection.all_listings:
             raise missing("service_names")
         return list({name for name, _ in self.all_listings()})
 
     def inspect(self, name: str | None) -> Iterator[Inspection]:
-        """Each record of one service, or of all, including those that watchers leave out."""
+        """Yield each record of a service, or of all if None, even those that watchers leave out."""
         for each in self.service_names() if name is None else [name]:
             yield from (Inspection.of(each, entry) for entry in self.read(Service(each)).entries)

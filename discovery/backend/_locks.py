@@ -12,34 +12,35 @@ from ._capabilities import Sessions, missing
 class Holder(NamedTuple):
     session: str
     token: int
-    """It is higher than that of every earlier holder."""
+    """The fencing token, which is higher than that of every earlier holder."""
     value: bytes
 
 
 class LockView(NamedTuple):
-    """A lock as a quorum has it, seen by one session or by none."""
+    """A lock's state as a quorum has it, seen by one session or by an observer with none."""
 
     holder: Holder | None
     revision: int
     changes: Prefix
-    """Its keys change whenever the holder does."""
+    """A prefix whose keys change whenever the holder does. Observers watch it."""
     turn: Prefix
-    """Its keys change before this session's turn comes."""
+    """A prefix whose keys change before this session's turn comes. A waiter watches it."""
     queued: bool = False
     """Whether this session waits in line, and so has nothing more to write."""
     retry_after: float = math.inf
-    """Seconds, if the turn can come without any change to the keys."""
+    """Seconds after which to look again, if the turn can come without any change to the keys."""
     is_abandoned: bool = False
     """Whether the holder seems to be gone, which only a wait of `retry_after` can prove.
 
-    A waiter then stays past its timeout, or one that tries only once would never get the lock.
+    A waiter then waits that long even past its timeout. Otherwise a caller that tries only once
+    would never get the lock.
     """
 
     @classmethod
     def of_queue(
         cls, name: str, contenders: Iterable[Holder], session: str | None, revision: int
     ) -> "LockView":
-        """For keys `<name>/<session>`, of which the one with the lowest token holds."""
+        """Build the view of a lock with keys `<name>/<session>`. The lowest token holds it."""
         line = sorted(contenders, key=lambda each: each.token)
         sessions, everyone = [each.session for each in line], Prefix(f"{name}/")
         place = sessions.index(session) if session in sessions else 0
@@ -48,25 +49,25 @@ class LockView(NamedTuple):
 
 
 class Locks(Sessions):
-    """`Capability.LOCKS`. Its optional `follow_lock` is `Connection`'s, since it is a watch."""
+    """The methods of `Capability.LOCKS`. The optional `follow_lock` is on `Connection`."""
 
     def open_lock_session(self, ttl: float) -> str:
-        """A session whose lock nobody else gets for `ttl` after each `renew_session`."""
+        """Open a session for one lock. After each renewal, nobody else gets the lock for `ttl`."""
         raise missing("open_lock_session")
 
     def view_lock(self, name: str, session: str | None) -> LockView:
         raise missing("view_lock")
 
     def contend(self, name: str, value: bytes, session: str) -> LockView:
-        """Take the lock, or a place in line. It is safe to repeat. Raises `SessionExpired`."""
+        """Take the lock or a place in line, or raise `SessionExpired`. It must be idempotent."""
         raise missing("contend")
 
     def leave_lock(self, name: str, session: str) -> bool:
-        """Give up the lock, or the place in line. Say whether the session still had that."""
+        """Give up the lock or the place in line, and return whether the session still had it."""
         raise missing("leave_lock")
 
     def end_locks(self, claims: Sequence[tuple[str, str]]) -> None:
-        """For any number of names and sessions, leave the lock and close the session."""
+        """For each (name, session) pair, leave the lock and close the session."""
         for name, session in claims:
             # Whatever cannot be ended is gone already, or expires.
             with contextlib.suppress(AccessDenied, Refused):

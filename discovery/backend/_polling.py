@@ -11,7 +11,7 @@ from ._connection import Connection, Stream
 
 
 class _SharedProbe:
-    """The latest revision of a connection that has one for all targets."""
+    """The latest probe of a connection that `has_one_revision`, shared by its streams."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -25,7 +25,7 @@ class _SharedProbe:
             return self._revision
 
 
-# By the connection's id. Its streams keep both alive.
+# The keys are `id(connection)`. A connection's streams keep both it and its probe alive.
 _probes: "PerProcess[weakref.WeakValueDictionary[int, _SharedProbe]]" = PerProcess(
     lambda parent: weakref.WeakValueDictionary()
 )
@@ -34,7 +34,8 @@ _probes: "PerProcess[weakref.WeakValueDictionary[int, _SharedProbe]]" = PerProce
 class PollingStream(Stream):
     """Reads the target every `interval` seconds, and yields it whenever the revision has risen.
 
-    If the connection `has_one_revision`, its streams share a probe, and read only when that moves.
+    If the connection `has_one_revision`, its streams share one `probe`, and read only when the
+    revision that it returns has changed.
     """
 
     def __init__(

@@ -14,37 +14,38 @@ class Listing:
     """What the registry holds under an instance's name and id."""
 
     record: Record | None
-    """None if something other than this library wrote it."""
+    """None if something other than this library wrote the entry."""
     alive: bool
-    """Whether a session or a heartbeat is keeping it alive."""
+    """Whether a session or a heartbeat is keeping the record alive."""
     session: str | None = None
     version: int = 0
     partial: bool = False
-    """Whether its writing broke off, so that its drain may be what is missing."""
+    """Whether the record was only partly written. If it has no drain, that may be the reason."""
 
 
 class Publishing:
-    """`Capability.REGISTRATION`."""
+    """The methods of `Capability.REGISTRATION`."""
 
     write_batch: ClassVar[int] = 1
-    """The most records that `publish_many` and its kin get at once."""
+    """The most records that `publish_many` and the other batch methods get at once."""
 
     def listings(self, keys: Collection[Key]) -> dict[Key, Listing]:
-        """What is registered under those of the (name, id) pairs that exist."""
+        """Return what is registered under each (name, id) pair, leaving out those with nothing."""
         raise missing("listings")
 
     def all_listings(self) -> dict[Key, Listing]:
-        """Everything that is registered, so that a registrar can find its owner's records."""
+        """Return all that is registered, so that a registrar can find its owner's records."""
         raise missing("all_listings")
 
     def attached(self, session: str) -> Collection[Key]:
-        """The records that the session keeps alive. The core removes those that nobody wants."""
+        """Return the keys of the session's records, so that the core can remove unwanted ones."""
         return ()
 
     def publish(self, record: Record, session: str | None, replacing: Listing | None) -> bool:
-        """Write a record that lasts as long as the session. Raises `SessionExpired`.
+        """Write a record that lasts as long as the session, and return True.
 
-        Return False, and write nothing, if what is there is no longer `replacing`.
+        If the registry no longer holds `replacing` under the record's key (None means nothing),
+        write nothing and return False. Raise `SessionExpired` if the session is gone.
         """
         raise missing("publish")
 
@@ -62,9 +63,9 @@ class Publishing:
             self.withdraw(key, listing)
 
     def set_drain(self, listing: Listing, drain: Drain | None) -> None:
-        """Put an operator's order on another process's record, or take it off.
+        """Set an operator's drain on another process's record, or remove the drain if it is None.
 
-        This may do nothing if the record has changed, so the caller looks again.
+        This may do nothing if the record has changed, so the caller reads it again afterwards.
         """
         assert listing.record
         record = attrs.evolve(listing.record, drain=drain, acknowledged=False)
