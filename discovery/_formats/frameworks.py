@@ -16,17 +16,20 @@ Document = dict[str, Any]
 
 @attrs.frozen
 class Framework:
-    """Its keys are `<root><name><infix><id>`. `read` raises `ValueError` for a bad value."""
+    """How a framework stores instances. Its keys are `<root><name><infix><id>`.
+
+    `read` turns a name, an id and a JSON value into an instance, or raises `ValueError`.
+    """
 
     root: str
     read: Callable[[str, str, Document], Instance]
     infix: str = "/"
     spell: Callable[[str], str] = str
-    """How it writes a name in a key."""
+    """Turns a service's name into the form that the framework uses in keys."""
 
 
 def whole(number: Any) -> Any:
-    """Some JSON writers have only floats, and write 8000.0. Templates write "8000"."""
+    """Turn 8000.0 and "8000", as some writers have them, into an int. Return others unchanged."""
     if isinstance(number, str) and (
         digits := re.fullmatch(r"\s*(-?[0-9]{1,18})(\.0*)?\s*", number)
     ):
@@ -35,7 +38,7 @@ def whole(number: Any) -> Any:
 
 
 def text_values(meta: object) -> dict[str, str]:
-    """Metadata may be any JSON. An object is kept, with its other values as JSON text."""
+    """Return metadata as strings, with other values as JSON text. A non-object gives `{}`."""
     if not isinstance(meta, dict):
         return {}
     return {
@@ -44,7 +47,7 @@ def text_values(meta: object) -> dict[str, str]:
 
 
 def named_ports(ports: object) -> dict[str, int]:
-    """Other software's `ports` may be a list, or have blanks. That must not hide the instance."""
+    """Return the valid named ports. Bad ones are dropped, so that they do not hide the instance."""
     numbers = {key: whole(port) for key, port in ports.items()} if isinstance(ports, dict) else {}
     return {
         key: port
@@ -183,7 +186,7 @@ _SHAPES = {  # the fields that a framework's value must have, and the others tha
 
 
 def recognise(document: Document) -> Framework | None:
-    """The framework whose value this is, among those that the plain reading would get wrong."""
+    """Return the framework that wrote this value, if the default decoder would misread it."""
     if not isinstance(document.get("tags"), list):
         for name, (needed, optional) in _SHAPES.items():
             if needed <= document.keys() <= needed | optional:

@@ -12,11 +12,11 @@ class Inspection(NamedTuple):
     service: str
     key: str
     instance: Instance | None
-    """None if it is unreadable."""
+    """None if the record is unreadable."""
     condition: Condition
     reason: str = ""
     agent: str | None = None
-    """The node that holds it, for a record of this library in a registry with agents."""
+    """The node that holds the record, if this library wrote it to a registry with agents."""
 
     @classmethod
     def of(cls, service: str, entry: Entry, drain: Drain | None = None) -> "Inspection":

@@ -13,15 +13,17 @@ from .records import Key, Malformed, decode_instance, decode_record, decode_with
 
 Row = tuple[str, bytes]  # a path and its value
 
-# `<lock>/<lease id in hex>`. One with digits alone is far more likely a time stamp.
+# Matches a lock's key, `<lock>/<lease id in hex>`. Digits alone are more likely a time stamp.
 _is_contender = re.compile(r".*/(?![0-9]*$)[0-9a-f]{14,16}", re.DOTALL).fullmatch
 _A_LOCK = Malformed("it is the key of a lock or an election, which has no place under a service")
 
 
 class Layout:
-    """By default `<root>/<name>/<id>`, with a name's slashes escaped: `api` never reaches `api/v2`.
+    """Maps services and instances to a registry's paths, and decodes the values stored there.
 
-    `style` may instead be one of `STYLES`, or a key template such as `/apps/{name}/nodes/`.
+    A path is `<root>/<name>/<id>` by default, with the name's slashes escaped so that a watch of
+    `api` never sees `api/v2`. `style` may instead be one of `STYLES`, or a key template such as
+    `/apps/{name}/nodes/`.
     """
 
     STYLES = ("default", *FRAMEWORKS)
@@ -72,7 +74,7 @@ class Layout:
         return name if name and path.startswith(self.prefix(Service(name))) else None
 
     def check_lock(self, name: str) -> None:
-        """Refuse a name whose contenders could not be told from a service's instances."""
+        """Raise `ConfigError` if the keys of a lock with this name would look like instances."""
         path = f"{name}/{'f' * 16}"
         service = self.service_of(path)
         if service and self._read is _plain and not _is_contender(self.key(path)[1]):
@@ -139,7 +141,10 @@ class Layout:
 
 
 def _plain(name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
-    """A lock's value is `<host>:<pid>`, and a candidate's name may well be an address."""
+    """Decode a value, unless its key is a lock's or an election's, whose value may look valid.
+
+    A lock's value is `<host>:<pid>`, and a candidate's name may well be an address.
+    """
     if "/" in id and _is_contender(id) and b'"Addr"' not in value:
         return _A_LOCK
     return decode_instance(name, id, value, max_depth)
@@ -150,7 +155,7 @@ def _escaped(name: str) -> str:
 
 
 def _checked_root(root: str) -> str:
-    """Tidying it would part this client from those that have written under it as it is."""
+    """Refuse an odd root. Tidying it instead would cut this client off from others that use it."""
     if re.search(r"//|(^|/)(\.\.?|None)/|[\\*#{}]", root):
         raise ConfigError(
             f"root={root.removesuffix('/')!r} is probably a mistake: it has one of \\*#{{}}, or"
@@ -160,7 +165,7 @@ def _checked_root(root: str) -> str:
 
 
 def _parse_template(template: str) -> tuple[str, str]:
-    """What comes before the name, and what comes between it and the id."""
+    """Return the parts of a key template before the name, and between the name and the id."""
     root, name, infix = template.removesuffix("{id}").partition("{name}")
     if not name or set(root + infix) & set("{}"):
         raise ConfigError(

@@ -21,7 +21,7 @@ class Drain:
     """An operator's order to send an instance no requests."""
 
     by: str
-    """Who gave it. It is empty for the registry's own switch, such as `consul maint`."""
+    """Who gave the order. It is empty for the registry's own switch, such as `consul maint`."""
     reason: str
 
     def __str__(self) -> str:
@@ -41,9 +41,12 @@ class Record:
     incarnation: int
     owner: str | None = None
     drain: Drain | None = attrs.field(default=None, eq=False, kw_only=True)
-    """With it, watchers see the instance as draining, whatever its own `draining` says."""
+    """An operator's drain, which makes watchers see the instance as draining in any case."""
     acknowledged: bool | None = attrs.field(default=None, eq=False, kw_only=True)
-    """Whether its process knows of the last drain or undrain. None if that would undo a drain."""
+    """Whether the process that registered it knows of the last drain or undrain.
+
+    It is None if that process does not keep drains, and so would overwrite one.
+    """
 
     @property
     def key(self) -> Key:
@@ -72,14 +75,17 @@ class Malformed:
 
 
 def as_offered(value: Any) -> Any:
-    """A backend's value as watchers get it. A caller that dialled a wildcard would call itself."""
+    """Return a backend's value as watchers get it.
+
+    An instance with a wildcard host becomes `Malformed`, since a caller would dial itself.
+    """
     if type(value) is Instance and value.host[0] in "0:" and is_wildcard(value.host):
         return Malformed(f"its host is {value.host}, which no other host can dial")
     return value
 
 
 def encode_record(record: Record) -> bytes:
-    """The value that Go's `naming/endpoints` reads, with our fields where Go ignores them."""
+    """Encode a record as Go's `naming/endpoints` does, with our fields where Go ignores them."""
     instance = record.instance
     ours: dict[str, object] = {
         "v": FORMAT_VERSION,
@@ -172,7 +178,7 @@ def decode_instance(name: str, id: str, value: bytes, max_depth: int = 32) -> In
 def decode_with(
     read: Callable[[str, str, Document], Instance], name: str, id: str, value: bytes, max_depth: int
 ) -> Instance | Malformed:
-    """The general decoder. The fast path in `decode_instance` must give the same results."""
+    """Decode any value with `read`. The fast path in `decode_instance` must agree with this."""
     try:
         document = _document(value)
         if value.count(b"{") + value.count(b"[") > max_depth and _depth(document) > max_depth:
@@ -183,7 +189,7 @@ def decode_with(
 
 
 def decode_record(name: str, id: str, value: bytes) -> Record | None:
-    """The record, if this library wrote it in a format that this release may rewrite."""
+    """Decode a record that this library wrote in a format that it may rewrite, or return None."""
     try:
         document = _document(value)
         ours = document["discovery"]
@@ -225,7 +231,7 @@ def _instance(name: str, id: str, document: dict[str, Any]) -> Instance:
         raise ValueError(f"its Op is {operation!r}, which is neither 0 nor 1")
     host = fields.get("addr") or fields.get("host") or fields.get("address")
     if host == fields.get("address") and fields.get("ip") and "port" in fields:
-        host = fields["ip"]  # beside it, the address is a name that only that host may know
+        host = fields["ip"]  # with an `ip`, `address` may be a name that only that host knows
     if not isinstance(host, str):
         raise ValueError("it has no Addr, host or address")
     port = whole(fields.get("port"))
@@ -255,5 +261,5 @@ def _is_switched_off(fields: dict[str, Any]) -> bool:
 
 
 def _word(value: object) -> str:
-    """The same for 0, 0.0 and "0", and for "DOWN" and "down"."""
+    """Normalize a value for comparison, so that 0, 0.0 and "0" match, as do "DOWN" and "down"."""
     return str(whole(value)).strip().lower()

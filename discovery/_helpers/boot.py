@@ -1,4 +1,4 @@
-"""The script that each helper process begins with. Its order comes on standard input.
+"""The script that starts each helper process. It reads its order, a line of JSON, from stdin.
 
 It is run by its path, so that it has left its parent before it spends time on imports. A helper
 exits only with 0 or 1: some gunicorn releases halt when any child exits with 3 or 4.
@@ -15,7 +15,7 @@ from typing import Any
 
 
 def read_order() -> dict[str, Any]:
-    """Take its line and no more, since the helper may go on reading."""
+    """Read the order's line and nothing after it, since the helper may go on reading."""
     line = b""
     with socket.socket(fileno=os.dup(0)) as parent:
         parent.setblocking(True)  # a parent under gevent passes a non-blocking socket
@@ -26,7 +26,7 @@ def read_order() -> dict[str, Any]:
 
 
 def leave_parent(last_descriptor: int) -> None:
-    """Keep nothing of the parent's: no session, socket, pipe or signal."""
+    """Leave the parent's process session, and drop its sockets, pipes and signal settings."""
     os.setsid()
     for descriptor in map(int, os.listdir("/dev/fd")):
         if descriptor > last_descriptor:
@@ -46,7 +46,7 @@ def main() -> None:
         os._exit(0)
     try:
         os.chdir(order["cwd"])
-    except OSError:  # it only matters for relative paths, which the parent cannot open either
+    except OSError:  # the directory matters only for relative paths, which fail in the parent too
         os.chdir("/")
     # The application's folder may have an email.py or a random.py, so Python's own come first.
     own = [os.path.dirname(os.__file__), *(each for each in sys.path if "lib-dynload" in each)]

@@ -1,7 +1,7 @@
 """The parent's side of a helper process.
 
 The two talk in lines of JSON over a socket, which is the helper's standard input. A command line
-would show the secrets to every user, and anything may print to a standard output.
+would show secrets to every user, and standard output is unsafe because any code may print to it.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ class Helper:
 
     @property
     def is_running(self) -> bool:
-        """For one that detaches, it turns False as soon as it has done so."""
+        """Whether the child is running. This turns False as soon as a helper detaches."""
         if not self._has_ended:
             try:
                 self._has_ended = os.waitpid(self._pid, os.WNOHANG)[0] != 0
@@ -42,7 +42,7 @@ class Helper:
         self._channel.sendall(json.dumps(message).encode() + b"\n", NO_SIGPIPE)
 
     def await_reply(self, timeout: float, give_up: Callable[[], bool] = lambda: False) -> Any:
-        """What it has given to `send_reply`. Raises `ChildProcessError` if nothing comes."""
+        """Return what the helper gives to `send_reply`, or else raise `ChildProcessError`."""
         line, deadline = b"", now() + timeout
         self._channel.settimeout(POLL)
         with contextlib.suppress(ConnectionError):
@@ -55,14 +55,14 @@ class Helper:
         raise ChildProcessError("it did not start")
 
     def stop(self, patience: float) -> None:
-        """Ask it to end, and wait for that for a while."""
+        """Send the helper SIGTERM, and wait up to `patience` seconds for it to exit."""
         self._signal(signal.SIGTERM)
         deadline = now() + patience
         while self.is_running and now() < deadline:
             time.sleep(POLL)
 
     def close(self) -> None:
-        """Kill it, unless it has ended or detached."""
+        """Close the socket, and kill the helper unless it has exited or detached."""
         self._channel.close()
         self._signal(signal.SIGKILL)
         if not self._has_ended:
@@ -77,7 +77,7 @@ class Helper:
 
 
 class Launcher:
-    """Starts helpers in the environment and working directory that it was made in."""
+    """Starts helpers with the environment and working directory from when the launcher was made."""
 
     def __init__(self) -> None:
         self._environment = dict(os.environ)
@@ -94,10 +94,10 @@ class Launcher:
         passing: int | None = None,
         detach: bool = False,
     ) -> Helper:
-        """Have a new process call `entry`, which is `module:function`. Raises `OSError`.
+        """Start a process that calls `entry`, which is `module:function`. Raises `OSError`.
 
-        `output` takes what it prints, and `passing` becomes its descriptor 3. With `detach` it does
-        not stay this process's child.
+        What the helper prints goes to the descriptor `output`, and `passing` becomes its descriptor
+        3. With `detach`, the helper does not stay this process's child.
         """
         order = {
             "arguments": arguments,
@@ -118,7 +118,10 @@ class Launcher:
         return helper
 
     def _spawn(self, entry: str, descriptors: list[int | None]) -> int:
-        """Unlike `subprocess`, this never forks: no fork hook runs, and no memory is copied."""
+        """Start boot.py in a new interpreter, and return its pid.
+
+        Unlike `subprocess`, this never forks, so no fork hook runs and no memory is copied.
+        """
         pairs = [(ours, theirs) for theirs, ours in enumerate(descriptors) if ours is not None]
         actions = [(os.POSIX_SPAWN_DUP2, *pair) for pair in pairs]
         command = [_python(), str(Path(__file__).with_name("boot.py")), entry]
@@ -126,13 +129,13 @@ class Launcher:
 
 
 def send_reply(value: object) -> None:
-    """In a helper: answer the parent, which may be gone."""
+    """Send a reply from a helper to its parent. Do nothing if the parent is gone."""
     with contextlib.suppress(OSError):
         os.write(0, json.dumps(value).encode() + b"\n")
 
 
 def _python() -> str:
-    """Under uWSGI and mod_wsgi, `sys.executable` is the server, or is outside the venv."""
+    """Find Python. Under uWSGI or mod_wsgi, `sys.executable` is the server or outside the venv."""
     own = Path(sys.executable or "")
     is_python = own.name.lower().startswith(("python", "pypy"))
     usual = Path(sys.prefix, "bin", "python{}.{}".format(*sys.version_info))

@@ -12,13 +12,13 @@ from .tenure import Tenure
 
 
 class Claim:
-    """One thread at a time makes its requests. Any thread may read it, or end it.
+    """One session's attempt at a lock. With None as its value it only observes, with no session.
 
-    With None as its value it only observes, and has no session.
+    Only one thread at a time may make its requests. Any thread may read it or end it.
     """
 
     def __init__(self, name: str, value: bytes | None, ttl: float, spare: Tenure | None) -> None:
-        """It goes on with the session of `spare`, if there is one."""
+        """The claim reuses the session of `spare`, a released claim's tenure, if that is given."""
         self.name = name
         self.ttl = ttl
         self.process = Process()
@@ -36,7 +36,7 @@ class Claim:
 
     @property
     def tenure(self) -> Tenure:
-        """As it is now. This takes no lock, so a signal handler cannot be caught behind it."""
+        """The current tenure. Reading it takes no mutex, so a signal handler cannot deadlock."""
         if self.process.inherited:
             return rules.ended(self._tenure, "it belongs to the parent process")
         tenure = rules.as_of(self._tenure, now(), self.ttl)
@@ -46,13 +46,13 @@ class Claim:
 
     @property
     def token(self) -> int | None:
-        """None unless it is held."""
+        """The fencing token, or None unless the lock is held."""
         tenure = self.tenure
         return None if tenure.ended else tenure.token
 
     @property
     def due_at(self) -> float:
-        """When it should next be refreshed."""
+        """The time at which `refresh` should next be called."""
         if self._hurried:
             return -math.inf
         if self._value is None:
@@ -60,7 +60,7 @@ class Claim:
         return rules.renewal_at(self._tenure, self.ttl)
 
     def refresh(self, connection: Connection) -> None:
-        """Find out how it stands, contending and renewing as far as that is needed."""
+        """Read the lock's state from the registry, and contend for it or renew it as needed."""
         self._hurried, sent, tenure = False, now(), self.tenure
         if self._value is not None and not tenure.session:
             session = connection.open_lock_session(self.ttl)
@@ -115,7 +115,7 @@ class Claim:
         self.interrupt()
 
     def end(self, reason: str) -> Tenure:
-        """End it for good, and return the tenure as it was before."""
+        """End the claim for good, and return the tenure as it was before."""
         before = self.tenure
         self._ended.setdefault(None, reason)
         self.interrupt()

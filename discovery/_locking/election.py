@@ -29,7 +29,7 @@ CLOSE_TIMEOUT = 0.6
 
 @attrs.frozen(kw_only=True)
 class Leadership:
-    """An election as a listener is told of it. The fields are those of `Election`."""
+    """The state of an election, as passed to its listeners. The fields are those of `Election`."""
 
     is_leader: bool = False
     leader: str | None = None
@@ -37,10 +37,11 @@ class Leadership:
 
 
 class Election:
-    """Get one from a `Client`. It campaigns until it is closed, and again after each loss.
+    """A candidate in a leader election, or an observer of one. See `Client.election`.
 
-    Its properties are worked out when they are read. It belongs to the process that made it, and
-    in a forked child they raise `Closed`.
+    A candidate campaigns in the background until it is closed, and again after each loss. The
+    properties are computed when read. An election belongs to the process that made it: in a forked
+    child, reading `is_leader`, `token` or `leader` raises `Closed`.
     """
 
     def __init__(self, name: str, candidate: str | None, keepers: Callable[[], LockKeeper]) -> None:
@@ -67,7 +68,7 @@ class Election:
 
     @property
     def token(self) -> int | None:
-        """A number that rises with each new leader, or None unless this one leads."""
+        """The fencing token, which rises with each new leader. None unless this candidate leads."""
         self._require_own_process()
         return self._claim.token
 
@@ -79,11 +80,11 @@ class Election:
 
     @property
     def last_error(self) -> DiscoveryError | None:
-        """What keeps it from campaigning or observing now, such as `AccessDenied`."""
+        """The error that prevents campaigning or observing now, such as `AccessDenied`, or None."""
         return self._forked() if self._process.inherited else self._error
 
     def subscribe(self, listener: Callable[[Leadership], object]) -> Subscription:
-        """Call `listener` with how things stand now, and whenever that changes."""
+        """Call `listener` with the current `Leadership`, and again whenever that changes."""
         check_callable(listener, "a listener")
         self._require_own_process()
         if self._thread.stopped:
@@ -131,7 +132,7 @@ class Election:
             raise self._forked()
 
     def _tell_of_fork(self) -> None:
-        """What a listener has kept from the parent may say that this process leads."""
+        """Tell a forked child's listeners that it does not lead, whatever the parent told them."""
         log.warning("%s", self._forked())
         self._audience.dismiss()
         for listener in list(self._listeners.values()):

@@ -1,4 +1,4 @@
-"""A client's claims in one process: renewing those that are held, and leaving nothing behind."""
+"""A client's claims in one process: renewing those that hold a lock, and ending their sessions."""
 
 import contextlib
 import enum
@@ -21,17 +21,17 @@ from .tenure import MAX_TTL, Tenure, valid_until
 log = logging.getLogger("discovery")
 
 RETRY = 0.1
-SPARE_FOR = 1.0  # a released lock's session is kept so long, for one that is taken again at once
-LEAVE_FOR = 3  # so many `ttl`. By then a session that could not be ended has expired.
+SPARE_FOR = 1.0  # seconds that a released lock's session is kept, in case it is taken again at once
+LEAVE_FOR = 3  # in units of `ttl`. By then a session that could not be ended has expired.
 
 
 class Stage(enum.Enum):
     OPEN = enum.auto()
-    """It waits or holds. When it is due, it is renewed."""
+    """The claim waits for the lock or holds it. When it is due, it is renewed."""
     SPARE = enum.auto()
-    """It was released in good order, so the next claim to that lock may take its session."""
+    """The lock was released cleanly, so the next claim to that lock may reuse the session."""
     LEAVING = enum.auto()
-    """It has ended, and its session has not. When it is due, as a spare one, that is ended too."""
+    """The claim has ended but its session has not. When due, that is ended, as a spare's is."""
 
 
 @attrs.define
@@ -39,12 +39,15 @@ class _Entry:
     on_change: Callable[[], None]
     stage: Stage = Stage.OPEN
     due_at: float = math.inf
-    """It is infinite while a request is under way, or the claim's own thread makes them."""
+    """When to renew or end it. Infinite during a request, or while its own thread renews it."""
     give_up_at: float = math.inf
 
 
 class LockKeeper:
-    """A held lock has no thread. The scheduler times its requests, and `renewer` makes them."""
+    """Keeps a client's claims. A *claim* is one session's attempt to get and hold a lock.
+
+    A held lock has no thread. The scheduler times its requests, and `renewer` makes them.
+    """
 
     def __init__(
         self, settings: Settings, failover: Failover, scheduler: Scheduler, pool: CallbackPool
@@ -53,9 +56,9 @@ class LockKeeper:
         self.failover = failover
         self.scheduler = scheduler
         self.pool = pool
-        """For elections' listeners."""
+        """Runs the listeners of elections."""
         self.renewer = CallbackPool(scheduler, "renewal")
-        """It runs none of the application's code, so no check or listener can hold it up."""
+        """Makes the requests. It runs no application code, so no check or listener delays it."""
         self.closed = False
         self._threads: weakref.WeakSet[StepThread] = weakref.WeakSet()  # of elections
         self._changed = Condition()
@@ -65,7 +68,7 @@ class LockKeeper:
     def claim(
         self, name: str, value: bytes | None, on_change: Callable[[], None] = lambda: None
     ) -> Claim:
-        """Raises `Unavailable` if the process can have no thread, and so could renew nothing."""
+        """Make a claim. Raises `Unavailable` if no thread can be started to renew it."""
         with self._changed:
             if self.closed:
                 raise client_closed()
@@ -97,13 +100,13 @@ class LockKeeper:
             claim.wait(link.connection, target, until, lambda: self._tick_at(claim.interrupt_at))
 
     def keep(self, claim: Claim) -> None:
-        """Renew it from now on."""
+        """Renew the claim in the background from now on."""
         self._renew_at(claim, claim.due_at)
 
     def leave(self, claim: Claim, reason: str, *, wait: bool) -> str | None:
-        """End it here at once, and in the registry as soon as that answers.
+        """End the claim in this process at once, and in the registry as soon as that answers.
 
-        Return why it had ended before, if it had. Then the registry is not waited for.
+        If the claim had already ended, return the reason, and do not wait for the registry.
         """
         with self._changed:
             entry = self._entries.get(claim)
@@ -125,7 +128,7 @@ class LockKeeper:
 
     def close(self) -> None:
         """End all claims. `await_leaving` then waits for the registry."""
-        with self._changed:  # which keeps the clean-up back until it can take them all at once
+        with self._changed:  # holding this makes the clean-up end all the sessions in one batch
             self.closed, entries = True, self._in(Stage.OPEN)
             for thread in self._threads:
                 thread.stop()
@@ -163,7 +166,7 @@ class LockKeeper:
             return {claim: each for claim, each in self._entries.items() if each.stage in stages}
 
     def _make_all_due(self) -> bool:
-        """Say whether any was waiting for its time."""
+        """Make every scheduled renewal and clean-up due now. Return whether there was any."""
         with self._changed:
             waiting = [each for each in self._entries.values() if each.due_at < math.inf]
             for entry in waiting:

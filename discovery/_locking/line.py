@@ -4,14 +4,14 @@ from .._threads import Condition, now
 
 
 class Line:
-    """Only the first in line asks the registry, so that many waiters cost it no more than one."""
+    """A queue of threads. Only the first asks the registry, so many waiters cost as much as one."""
 
     def __init__(self) -> None:
         self._changed = Condition()
         self._places: dict[object, None] = {}
 
     def wait(self, place: object, deadline: float) -> None:
-        """Join it, and block until `place` is the first, or until the deadline."""
+        """Join the line, and block until `place` is first in it, or until the deadline."""
         with self._changed:
             self._places[place] = None
             while next(iter(self._places)) is not place and (left := deadline - now()) > 0:

@@ -21,7 +21,7 @@ LONG_WAIT = 1.0  # a shorter wait for a lock is not logged
 
 
 class _Turn:
-    """Which of this process's threads has a `Lock` object, and its claim once that holds."""
+    """Which thread of this process is using a `Lock` object, and its claim once it has the lock."""
 
     def __init__(self) -> None:
         self.changed = Condition()
@@ -30,7 +30,11 @@ class _Turn:
 
 
 class Lock:
-    """Get one from a `Client`. Threads may share it, and then take turns. It is not re-entrant."""
+    """A lock that excludes other threads and processes through the registry. See `Client.lock`.
+
+    Threads may share one `Lock` object, and then take turns. It is not re-entrant. Leaving a `with`
+    block raises `LockLost` if the lock was lost inside it.
+    """
 
     def __init__(self, name: str, keeper: Callable[[], LockKeeper]) -> None:
         self._name = name
@@ -40,20 +44,27 @@ class Lock:
 
     @property
     def held(self) -> bool:
-        """Turns False before anyone else can get the lock, unless it is removed from outside."""
+        """Whether this object holds the lock now.
+
+        This turns False before anyone else can get the lock, unless the lock is deleted or revoked
+        from outside.
+        """
         holding = self._turns.get().holding
         return holding is not None and holding[1].token is not None
 
     @property
     def token(self) -> int | None:
-        """A number that rises with each acquisition. It stays until the release, even if lost."""
+        """The fencing token: a number that rises with each acquisition, or None if not acquired.
+
+        It keeps its value until `release`, even if the lock has been lost.
+        """
         holding = self._turns.get().holding
         return holding[1].tenure.token if holding else None
 
     def acquire(self, timeout: float | None = None) -> bool:
         """Wait for the lock. Return False if someone else still has it after `timeout` seconds.
 
-        If the registry cannot say by then, raise `Unavailable`.
+        Raises `Unavailable` if the registry has not answered by then.
         """
         deadline, turn = deadline_after(timeout), self._turns.get()
         if turn.thread is threading.current_thread():
@@ -83,7 +94,7 @@ class Lock:
                 self._pass_on(turn)
 
     def release(self) -> bool:
-        """Let go of it. Return False if it had been lost."""
+        """Release the lock. Return False if it had already been lost."""
         return self._release() is None
 
     def __enter__(self) -> "Lock":
@@ -101,7 +112,7 @@ class Lock:
         return f"<Lock {self._name!r}, {'held' if self.held else 'not held'}>"
 
     def _release(self) -> str | None:
-        """Return why it had been lost, if it had."""
+        """Release the lock. Return the reason if it had already been lost, and otherwise None."""
         turn = self._turns.get()
         with turn.changed:
             holding, turn.holding = turn.holding, None
@@ -119,7 +130,10 @@ class Lock:
             turn.changed.notify_all()
 
     def _wait_in_line(self, keeper: LockKeeper, deadline: float) -> Claim | None:
-        """A thread whose time runs out in the line still asks once, so its answer is true."""
+        """Queue behind this client's other threads, then contend for the lock in the registry.
+
+        A thread whose time runs out in the queue still asks once, since the lock may be free.
+        """
         line, place = keeper.line(self._name), object()
         try:
             line.wait(place, deadline)
@@ -130,7 +144,10 @@ class Lock:
     def _contend(
         self, keeper: LockKeeper, deadline: float, on_queued: Callable[[], None]
     ) -> Claim | None:
-        """`on_queued` is called if the registry keeps a line itself, and has given it a place."""
+        """Return a claim that holds the lock, or None at the deadline.
+
+        `on_queued` is called if the registry queues waiters itself, and has queued this claim.
+        """
         value = f"{socket.gethostname()}:{Process().pid}".encode(errors="replace")
         backoff = Backoff(reset_after=0.0, longest=MAX_BACKOFF)
         complained = is_in_overtime = False
@@ -174,11 +191,11 @@ class Lock:
 
 
 def fence_of(lock: Lock) -> tuple[str, Holder]:
-    """Its name, and its holder as the registry must still have it. Raises a `LockError`."""
+    """Return the name and the holder that a fenced write must find, or raise a `LockError`."""
     if not isinstance(lock, Lock):
         raise ConfigError(f"lock= takes a lock from client.lock(name), not {lock!r}")
     name, turn = lock._name, lock._turns.get()  # noqa: SLF001
-    # Another thread could not say which hold it means, and might write in a later one.
+    # Only the acquiring thread may write. Another might write under a later acquisition.
     if (holding := turn.holding) is None or turn.thread is not threading.current_thread():
         raise LockError(f"the lock {name!r} has not been acquired by this thread")
     if (tenure := holding[1].tenure).ended or tenure.token is None:

@@ -1,7 +1,7 @@
 """When a lock is held, as plain functions of what the registry has said and of the time.
 
 A registry keeps a session for `ttl` from when it *gets* a renewal. The holder counts a little less
-than that, from when it *sent* it. So the holder stops before anyone else can begin.
+than that, from when it *sent* the renewal. So the holder stops before anyone else can begin.
 """
 
 from typing import NamedTuple
@@ -17,9 +17,9 @@ class Tenure(NamedTuple):
     renewed_at: float
     """When the last renewal that was answered had been sent."""
     token: int | None = None
-    """None while it waits."""
+    """The fencing token, or None while the session waits for the lock."""
     ended: str | None = None
-    """Why it is over. It never goes on after that."""
+    """Why the tenure is over, or None. A tenure that has ended never resumes."""
 
 
 def valid_until(tenure: Tenure, ttl: float) -> float:
@@ -35,7 +35,7 @@ def is_held(tenure: Tenure, now: float, ttl: float) -> bool:
 
 
 def as_of(tenure: Tenure, now: float, ttl: float) -> Tenure:
-    """A holder whose time has run out has lost, even if a late answer would have renewed it."""
+    """Return the tenure, ended if its time has run out, even if a late answer would renew it."""
     if tenure.token is not None and not is_held(tenure, now, ttl):
         return ended(tenure, "the registry has not confirmed it in time")
     return tenure

@@ -24,8 +24,8 @@ from .record import Action, DesiredRecord, Step
 class AgentPublisher(Publisher):
     """Sends heartbeats, checks the catalog, and cleans up on agents that the client has left.
 
-    An agent accepts records even when it has no server, so only the catalog shows that others
-    see them. Requests to other agents run in the pool, because those agents may be frozen.
+    An agent accepts records even when it reaches no server, so only the servers' catalog shows that
+    other clients see them. Requests to other agents run in the pool, since those may be frozen.
     """
 
     shows_failing = True
@@ -95,7 +95,7 @@ class AgentPublisher(Publisher):
     def _within_capacity(self, link: Link, steps: list[Step], seconds: float) -> list[Step]:
         """Hold back new records if this round's heartbeats took a third of `ttl` or more.
 
-        Each record makes an agent slower. One too many, and all of them would expire in turn.
+        Each record makes an agent slower, and one too many would make all of them expire in turn.
         """
         kept = [step for step in steps if step.needs_heartbeat() or not step.needs_write()]
         if seconds < self._ttl / 3 or len(kept) <= link.connection.write_batch:
@@ -109,7 +109,7 @@ class AgentPublisher(Publisher):
         return kept
 
     def _evict_withdrawn(self, agent: AgentConnection, steps: list[Step]) -> None:
-        """One address may lead to several agents, so a copy can be on any node of the catalog."""
+        """Evict withdrawn records from all catalog nodes, as one address may reach many agents."""
         written = (step.record.written for step in steps if not (step.wanted or step.failing))
         if records := [record for record in written if record]:
             with contextlib.suppress(DiscoveryError):  # they still expire
@@ -163,10 +163,11 @@ class AgentPublisher(Publisher):
         return visible
 
     def _missing_from_catalog(self, agent: AgentConnection, steps: list[Step]) -> None:
-        """An agent mends the catalog only about once a minute, unless a record is new to it.
+        """Report records that the agent has and the catalog lacks, and have them published again.
 
-        So after a moment the record is taken off the agent, and the next round publishes it anew.
-        That is done only once, because it may be just this client that cannot see the record.
+        An agent mends the catalog only about once a minute, unless a record is new to it. So after
+        a moment the record is taken off the agent, and the next round publishes it anew. That is
+        done only once, because it may be just this client that cannot see the record.
         """
         overdue = []
         for step in steps:
@@ -189,7 +190,7 @@ class AgentPublisher(Publisher):
     # The other agents
 
     def scan_others(self, here: Endpoint, ownership: Ownership) -> None:
-        """The previous process may have moved to another agent, and left its records there."""
+        """Scan the other agents, since the previous process may have left its records on one."""
         for endpoint in self._failover.endpoints:
             if endpoint != here:
                 self._pool.submit(functools.partial(self._scan, endpoint, ownership))
@@ -221,7 +222,7 @@ class AgentPublisher(Publisher):
 
     def _clean_agent(self, endpoint: Endpoint) -> None:
         leftovers = self._leftovers[endpoint]
-        # They are taken out first, because a key may be queued again during the requests.
+        # The records leave the queue first, because a key may be queued again during the requests.
         if not (records := {key: leftovers.pop(key) for key in list(leftovers)}):
             return
         try:

@@ -19,11 +19,11 @@ MAX_REDIRECTS = 5
 
 
 class Check:
-    """Calls `probe` every `interval` seconds. It passes if it returns something true in time.
+    """A health check that decides whether a registered instance is advertised.
 
-    The first pass advertises an instance. `fall` failures in a row withdraw it, and it then takes
-    `rise` passes in a row to bring it back. Raising is a failure, and so is every `timeout`
-    seconds that a call takes.
+    `probe` is called every `interval` seconds, and passes if it returns something true. It fails if
+    it raises, and once for every `timeout` seconds that a call takes. The first pass advertises the
+    instance, `fall` failures in a row withdraw it, and `rise` passes in a row bring it back.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Check:
 
     @classmethod
     def tcp(cls, address: str, **timing: Any) -> "Check":
-        """Passes while `host:port` accepts connections."""
+        """Return a check that passes while `address`, a `host:port`, accepts connections."""
         host, port = split_address(address)
 
         def connects() -> bool:
@@ -56,9 +56,10 @@ class Check:
 
     @classmethod
     def http(cls, url: str, **timing: Any) -> "Check":
-        """Passes while a GET ends in a status from 200 to 299. It uses no proxy.
+        """Return a check that passes while a GET of `url` ends in a status from 200 to 299.
 
-        It follows redirects on the same host. Another host's answer says nothing about this one.
+        It uses no proxy. It follows redirects on the same host only, because another host's answer
+        says nothing about this one.
         """
         first = _Page.at(url.strip())
         check = cls(lambda: first.answers(check.timeout), **timing)
@@ -73,7 +74,7 @@ class _Page(NamedTuple):
 
     @classmethod
     def at(cls, url: str) -> "_Page":
-        import http.client  # late, since it loads ssl, and a watch needs neither
+        import http.client  # imported late, since it loads ssl, and a watch needs neither
 
         try:
             parts = urlsplit(url)
@@ -112,7 +113,10 @@ class _Page(NamedTuple):
 
 
 def shared_check(check: Check) -> Check:
-    """For several runners. Its probe is still called one call at a time, and about as often."""
+    """Return a copy of the check that the runners of several registries can share.
+
+    The probe is still called one call at a time, and about as often as for one runner.
+    """
     lock, ran_at = threading.Lock(), -math.inf
     result: object = None
     error: Exception | None = None

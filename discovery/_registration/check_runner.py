@@ -1,4 +1,4 @@
-"""Running one registration's check, and turning its results into a verdict."""
+"""Running one registration's check, and turning its results into a verdict: healthy or not."""
 
 import threading
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class Thresholds:
 
 
 class CheckRunner:
-    """The check runs in the pool, one call at a time. The scheduler fails a call that is overdue.
+    """Runs a check in the pool, one call at a time, while the scheduler fails overdue calls.
 
     So a check that hangs costs one thread, and holds up neither heartbeats nor other checks.
     """
@@ -99,7 +99,7 @@ class CheckRunner:
             self._note(f"it did not finish within {self._check.timeout:g} s")
 
     def _count_unstarted(self) -> None:
-        """A check that gets no thread fails like one that hangs, since nothing is known then."""
+        """Count a failure for a check that gets no thread, as for one that hangs."""
         if (queued_at := self._queued_at) is not None and not self._stopped:
             self._scheduler.after(self._check.timeout, self._count_unstarted)
             if (shortage := self._pool.shortage) and now() - queued_at >= self._check.timeout:

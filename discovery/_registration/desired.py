@@ -17,10 +17,10 @@ log = logging.getLogger("discovery")
 
 
 class DesiredState:
-    """The one owner of a client's records. It calls `on_change` when one needs reconciling.
+    """Holds a client's records, and calls `on_change` when one needs reconciling.
 
-    `changed` guards them. It is re-entrant, so a caller may hold it to make several calls one
-    step. It is never held during a request.
+    The condition `changed` guards the records. It is re-entrant, so a caller may hold it to make
+    several calls atomic. It is never held during a request.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class DesiredState:
     def declare(
         self, wanted: Record, check: Check | None, drains: MutableMapping[str, Drain] | None
     ) -> DesiredRecord:
-        """Want an instance. If it is wanted already, that record is brought up to date."""
+        """Add a record for the instance, or update the record that it already has."""
         with self.changed:
             record = self._records.get(wanted.key)
             if record is None or record.instance is None:
@@ -76,7 +76,7 @@ class DesiredState:
             self.mark_dirty(record)
 
     def inherit(self, found: Record, incarnation: int, endpoint: Endpoint) -> None:
-        """Keep a predecessor's record alive as this incarnation's."""
+        """Take over a record that the owner's previous process left, and keep it alive."""
         with self.changed:
             record = self._records.get(found.key)
             if record is None:
@@ -96,7 +96,7 @@ class DesiredState:
                 self._add(DesiredRecord(key, incarnation, owner, None, Stage.CLOSED))
 
     def close(self, records: Collection[DesiredRecord]) -> None:
-        """Have these withdrawn. Each is forgotten once the registry is known to be without it."""
+        """Mark the records for withdrawal. Each is forgotten once it is known to be gone."""
         with self.changed:
             for record in records:
                 if record.instance is not None:
@@ -104,7 +104,7 @@ class DesiredState:
                     self.mark_dirty(record)
 
     def release(self, records: Collection[DesiredRecord]) -> None:
-        """Forget these without withdrawing them, so that the next process can inherit them."""
+        """Forget the records without withdrawing them, so the next process can inherit them."""
         with self.changed:
             for record in records:
                 self._end(record, Stage.HANDED_OVER)
@@ -114,9 +114,9 @@ class DesiredState:
     def await_withdrawal(
         self, records: Collection[DesiredRecord], started: float, silence: float, limit: float
     ) -> float:
-        """Wait until they are gone, or the registry has been silent for `silence` seconds.
+        """Wait until the records are gone, or the registry has been silent for `silence` seconds.
 
-        Its answers prolong the wait by at most `limit`. Return the deadline that applied last.
+        The registry's answers prolong the wait by at most `limit`. Return the final deadline.
         """
         with self.changed:
             while True:
@@ -139,7 +139,7 @@ class DesiredState:
         self._on_change()
 
     def take(self, *, everything: bool) -> list[DesiredRecord]:
-        """The records for a round: all, or only the dirty ones. They are clean afterwards."""
+        """Return all records, or only the dirty ones, for a round, and mark them as clean."""
         with self.changed:
             records = [each for each in self._records.values() if everything or each.dirty]
             for record in records:
@@ -186,7 +186,10 @@ class DesiredState:
     def confirm(
         self, record: DesiredRecord, held: Record | None, at: float, *, superseded: bool
     ) -> None:
-        """Note that at the time `at` the registry agreed with what was wanted then: `held`."""
+        """Note that at the time `at` the registry matched `held`, the record that was wanted then.
+
+        A `held` of None means that the record was to be absent.
+        """
         state = RegistrationState.SUPERSEDED if superseded else RegistrationState.VISIBLE
         with self.changed:
             before, after = record.confirmed, Confirmation(held, state, at) if held else None
@@ -201,7 +204,7 @@ class DesiredState:
             log.info("%s is %s", record, state.value if held else "withdrawn")
 
     def confirm_failing(self, record: DesiredRecord) -> None:
-        """Note that the registry shows it as failing. It is still there, to be withdrawn later."""
+        """Note that the registry shows the record as failing. It must still be withdrawn later."""
         with self.changed:
             record.confirmed = record.error = None
             self.changed.notify_all()
@@ -238,7 +241,7 @@ class DesiredState:
             record.check.stop()
 
     def _set_check(self, record: DesiredRecord, check: Check | None, healthy: bool | None) -> None:
-        """A new check takes over the old one's results, so declaring again resets no health."""
+        """Set the record's check. It takes over the old check's results, so health is not reset."""
         if record.check and check:
             record.check.replace(check)
         elif record.check:

@@ -1,4 +1,4 @@
-"""What a wildcard host stands for. Finding that out sends nothing but, at most, a DNS query."""
+"""Finding this host's address, to replace a wildcard. At most a DNS query is sent to do so."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from ..backend import Backend
 
 
 def as_advertised(backend: Backend, instance: Instance) -> Instance:
-    """The instance with this host's address in place of a wildcard, in its default id too."""
+    """Return the instance with this host's address for a wildcard, in its host and default id."""
     if not is_wildcard(instance.host):
         return instance
     registries = [endpoint.host for endpoint in backend.endpoints]
@@ -25,7 +25,7 @@ def as_advertised(backend: Backend, instance: Instance) -> Instance:
 
 
 def _interfaces() -> dict[str, list[Address]]:
-    import ifaddr  # late, because loading it runs a program to find the C library
+    import ifaddr  # imported late, because loading it runs a program to find the C library
 
     found = {}
     for adapter in ifaddr.get_adapters():
@@ -35,7 +35,7 @@ def _interfaces() -> dict[str, list[Address]]:
 
 
 def _route(destination: Address) -> Address | None:
-    """Connecting a UDP socket only consults the routing table."""
+    """Return the local address that routes to `destination`. A UDP connect sends no packet."""
     family = socket.AF_INET if destination.version == 4 else socket.AF_INET6
     with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
         sock.connect((str(destination), 9))
@@ -44,7 +44,7 @@ def _route(destination: Address) -> Address | None:
 
 
 def _resolves(name: str, timeout: float) -> bool:
-    """The lookup has a thread, since it has no deadline of its own."""
+    """Whether the name resolves in time. `getaddrinfo` has no timeout, so it runs on a thread."""
     found: list[object] = []
 
     def look_up() -> None:

@@ -16,7 +16,7 @@ from .reconciler import Reconciler
 from .record import DesiredRecord
 
 CLOSE_TIMEOUT = 0.6  # how long a close waits for a registry that does not answer
-CLOSE_EXTENSION = 0.25  # how much longer it waits for one that does
+CLOSE_EXTENSION = 0.25  # how much longer it waits for a registry that does answer
 
 
 class RegistrationManager:
@@ -49,7 +49,7 @@ class RegistrationManager:
         self._closed = False
 
     def checked(self, instance: Instance) -> Instance:
-        """As it would be advertised. Raises `ConfigError` if the registry could never hold it."""
+        """Return the instance as advertised. Raises `ConfigError` if it could never be stored."""
         if not isinstance(instance, Instance):
             raise ConfigError(f"expected a discovery.Instance, not {instance!r}")
         self.backend.check(Record(instance := as_advertised(self.backend, instance), 0))
@@ -75,7 +75,7 @@ class RegistrationManager:
             return record
 
     def advertised_id(self, name: str, id: str) -> str:
-        """The id under which an instance with this default id was declared."""
+        """Return the id that an instance is listed under, which differs for a wildcard address."""
         try:
             instance = Instance(name, *split_address(id))
         except ConfigError:
@@ -92,7 +92,7 @@ class RegistrationManager:
         self.desired.amend(record, checked)
 
     def await_withdrawal(self, records: Collection[DesiredRecord], since: float) -> float:
-        """For records that were closed at the time `since`. Return the deadline of the wait."""
+        """Wait until records closed at the time `since` are withdrawn. Return the deadline used."""
         silence = 0.0 if self.reconciler.thread.stopped else CLOSE_TIMEOUT
         return self.desired.await_withdrawal(records, since, silence, limit=CLOSE_EXTENSION)
 
@@ -134,7 +134,7 @@ class RegistrationManager:
         return records
 
     def _start(self, ownership: Ownership | None) -> Unavailable | None:
-        """Return why the reconciler's thread has to wait, if it does."""
+        """Start the session and the reconciler's thread. Return the error if that must wait."""
         if self._closed:
             raise client_closed()
         if ownership and ownership.closed:
@@ -147,7 +147,7 @@ class RegistrationManager:
 
 
 def withdraw(records: Mapping[RegistrationManager, Collection[DesiredRecord]]) -> None:
-    """All are closed first, so that a frozen registry delays the withdrawal from no other."""
+    """Withdraw the records. All close before any wait, so a frozen registry delays no other."""
     started = now()
     for manager, own in records.items():
         manager.desired.close(own)

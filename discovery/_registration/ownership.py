@@ -15,9 +15,10 @@ log = logging.getLogger("discovery")
 
 
 class Ownership:
-    """Only records that carry the owner's name, and are no newer than this process, are touched.
+    """A registrar's state in one registry. The desired state's lock guards it.
 
-    A scan is a read of all listings, in search of those. The desired state's lock guards this too.
+    A *scan* reads all listings to find the owner's records that are no newer than this process.
+    Only those are touched: they are kept during the probation, and then removed if undeclared.
     """
 
     def __init__(
@@ -67,7 +68,7 @@ class Ownership:
             return staying
 
     def scanned(self, listings: dict[Key, Listing], endpoint: Endpoint, now: float) -> bool:
-        """Act on what a scan has found. Return whether it was the first."""
+        """Inherit or remove the records that a scan has found. Return whether it was the first."""
         with self._desired.changed:
             first, self._has_scanned = not self._has_scanned, True
             if self._probation_ends_at == math.inf:

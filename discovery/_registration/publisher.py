@@ -1,4 +1,4 @@
-"""Carrying out a round's steps: what all registries share, and the way of those with sessions."""
+"""Carrying out the reconciler's steps: the base class, and the publisher that uses a session."""
 
 import abc
 import contextlib
@@ -18,14 +18,14 @@ from .record import Step
 FEW = 8
 
 Request = Callable[[list[Step]], list[Step]]
-"""Carries out a batch of steps, and returns those that it did."""
+"""Carries out a batch of steps, and returns the steps that it completed."""
 
 
 class Publisher(abc.ABC):
-    """One way in which a registry keeps records alive."""
+    """Writes and withdraws records in the way that one kind of registry requires."""
 
     shows_failing = False
-    """Whether it can hold a record whose check fails, out of the watchers' sight."""
+    """Whether the registry can keep a record whose check fails, hidden from watchers."""
 
     def __init__(self, desired: DesiredState, period: float) -> None:
         self._period = period
@@ -34,13 +34,13 @@ class Publisher(abc.ABC):
 
     @abc.abstractmethod
     def session_for(self, session: str | None) -> str | None:
-        """The session that records are to be on, given the client's."""
+        """Given the client's session, return the session to attach records to, if any."""
 
     @abc.abstractmethod
     def carry_out(
         self, link: Link, steps: list[Step], session: str | None, asked: float, round_at: float
     ) -> list[Step]:
-        """Return the steps whose outcome other clients can see.
+        """Carry out the steps, and return those whose outcome other clients can see.
 
         `asked` is when their listings were asked for, and `round_at` when the next round is due.
         """
@@ -49,7 +49,7 @@ class Publisher(abc.ABC):
         """Remove records that nobody wants, but that would live as long as the session."""
 
     def scan_others(self, here: Endpoint, ownership: Ownership) -> None:  # noqa: B027
-        """Look for an owner's records where the current endpoint does not show them."""
+        """Look for an owner's records on endpoints other than the current one, `here`."""
 
     def _withdraw(self, connection: Connection, steps: list[Step]) -> list[Step]:
         def request(batch: list[Step]) -> list[Step]:
@@ -62,7 +62,7 @@ class Publisher(abc.ABC):
     def _write(
         self, link: Link, steps: list[Step], session: str | None, round_at: float
     ) -> list[Step]:
-        """Writing is limited in time, so that hundreds of new records cannot delay a heartbeat."""
+        """Write records, but for a limited time, so that hundreds cannot delay a heartbeat."""
         until = max(round_at, now() + self._period / 2)
         request = functools.partial(self._publish, link, session, until)
         return self._in_batches(link.connection, steps, Step.needs_write, request)
@@ -74,8 +74,11 @@ class Publisher(abc.ABC):
         needs: Callable[[Step], bool],
         request: Request,
     ) -> list[Step]:
-        """Make the request for the steps that need it. Drop those that fail, to be tried again."""
-        # Those that failed before go last, so that they cannot use up the others' time.
+        """Make the request for the steps that need it, and return all steps but the failed ones.
+
+        The records of the failed steps are left dirty, so that they are tried again.
+        """
+        # Records that failed before go last, so that they cannot use up the others' time.
         due = sorted(filter(needs, steps), key=lambda step: step.record.error is not None)
         done = {
             step.record
@@ -92,7 +95,7 @@ class Publisher(abc.ABC):
         try:
             return request(batch)
         except (AccessDenied, Refused, SessionExpired) as error:
-            if len(batch) > 1 and not isinstance(error, SessionExpired):  # it may concern only one
+            if len(batch) > 1 and not isinstance(error, SessionExpired):  # maybe one record's fault
                 half = len(batch) // 2
                 return self._attempt(batch[:half], request) + self._attempt(batch[half:], request)
             self._desired.fail([step.record for step in batch], error, hidden=True)
@@ -103,7 +106,7 @@ class Publisher(abc.ABC):
     def _publish(
         self, link: Link, session: str | None, until: float, steps: list[Step]
     ) -> list[Step]:
-        """Write as many as are likely to be done by the time `until`."""
+        """Write as many records as should fit before the time `until`, and return their steps."""
         started, writes = now(), []
         fitting = max(FEW, int((until - started) / self._write_seconds))
         steps = [step for step in steps if step.record.wanted == step.wanted][:fitting]
@@ -142,7 +145,7 @@ class SessionPublisher(Publisher):
         return [step for step in steps if not step.needs_write()]
 
     def withdraw_orphans(self, connection: Connection, session: str) -> None:
-        """A restored backup leaves them, and so does a write that lands after its timeout."""
+        """Remove unwanted records, left by a restored backup or a write that outran its timeout."""
         with contextlib.suppress(AccessDenied):
             attached = connection.attached(session)
             with self._desired.changed:

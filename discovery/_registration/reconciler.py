@@ -108,7 +108,7 @@ class Reconciler:
         try:
             listings = connection.listings([record.key for record in records])
         except (AccessDenied, Refused) as error:
-            if len(groups := _suspects(records, error)) > 1:  # it must not stop the others
+            if len(groups := _suspects(records, error)) > 1:  # one bad record must not stop all
                 return [step for group in groups for step in self._plan(connection, group, session)]
             # A record that was closed before it was ever written needs no right to go away.
             done = [each for each in records if each.instance is None and not each.written_to]
@@ -126,7 +126,7 @@ class Reconciler:
 
 
 def _suspects(records: list[DesiredRecord], error: DiscoveryError) -> list[list[DesiredRecord]]:
-    """Groups of which only one may be at fault. Rights go by service, and limits by record."""
+    """Split the records to find the one at fault: by service if denied, in halves if refused."""
     if isinstance(error, Refused):
         return list(batches(records, (len(records) + 1) // 2))
     names = {record.key[0] for record in records}

@@ -14,10 +14,10 @@ from .check_runner import CheckRunner
 
 
 class Stage(enum.Enum):
-    """ON_PROBATION -> DECLARED -> CLOSED or HANDED_OVER. The first may go straight to the end."""
+    """A record's life: ON_PROBATION -> DECLARED -> CLOSED or HANDED_OVER. It may skip a stage."""
 
     ON_PROBATION = enum.auto()
-    """A predecessor's record, which is kept alive for a while in case it is declared."""
+    """Left by the owner's previous process, and kept alive for a while in case it is declared."""
     DECLARED = enum.auto()
     CLOSED = enum.auto()
     """It is to be withdrawn, and then forgotten."""
@@ -35,7 +35,7 @@ class Confirmation(NamedTuple):
 
 @attrs.define(eq=False)
 class DesiredRecord:
-    """Only `DesiredState` changes these fields."""
+    """One record that this process wants listed or removed. Only `DesiredState` changes it."""
 
     key: Key
     incarnation: int
@@ -45,15 +45,15 @@ class DesiredRecord:
     stage: Stage
     check: CheckRunner | None = None
     shared_drains: MutableMapping[str, Drain] | None = None
-    """Where all processes that register one server keep its `drain`, by the service's name."""
+    """The drains by service name, shared by all the processes that register one server."""
     inherited: bool = False
-    """Whether a predecessor left it healthy. That counts until its own check has a verdict."""
+    """Whether the previous process left it healthy, which counts until its check has a verdict."""
     dirty: bool = True
     """Whether it should be reconciled before the next periodic round."""
     written_to: frozenset[Endpoint] = frozenset()
     """The endpoints that may hold a copy."""
     written: Record | None = None
-    """What was last sent to one of them, until all copies are known to be gone."""
+    """The record that was last sent to any endpoint. None once all copies are known to be gone."""
     was_listed: bool = False
     """Whether the registry has been asked about its key."""
     confirmed: Confirmation | None = None
@@ -65,7 +65,7 @@ class DesiredRecord:
 
     @property
     def drain(self) -> Drain | None:
-        """An operator's, as it was last seen in the registry. It is written with the record."""
+        """The operator's drain as last seen in the registry. It is written with the record."""
         return self._drain if self.shared_drains is None else self.shared_drains.get(self.key[0])
 
     @drain.setter
@@ -78,18 +78,20 @@ class DesiredRecord:
             self.shared_drains[self.key[0]] = drain
 
     def note_drain(self, listing: Listing | None) -> None:
-        """Take in an operator's drain or undrain, if the listing has one that is meant for it."""
+        """Update `drain` from the listing, if that has a drain or undrain meant for this record."""
         if listing is None:
             return
         found, meant = listing.record, self.owns(listing)
         if found and found.acknowledged and found.incarnation == self.incarnation:
-            return  # it is as this process wrote it, and may be from a backup or an earlier agent
+            return  # this process wrote that itself, and it may come from a backup or an old agent
         if found and self.shared_drains is not None and not meant:
-            # Another process of this server has shared all that it has acknowledged, or soon will.
+            # Another process of this server wrote the record. Any drain or undrain that it has
+            # acknowledged is in `shared_drains` already, or soon will be.
             meant = found.acknowledged is False
             if found.incarnation > self.incarnation or not (meant or found.drain):
                 return
-        # A drain ends with its registration. The registry's own switch passes to the next.
+        # An operator's drain ends with the registration that it was meant for. The registry's own
+        # maintenance mode, which has no `by`, passes on to the next registration.
         if found and found.drain and (meant or not found.drain.by):
             self.drain = found.drain
         elif not listing.partial and (before := self.drain) and (meant or not before.by):
@@ -97,7 +99,7 @@ class DesiredRecord:
 
     @property
     def healthy(self) -> bool | None:
-        """None while its check has no verdict."""
+        """Whether the record's check passes, or None while the check has no verdict."""
         verdict = self.check.healthy if self.check else True
         return True if verdict is None and self.inherited else verdict
 
@@ -135,10 +137,10 @@ class DesiredRecord:
 
 
 def outranking(incarnation: int, found: Iterable[Record | None], wall_clock: int) -> int:
-    """The incarnation for a process that finds these records at its first contact.
+    """Return the incarnation for a process that finds these records at its first contact.
 
-    An incarnation is a wall-clock time. One that lies in the future cannot be a later process's:
-    the clock has stepped back since it was written.
+    An incarnation is the wall-clock time of a registration, and the highest wins. One in the future
+    cannot be a later process's: the clock has stepped back since, so the result goes above it.
     """
     future = [each.incarnation + 1 for each in found if each and each.incarnation > wall_clock]
     return max([incarnation, *future])
@@ -151,13 +153,13 @@ class Action(enum.Enum):
     STAND_BY = enum.auto()
     """A newer process holds the record."""
     REPORT = enum.auto()
-    """Its check fails, and the agent can show that."""
+    """Show the record as failing, which a registry with agents can do."""
     NOTHING = enum.auto()
 
 
 @attrs.frozen
 class Step:
-    """What one round does for one record."""
+    """What one round of the reconciler does for one record."""
 
     action: Action
     record: DesiredRecord
@@ -172,7 +174,7 @@ class Step:
         return self.action is Action.WITHDRAW
 
     def needs_heartbeat(self) -> bool:
-        """A record that is about to be rewritten needs one too, or it might expire first."""
+        """Whether to renew the record. One that is about to be rewritten might expire first."""
         alive = self.listing is not None and self.listing.alive
         return alive and self.action in (Action.KEEP, Action.PUBLISH)
 
@@ -183,7 +185,7 @@ class Step:
 def plan(
     record: DesiredRecord, listing: Listing | None, session: str | None, *, report: bool
 ) -> Step:
-    """Compare what is wanted with what is listed. Nothing that is right is written again.
+    """Return the step that makes the listing match the record. Nothing correct is rewritten.
 
     With `report`, a record whose check fails is shown as failing instead of being withdrawn.
     """
@@ -205,12 +207,12 @@ def plan(
 
 
 def _is_up_to_date(listed: Record, wanted: Record) -> bool:
-    """`==` on records ignores `drain` and `acknowledged`, so those are compared here."""
+    """Compare two records, including `drain` and `acknowledged`, which `==` ignores."""
     return listed == wanted and listed.drain == wanted.drain and listed.acknowledged is not False
 
 
 def _failing(record: DesiredRecord, listing: Listing | None) -> Failing | None:
-    """A process whose check fails replaces neither a live record of another nor a newer one."""
+    """Return the failure to report, unless it would replace another's live or newer record."""
     declared, check = record.as_record(), record.check
     if declared is None or check is None or record.healthy is not False:
         return None

@@ -11,14 +11,14 @@ from .registration import Registration, register
 
 
 class Registrar:
-    """Makes the registry's records of one owner match what this process declares.
+    """Makes one owner's records in the registry match what this process declares.
 
-    While on probation it keeps the healthy records of its predecessor alive, so a slow restart
-    removes nothing. Afterwards it removes the owner's records that were not declared.
+    A new registrar is *on probation* until `restored()` is called or its probation time is over.
+    Until then it keeps alive the healthy records that the owner's previous process left, so a slow
+    restart removes nothing. Afterwards it removes the owner's records that were not declared.
     """
 
     def __init__(self, ownerships: Mapping[RegistrationManager, Ownership]) -> None:
-        """It has one in each of the client's registries."""
         self._ownerships = ownerships
         manager, self._first = next(iter(ownerships.items()))
         self._process = manager.process
@@ -30,7 +30,7 @@ class Registrar:
     def register(
         self, instance: Instance, check: Check | Callable[[], object] | None = None
     ) -> Registration:
-        """Declare an instance. If it equals an inherited record, watchers see no change."""
+        """Register an instance. Watchers see no change if the previous process left the same."""
         return register(self._open(), instance, check)
 
     def deregister(self, name: str, id: str) -> None:
@@ -43,15 +43,15 @@ class Registrar:
         withdraw(records)
 
     def restored(self) -> None:
-        """Say that everything has been declared, which ends the probation."""
+        """End the probation, to say that every running instance has been registered again."""
         for manager, ownership in self._open().items():
             manager.end_probation(ownership)
 
     @closes_aside
     def close(self, *, deregister: bool = True) -> None:
-        """Withdraw what was declared, or with `deregister=False` leave it to the next process.
+        """Withdraw the declared records, or with `deregister=False` hand them to the next process.
 
-        What is left lasts for the rest of its `ttl`.
+        Records that are handed over stay in the registry for the rest of their `ttl`.
         """
         if not self._process.inherited:
             owned = self._ownerships.items()

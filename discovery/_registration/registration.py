@@ -38,7 +38,7 @@ def register(
     check: Check | Callable[[], object] | None,
     drains: MutableMapping[str, Drain] | None = None,
 ) -> "Registration":
-    """Declare it to each registry. If one of them could never hold it, none gets it."""
+    """Declare the instance to every registry, or to none if any of them could never hold it."""
     instances = advertised(list(registries), instance)
     if (check := as_check(check)) and len(registries) > 1:
         check = shared_check(check)
@@ -58,7 +58,10 @@ def register(
 def advertised(
     managers: Sequence[RegistrationManager], instance: Instance
 ) -> dict[RegistrationManager, Instance]:
-    """Each has the address that the first has, unless it has an `advertise` of its own."""
+    """Return the instance as each registry will list it.
+
+    Every registry gets the same address as the first, unless it has its own `advertise` setting.
+    """
     first = managers[0].checked(instance)
     return {each: each.checked(instance if each.settings.advertise else first) for each in managers}
 
@@ -66,34 +69,37 @@ def advertised(
 class Registration:
     """Keeps an instance in the registry, and puts it back if it goes missing.
 
-    No method but `wait_ready` raises because of the registry. In a forked child it is closed,
-    and has no effect on the parent's.
+    Only `wait_ready` raises because of a problem with the registry. In a forked child the
+    registration counts as closed, and has no effect on the parent's.
     """
 
     def __init__(self, records: Mapping[RegistrationManager, DesiredRecord]) -> None:
-        """It has a record in each of the client's registries, and each is kept independently."""
+        """`records` has one record for each of the client's registries, each kept independently."""
         self._records = records
         manager, self._record = next(iter(records.items()))
         self._process = manager.process
 
     @property
     def status(self) -> RegistrationStatus:
-        """With several registries, it is that of the one where it stands worst."""
+        """The current state and last error. With several registries, this is the worst status."""
         statuses = map(self._status_in, self._records)
         return min(statuses, key=lambda each: (_WORST_FIRST.index(each.state), not each.last_error))
 
     @property
     def instance(self) -> Instance | None:
-        """As advertised, with a wildcard resolved and any operator's drain. None once closed."""
+        """The instance as advertised, or None once the registration is closed.
+
+        A wildcard host is replaced by the real address, and `draining` shows an operator's drain.
+        """
         instance = self._record.instance
         if instance and any(each.drain for each in self._records.values()):
             return attrs.evolve(instance, draining=True)
         return instance
 
     def wait_ready(self, timeout: float | None = 5.0) -> None:
-        """Wait until others can see it as last declared, in every registry.
+        """Wait until other clients can see the instance as last declared, in every registry.
 
-        Raise `NotReady` with the cause, or `AccessDenied` at once.
+        Raises `NotReady` with the cause after `timeout` seconds, or `AccessDenied` at once.
         """
         deadline = deadline_after(timeout)
         for manager in self._own_records():
@@ -107,7 +113,7 @@ class Registration:
         weight: int | None = None,
         draining: bool | None = None,
     ) -> None:
-        """Replace the given fields in place. `wait_ready` waits for others to see it."""
+        """Replace the given fields of the instance. `wait_ready` waits until others see that."""
         fields: dict[str, Any] = {
             "tags": tags,
             "meta": meta,
@@ -115,22 +121,22 @@ class Registration:
             "draining": draining,
         }
         given = {name: value for name, value in fields.items() if value is not None}
-        for manager, record in self._own_records().items():  # all first, so that it is all or none
+        for manager, record in self._own_records().items():  # check all before changing any
             if record.instance:
                 manager.checked(attrs.evolve(record.instance, **given))
         for manager, record in self._records.items():
             manager.amend(record, lambda instance: attrs.evolve(instance, **given))
 
     def drain(self) -> None:
-        """Stay listed, but be selected no more. `update(draining=False)` undoes it."""
+        """Keep the instance listed but stop it being selected, until `update(draining=False)`."""
         self.update(draining=True)
 
     @closes_aside
     def close(self) -> None:
-        """Withdraw it, unless a newer process has taken its place.
+        """Withdraw the instance from the registry, unless a newer process has taken its place.
 
-        This waits for a registry that answers. With one that does not, the withdrawal goes on in
-        the background.
+        This waits for the withdrawal if the registry answers. Otherwise it returns within a second,
+        and the withdrawal goes on in the background.
         """
         if not self._process.inherited:
             withdraw({manager: [record] for manager, record in self._records.items()})

@@ -1,7 +1,7 @@
-"""The process that watches for a host's workers, and asking it how it is doing.
+"""The relay, a process that watches for all of a host's workers, and queries of its status.
 
-A `Server` has a `Hub` for each set of terms, and that has a `Feed` for each ordinary, direct watch.
-Start with server.py.
+The `Server` has a `Hub` for each set of workers' settings (`Terms`), and a hub has a `Feed` for
+each watch that it runs against the registry. Start with server.py.
 """
 
 from .server import Server

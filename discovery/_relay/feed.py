@@ -32,7 +32,7 @@ _versions = itertools.count(1)  # unique in the relay, so that no report fits an
 @attrs.define
 class _Subscriber:
     proven_since: float
-    """Its first state must have a proof from this time or later."""
+    """The first state that this worker gets must have been proven current at this time or later."""
     version: int = 0
 
 
@@ -49,7 +49,10 @@ class _Whole(NamedTuple):
 
 
 class Feed(Observer):
-    """Each change is encoded once. A worker that is further behind gets the whole state instead."""
+    """Sends one watch's changes to its workers, encoding each change only once.
+
+    A worker that is too far behind for the recent changes gets the whole state instead.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class Feed(Observer):
         pool: CallbackPool,
         on_news: Callable[[bool], None],
     ) -> None:
-        """`on_news` is told that there is something to report, and whether it is urgent."""
+        """`on_news(urgent)` is called whenever there is something to report to the workers."""
         target = subject.target
         self.unused_since: float | None = now()
         self._subject = subject
@@ -87,7 +90,7 @@ class Feed(Observer):
             self._subscribers[peer], self.unused_since = subscriber, None
             peer.send([frame(report := self.report())])
             self._advance(peer, subscriber)
-        if self._is_denied:  # it may have been mended
+        if self._is_denied:  # the rights may have been fixed since
             self._retried_at = now()
             self._watch.loop.retry()
         if report.version and report.proven_at < subscriber.proven_since:

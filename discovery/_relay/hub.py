@@ -13,7 +13,7 @@ from .feed import Feed
 from .peer import Peer
 
 LINGER = 5.0  # how long a feed, a hub or the relay waits for a worker that is being replaced
-GATHER = 0.02  # proofs come in batches, which then make one message
+GATHER = 0.02  # seconds to wait before a report, so that a batch of proofs makes one message
 
 
 class Upstream(Protocol):
@@ -27,7 +27,10 @@ class Upstream(Protocol):
 
 
 class Hub:
-    """Only the server's thread calls it. Its feeds' threads ask for reports."""
+    """Runs the watches of the workers that have the same `Terms`, and reports on them.
+
+    Only the server's thread calls its methods, except that the feeds' threads ask for reports.
+    """
 
     def __init__(
         self, terms: Terms, upstream: Upstream, pool: CallbackPool, wake: Callable[[], None]
@@ -46,11 +49,11 @@ class Hub:
         self._used_at = now()
 
     def suits(self, hello: Hello) -> bool:
-        """A worker that has followed one registry is not moved to another by its relay."""
+        """Whether the worker has this hub's terms, and has not been following another registry."""
         return hello.terms == self._terms and self._upstream.identity.fits(hello.identity.registry)
 
     def join(self, peer: Peer, hello: Hello) -> None:
-        """Raises `Unavailable` if the relay can have no thread."""
+        """Add a worker. Raises `Unavailable` if the relay cannot start a thread."""
         if not self._upstream.identity.registry:
             self._upstream.identity.adopt(hello.identity.registry, hello.identity.endpoints)
         self._upstream.heartbeat.start()
@@ -84,7 +87,7 @@ class Hub:
                 peer.send([data])
 
     def tidy(self) -> bool:
-        """Close the feeds that nobody has used for a while. Say whether that is true of the hub."""
+        """Close the feeds that have been unused for a while. Return whether the hub has too."""
         for subject, feed in list(self.feeds.items()):
             if feed.unused_since is not None and now() - feed.unused_since > LINGER:
                 self.feeds.pop(subject).close()
@@ -93,7 +96,7 @@ class Hub:
         return not self.feeds and now() - self._used_at > LINGER
 
     def close(self) -> None:
-        """This may wait for the registry, for up to a second."""
+        """Close the hub's client, which may wait for the registry for up to a second."""
         self._upstream.close(deregister=False)
 
     def _want_report(self, urgent: bool) -> None:

@@ -11,7 +11,7 @@ from .._threads import now
 
 
 class Peer:
-    """Any thread may send. The server's thread does the rest.
+    """A connection from a worker. Any thread may send, and the server's thread does the rest.
 
     Callers send only while `is_idle`. So however slow a worker is, the relay holds at most one
     message or change for it, and the same bytes serve all workers.

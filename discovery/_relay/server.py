@@ -38,7 +38,7 @@ from .server_socket import ServerSocket
 log = logging.getLogger("discovery")
 
 TIDY_EVERY = 1.0
-MAX_SILENCE = 5.0  # until a connection must have said what it is for
+MAX_SILENCE = 5.0  # seconds in which a new connection must say what it is for
 
 
 class Server:
@@ -49,7 +49,10 @@ class Server:
         connect: Callable[[dict[str, Any]], Upstream],
         log_file: str | None,
     ) -> None:
-        """`connect` gets a worker's terms as options. A relay without a log file never leaves."""
+        """`connect` makes a client, given a worker's terms as options.
+
+        A relay without a `log_file` runs in the foreground, and stays when no worker is left.
+        """
         self._backend = backend
         self._connect = connect
         self._folder = os.getcwd() if log_file else None
@@ -71,7 +74,7 @@ class Server:
         self._selector.register(self._socket.socket, selectors.EVENT_READ)
 
     def run(self) -> None:
-        """Serve until nobody needs it. Raise `Unavailable` if its socket is taken away."""
+        """Serve until no worker is left. Raise `Unavailable` if the socket is taken away."""
         log.info("relaying %s at %s", self._registry, self._socket.path)
         try:
             while not self._log_file or now() - self._used_at < LINGER:
@@ -191,7 +194,11 @@ class Server:
         return hub
 
     def _access(self) -> bytes:
-        """A deploy may have replaced the directory in which the relative paths begin."""
+        """Return the digest of the credential files, as the relay reads them now.
+
+        A deploy may have replaced the directory in which relative paths begin, so it is entered
+        again.
+        """
         if self._folder:
             with contextlib.suppress(OSError):
                 os.chdir(self._folder)
@@ -225,7 +232,7 @@ class Server:
             log.warning("%s", trouble)
 
     def _close(self) -> None:
-        """The workers are let go first, so that they find the next relay without delay."""
+        """Shut down. The workers are dropped first, so that they find the next relay at once."""
         self._socket.close()
         for peer in list(self._peers):
             self._drop(peer)

@@ -14,10 +14,10 @@ PROBE_TIMEOUT = 1.0
 
 
 class ServerSocket:
-    """The last relay to claim a name has it. The one before finds that out, and leaves."""
+    """The listening socket. The last relay to bind a path has it, and the one before then exits."""
 
     def __init__(self, path: Path, *, foreground: bool) -> None:
-        """Raise `Refused` if a relay serves here, unless only the new one is in the foreground."""
+        """Raises `Refused` if a relay serves here. A foreground relay replaces a background one."""
         self.path = path
         descriptors = _raise_descriptor_limit()
         self.max_peers = descriptors * 3 // 4  # the rest is for the registry
@@ -61,7 +61,7 @@ def _probe(path: Path) -> Description | None:
 
 
 def _raise_descriptor_limit() -> int:
-    """Return the new limit. Each watch of each worker takes a descriptor."""
+    """Raise and return the limit on open files, since each watch of each worker takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
     try:

@@ -1,4 +1,4 @@
-"""Asking a host's relays how they are doing. It starts none."""
+"""Asking a host's relays how they are doing, without starting any."""
 
 import os
 from pathlib import Path
@@ -37,7 +37,7 @@ TIMEOUT = 1.0
 
 @attrs.frozen(kw_only=True)
 class SharedWatch:
-    """One of a relay's watches. Clients with another `ttl` have another."""
+    """One watch that a relay runs for its workers. Only clients with the same `ttl` share it."""
 
     target: Target | Members
     ttl: float
@@ -47,21 +47,24 @@ class SharedWatch:
 
 @attrs.frozen(kw_only=True)
 class RelayStatus:
-    """A relay as it describes itself. One that does not answer has `error`, and maybe `pid`."""
+    """The status of one relay, as it describes itself.
+
+    If the relay does not answer, only `socket`, `error` and possibly `pid` are set.
+    """
 
     socket: Path
     error: DiscoveryError | None = None
     pid: int | None = None
     registry: str | None = None
     log: Path | None = None
-    """None for a relay in the foreground, which logs to its standard error."""
+    """The relay's log file. None for a relay in the foreground, which logs to standard error."""
     workers: tuple[int, ...] = ()
-    """Their process ids."""
+    """The process ids of the connected workers."""
     watches: tuple[SharedWatch, ...] = ()
 
 
 def status(backend: Backend) -> RelayStatus | None:
-    """The relay for clients with this `client.backend`, or None if there is none."""
+    """Return the status of the relay that serves this `client.backend`, or None if none does."""
     try:
         address = RelayAddress.of(backend) if backend.settings.share else None
         return _inspect(address.socket()) if address else None
@@ -70,7 +73,7 @@ def status(backend: Backend) -> RelayStatus | None:
 
 
 def statuses(share: bool | str | os.PathLike[str] = True) -> list[RelayStatus]:
-    """This user's relays in the default directory, or in the given one."""
+    """Return the status of each of this user's relays, in the default directory or in `share`."""
     folder = directory(parse_share("share", share))
     try:
         check_private(folder)

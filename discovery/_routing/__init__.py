@@ -1,4 +1,4 @@
-"""Choosing an instance. It reads a watcher's snapshots, and knows nothing of registries."""
+"""Choosing an instance for each request, from a watcher's snapshots. No registry is involved."""
 
 from .attempt import Attempt
 from .balancer import Balancer

@@ -10,10 +10,10 @@ class Attempt:
 
     As a context manager it ends with the block, and an exception is a failure.
 
-    instance: where the request went.
+    instance: the instance that the request went to.
     retry: whether it followed another attempt of the same call.
     ok: whether it succeeded. It is None until the end, and after `cancel`.
-    error: why it did not, if that was given or raised.
+    error: the exception that was raised, or passed to `fail` or `cancel`.
     """
 
     def __init__(
@@ -33,29 +33,29 @@ class Attempt:
 
     @property
     def seconds(self) -> float:
-        """How long it took, or has taken so far."""
+        """How many seconds the request took, or has taken so far."""
         return (now() if self._ended_at is None else self._ended_at) - self._began_at
 
     def answered(self) -> None:
-        """Say that the answer has begun. However long the rest takes, the instance is not slow."""
+        """Report that the response has begun. The time after this does not count as slowness."""
         if self._traffic and self._is_waiting:
             self._is_waiting, self._delay = False, (moment := now()) - self._began_at
             self._traffic.answered(self._address, self._delay, moment)
 
     def succeed(self) -> None:
-        """End it as a success."""
+        """End the attempt as a success."""
         self._end(True, None)
 
     def fail(self, error: BaseException | None = None, *, eject: bool = True) -> None:
-        """End it as a failure although nothing was raised, as for a status of 503.
+        """End the attempt as a failure although nothing was raised, as for a status of 503.
 
-        Without `eject` the request may be to blame, as for a 500. It then counts against the
-        instance only if that has more such failures than its peers.
+        Pass `eject=False` if the request itself may be to blame, as for a 500. The failure then
+        counts against the instance only if the instance has more such failures than its peers.
         """
         self._end(False, error, eject)
 
     def cancel(self, error: BaseException | None = None) -> None:
-        """End it with an outcome that says nothing about the instance."""
+        """End the attempt as neither a success nor a failure of the instance."""
         self._end(None, error)
 
     def __enter__(self) -> "Attempt":

@@ -4,10 +4,10 @@ Such an instance gives no outcome to learn from. It shows only in having more th
 attempts that wait. It is then *stalled*, and passed over until one of those ends.
 """
 
-MARGIN = 1.5  # attempts over its share. Two stall it if none waits elsewhere.
-HUNG_AFTER = 2.0  # seconds, and several times as long as the slowest answer lately
-PROBE_AFTER = 20.0
-MAX_BEFORE_PROBE = 2  # with more waiting, no further thread is risked
+MARGIN = 1.5  # attempts over its share stall an instance: two do, if none waits elsewhere
+HUNG_AFTER = 2.0  # seconds stalled, or four times the slowest recent answer if that is longer
+PROBE_AFTER = 20.0  # seconds until a stalled instance is sent another attempt, as a probe
+MAX_BEFORE_PROBE = 2  # with more attempts waiting, no further thread is risked on a probe
 
 
 class Backlog:
@@ -16,7 +16,7 @@ class Backlog:
         self.total = 0
         self.stalled_at: dict[str, float] = {}
         self._excused: dict[str, int] = {}
-        """So many that wait have been overtaken by a probe, and so are long calls or lost ones."""
+        """Waiting attempts that a probe overtook. They are long or lost calls, not a backlog."""
         self._longest = 0.0
 
     def began(self, address: str) -> None:
@@ -37,7 +37,7 @@ class Backlog:
             self._excused[address] = excused
 
     def admits(self, address: str, share: float, now: float) -> bool:
-        """`share` is the part of all requests that it should get."""
+        """Whether the instance may take an attempt. `share` is its fair part of all requests."""
         waiting = self.waiting.get(address, 0)
         if address in self.stalled_at:
             return waiting <= MAX_BEFORE_PROBE and now >= self.stalled_at[address] + PROBE_AFTER
@@ -48,5 +48,5 @@ class Backlog:
         return address not in self.stalled_at
 
     def is_hung(self, address: str, now: float) -> bool:
-        """Whether it has been stalled for longer than a slow page explains."""
+        """Whether the instance has been stalled for longer than a slow response explains."""
         return now - self.stalled_at[address] >= max(HUNG_AFTER, 4 * self._longest)

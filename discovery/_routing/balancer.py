@@ -1,4 +1,4 @@
-"""The public face of routing."""
+"""`Balancer`, the public class that chooses an instance for each request."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
@@ -19,18 +19,18 @@ from .traffic import Traffic
 class Balancer:
     """Shares requests out among a service's instances. Safe from any thread.
 
-    It compares each instance's attempts with its peers', and avoids one that is slow, hung or
-    failing.
+    From the requests that you report with `attempt`, it learns which instances are slow, hung or
+    failing compared with their peers, and avoids them.
 
     tags, meta, where: use only instances that have all these tags, these meta entries, and for
-        which the predicate is true. It is asked when an instance changes, not per request.
+        which the predicate is true. It is called when an instance changes, not per request.
     port: use only instances that have a port of this name.
-    zone: prefer instances whose `meta["zone"]` is this. If those are few, some requests spill over.
+    zone: prefer instances whose `meta["zone"]` is this. If they are few, other zones get a share.
     split: the percent of requests for the instances with each tag. The others get the rest.
-    strategy: "round_robin", or "least_requests" in flight. Both respect weights.
-    slow_start: seconds over which a newcomer's weight grows from a tenth to the whole.
+    strategy: "round_robin", or "least_requests" for the fewest in flight. Both respect weights.
+    slow_start: seconds over which a new instance's weight grows from a tenth to its full value.
     eject_after, eject_for: this many failures in a row eject an instance for this many seconds,
-        and after that for longer. If all are ejected, all are used.
+        and for longer if it keeps failing. If all instances are ejected, all are used.
     keep_last: seconds for which the last instances are still used after all have left.
     """
 
@@ -50,7 +50,7 @@ class Balancer:
         split: Mapping[str, float] | None = None,
         keep_last: float = 0.0,
     ) -> None:
-        # Users make balancers from watchers, and must not see this part of one.
+        # The supply is a private attribute, so that users do not see it on the watcher.
         if not isinstance(supply := getattr(watcher, "_supply", None), Supply):
             raise ConfigError(f"a balancer needs client.watch_service(name), not {watcher!r}")
         self._supply = supply
@@ -85,10 +85,11 @@ class Balancer:
         self._cached: tuple[int, Any, Any] = -1, None, None
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
-        """The next instance, or the one that `key` hashes to. Raises `NoInstances`.
+        """Return the next instance, or the one that `key` hashes to. Raises `NoInstances` if none.
 
-        A registry that returns from an outage may expire every record before their owners renew
-        them. For one `ttl`, the instances from before are therefore used if there is no other.
+        With `max_age`, raises `StaleSnapshot` if the snapshot is older than that many seconds. A
+        registry that returns from an outage may expire every record before the owners renew them.
+        So for one `ttl`, the instances from before the outage are used if there is no other.
         """
         pid, latest, traffic = self._cached
         plan: Plan
@@ -115,11 +116,12 @@ class Balancer:
         timeout: float | None = None,
         attempts: int | None = None,
     ) -> Iterator[Instance]:
-        """What `select` would give, and then every other instance once, in order of preference.
+        """Yield what `select` would return, then every other instance once, the best first.
 
-        A host that has not been offered yet comes before another port of one that has. `timeout`
-        limits the wait of a watch that has just started. A fallback's instances come last. If you
-        will try only so many `attempts`, one of those takes the last of them.
+        A host that has not been offered yet comes before another port of a host that has. `timeout`
+        limits the wait for a watch that has just started. A fallback registry's instances come
+        last, but if you say how many `attempts` you will make, the last attempt goes to the
+        fallback.
         """
         deadline = inf
         if timeout is not None:
@@ -134,9 +136,10 @@ class Balancer:
         return in_turn(found, self._other_tier(is_main, key), attempts if is_main else None)
 
     def attempt(self, instance: Instance, *, retry: bool = False, timed: bool = True) -> Attempt:
-        """Count a request as in flight for a `with` block, and learn from how that ends.
+        """Return an `Attempt`, usually for a `with` block, that reports how a request went.
 
-        Without `timed`, as for a stream that may be quiet, how long it takes says nothing.
+        `retry` says that the request follows another attempt of the same call. Pass `timed=False`
+        if its duration says nothing about the instance, as for a stream that may be quiet.
         """
         pid, _, traffic = self._cached
         if pid != KNOWN_PID[0]:
@@ -147,9 +150,9 @@ class Balancer:
         return Attempt(traffic, key, instance, retry, timed)
 
     def may_retry(self) -> bool:
-        """Take one retry from the service's budget, or return False if that is used up.
+        """Take one retry from the service's budget and return True, or False if none is left.
 
-        The budget is a fifth of the calls, and two a second beside that.
+        The budget allows one retry for every five calls, plus two retries a second.
         """
         counters = self._supply.counters.get()
         counts = counters.read()
@@ -158,16 +161,16 @@ class Balancer:
         return allowed
 
     def update(self, **rules: Any) -> None:
-        """Change any of the rules. What it has learnt about the instances is kept.
+        """Change any of the constructor's keyword arguments, keeping what is known of instances.
 
-        After a `ConfigError`, all the old rules still hold.
+        If this raises `ConfigError`, nothing has changed.
         """
         self._rules = self._traffic.get().update(rules)
         self._fallback.traffic.get().update(rules)
         self._supply.remember_for(self._rules.keep_last)
 
     def explain(self) -> Explanation:
-        """Whether each instance is used now, and why not. It waits for the first sync."""
+        """Report which instances are used now, and why others are not. Waits for the first sync."""
         traffic, plan = chosen = main = Tier(*self._main_plan(None))
         others = []
         if self._supply.has_fallback:
@@ -184,14 +187,14 @@ class Balancer:
 
     @property
     def eligible(self) -> Mapping[str, Instance]:
-        """The instances that it may use now, by address. It waits for the first sync.
+        """The instances that the balancer may use now, by address. This waits for the first sync.
 
-        It is the same object until they change, which makes it cheap to prune connections by.
+        The same object is returned until they change, so `is` tells when to prune connections.
         """
         return self._plan(None)[0].eligible
 
     def _plan(self, max_age: float | None, wait_until: float = -inf) -> tuple[Traffic, Plan]:
-        """`wait_until` limits a young watch's wait for an empty service to fill."""
+        """Return the plan in use. A new watch may wait until `wait_until` for a first instance."""
         found = self._main_plan(max_age, wait_until)
         if not self._supply.has_fallback:
             return found

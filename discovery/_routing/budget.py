@@ -11,7 +11,7 @@ log = logging.getLogger("discovery")
 PER_CALL = 0.2
 MOST = 100.0
 RESERVE, RESERVE_PER_SECOND = 10.0, 2.0  # for a caller that makes few calls
-QUIET = 60.0  # seconds without a refusal, after which the next is news again
+QUIET = 60.0  # seconds without a refusal, after which the next one is logged again
 
 
 class RetryBudget:
@@ -25,7 +25,7 @@ class RetryBudget:
         self._filled_at = self._refused_at = -math.inf
 
     def take(self, calls: int) -> bool:
-        """`calls` counts all first attempts so far."""
+        """Take one retry if the budget has one. `calls` is the number of first attempts so far."""
         with self._lock:
             moment, new_calls = now(), max(0, calls - self._calls)
             refilled = self._balance + RESERVE_PER_SECOND * (moment - self._filled_at)

@@ -8,16 +8,16 @@ from .outage import Outage
 
 
 class Departures:
-    """The watch's thread writes it, and any thread may read it."""
+    """Remembers removed instances. The watch's thread writes it, and any thread may read it."""
 
     def __init__(self) -> None:
         self.keep_for = 0.0
-        """The longest `keep_last` that a balancer has had. With none, nothing is remembered."""
+        """The longest `keep_last` that a balancer has had. While it is 0, nothing is remembered."""
         self._left: dict[str, tuple[float, Instance]] = {}
 
     def note(self, change: Change[Instance], now: float) -> None:
         if any(not each.draining for each in change.added.values()):
-            self._left = {}  # the providers reach the registry, so those have really gone
+            self._left = {}  # providers can reach the registry, so those that left are really gone
         if self.keep_for:
             left = self._left | {with_ports(each): (now, each) for each in change.removed.values()}
             for listed in (*change.added.values(), *change.updated.values()):
@@ -25,13 +25,16 @@ class Departures:
             self._left = left
 
     def forget(self, before: float) -> None:
-        """Those that left `keep_for` before that time."""
+        """Forget the instances that left more than `keep_for` seconds before the time `before`."""
         if self._left:
             since = before - self.keep_for
             self._left = {key: each for key, each in self._left.items() if each[0] >= since}
 
     def last(self, allows: Callable[[Instance], bool], within: float, keep: float) -> Outage | None:
-        """The last of those that are allowed, and all that left at most `within` before it."""
+        """Return the instances that `keep_last` may keep for `keep` seconds, if there are any.
+
+        They are the last allowed one to leave, and any that left up to `within` seconds before it.
+        """
         allowed = {key: each for key, each in self._left.items() if allows(each[1])}
         if not allowed:
             return None

@@ -8,14 +8,14 @@ from .lanes import Lane
 from .rules import Rules
 
 MAX_GROWTH = 4  # so that, by default, an instance that has healed is back within 20 s
-LATELY = 50  # an instance's last so many attempts
+LATELY = 50  # successes in a row, after which an instance's failures are forgotten
 
 
 @attrs.define
 class _History:
     in_a_row: int = 0
     successes: int = 0
-    """Since its last failure."""
+    """The number of successes since the last failure."""
     ejected_for: float = 0.0
     until: float = -math.inf
 
@@ -23,16 +23,16 @@ class _History:
 class Ejections:
     """`eject_after` failures in a row eject an address for `eject_for` seconds.
 
-    One more failure on its return ejects it for twice as long. That growth is forgiven at a
-    success, once it has been back for as long as it was last ejected.
+    One more failure on its return ejects it for twice as long. A success resets that growth, once
+    the address has been back for as long as it was last ejected.
     """
 
     def __init__(self) -> None:
         self.histories: dict[str, _History] = {}
-        """Of the instances that have failed lately."""
+        """The history of each instance that has failed lately."""
 
     def failed(self, address: str, rules: Rules, now: float) -> bool:
-        """Say whether it has now failed often enough to be ejected."""
+        """Count a failure, and return whether the instance has failed enough to be ejected."""
         history = self.histories.setdefault(address, _History())
         if now < history.until:  # a request that was already under way
             return False
@@ -50,7 +50,7 @@ class Ejections:
     def is_shared(
         self, address: str, lanes: list[Lane], has_standby: bool, rules: Rules, now: float
     ) -> bool:
-        """Whether ejecting it would only burden others that fail too."""
+        """Whether the others fail too, so that ejecting this instance would only burden them."""
         others = []
         for each in (each for lane in lanes if lane.share for each in lane.members):
             if (history := self.histories.get(each)) is None:
@@ -61,7 +61,7 @@ class Ejections:
         return bool(others) and not (has_standby and are_all_down)
 
     def eject(self, address: str, rules: Rules, now: float) -> float:
-        """Return for how many seconds."""
+        """Eject the instance, and return for how many seconds."""
         history = self.histories[address]
         longer = 2 * history.ejected_for or rules.eject_for
         history.ejected_for = min(longer, MAX_GROWTH * rules.eject_for)
@@ -69,5 +69,5 @@ class Ejections:
         return history.ejected_for
 
     def ejected(self, now: float) -> dict[str, float]:
-        """The addresses that are out, and when each returns."""
+        """Return the ejected addresses, each with the time at which its ejection ends."""
         return {a: history.until for a, history in self.histories.items() if now < history.until}

@@ -14,20 +14,23 @@ class Eligible:
 
     snapshot: Snapshot[Instance]
     by_address: dict[str, Instance]
-    """Where instances share an address and differ in their named ports, those follow it."""
+    """The usable instances by address.
+
+    If several share an address and differ in their named ports, the others' keys include the ports.
+    """
     has_duplicates: bool
-    """Whether an address is listed twice. With the same ports it gets one share, the larger."""
+    """Whether an address is listed twice. If the ports match too, only the heavier one is used."""
     lineage: object = attrs.field(factory=object, eq=False)
-    """The same for results that were patched from each other."""
+    """A marker that is shared by results that were patched from one another."""
 
     def key_of(self, instance: Instance) -> str:
-        """Its key in `by_address`, by which its requests are counted too."""
+        """Return the instance's key in `by_address`, under which its requests are counted too."""
         if self.has_duplicates and (key := with_ports(instance)) in self.by_address:
             return key
         return instance.address
 
     def weights_since(self, before: "Eligible | None") -> dict[str, int]:
-        """By address: all that may differ from those `before`, with 0 for one that has left."""
+        """Return the weights that may have changed since `before`, with 0 for a removed address."""
         if before is None:
             return {address: each.weight for address, each in self.by_address.items()}
         addresses: set[str] = set()
@@ -44,7 +47,7 @@ class Eligible:
 def find_eligible(
     rules: Rules, snapshot: Snapshot[Instance], before: Eligible | None = None
 ) -> Eligible:
-    """With `before`, the result for an earlier snapshot, only the difference is looked at."""
+    """Find the usable instances. Given an earlier result, `before`, look only at what changed."""
     if before and not before.has_duplicates and (patched := _patch(rules, before, snapshot)):
         return patched
     usable = _usable(rules, snapshot.values())
@@ -78,7 +81,7 @@ def _usable(rules: Rules, instances: Iterable[Instance]) -> list[Instance]:
 
 
 def _heaviest(keyed: Iterable[tuple[str, Instance]]) -> dict[str, Instance]:
-    """One instance for each key. Of equal weights, the lowest id wins."""
+    """Keep the heaviest instance for each key. Of equal weights, the lowest id wins."""
     chosen: dict[str, Instance] = {}
     for key, instance in keyed:
         rival = chosen.setdefault(key, instance)

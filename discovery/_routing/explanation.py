@@ -1,4 +1,4 @@
-"""What a balancer makes of each instance."""
+"""The result of `Balancer.explain`: whether each instance is used, and why or why not."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,20 +14,22 @@ from .rules import RAMP_STEPS, Rules
 
 @attrs.frozen(kw_only=True)
 class Standing:
+    """How a balancer treats one instance right now. It is one row of an `Explanation`."""
+
     instance: Instance
     used: bool
     reason: str
-    """Why it is not used, or what is special about its use. Usually empty if it is used."""
+    """Why the instance is not used, or what is special about its use. It is empty if nothing is."""
     weight: float
     """Its weight right now: less during a slow start, and 0 if it is not used."""
     in_flight: int
     failures: int
-    """Failed attempts since the balancer could first use it."""
+    """The number of failed attempts since the balancer could first use the instance."""
 
 
 @attrs.frozen(repr=False)
 class Explanation:
-    """A `Standing` for each instance in the snapshot. It prints as a table."""
+    """The result of `Balancer.explain`: a `Standing` for each instance. It prints as a table."""
 
     summary: str
     standings: tuple[Standing, ...]
@@ -59,7 +61,7 @@ def standings(
     arrivals: Mapping[str, float],
     now: float,
 ) -> list[Standing]:
-    """`arrivals` has the instances that may be starting slowly."""
+    """Describe each instance. `arrivals` says when those that may be in slow start arrived."""
     lanes = {address: each.lane for each in plan.rotations for address in each.lane.members}
     suspects, found = health.suspects, []
     for instance in plan.eligible.snapshot.values():
@@ -96,7 +98,7 @@ def standings(
 
 
 def _of(lane: Lane, rules: Rules) -> str:
-    """What is special about the lane's share."""
+    """Describe how the split or the zone affects this lane's instances, if either does."""
     labels = []
     if lane.group is not None or (rules.split and lane.is_near and not lane.share):
         labels.append(f"has the tag {lane.group!r}" if lane.group else "has no tag of the split")

@@ -23,7 +23,7 @@ class Tier(NamedTuple):
 
 
 class Fallback:
-    """Its instances have a `Traffic` of their own, since they are no peers of the nearer ones."""
+    """Keeps a separate `Traffic` for the fallback's instances, which are no peers of the others."""
 
     def __init__(self, supply: Supply, make: Callable[[], Traffic]) -> None:
         self.traffic: PerProcess[Traffic] = PerProcess(lambda parent: make())
@@ -54,7 +54,7 @@ class Fallback:
         return traffic if is_ours else main
 
     def standings(self, main: Tier, chosen: Tier) -> list[Standing]:
-        """Of the tier that is not in use."""
+        """Return the standings of the instances in the tier that is not in use."""
         traffic, plan = self.tier() if chosen is main else main
         reason = "it is in the fallback" if chosen is main else ""
         return [
@@ -66,7 +66,7 @@ class Fallback:
 def in_turn(
     own: Iterator[Instance], other: Iterator[Instance], attempts: int | None
 ) -> Iterator[Instance]:
-    """One tier and then the other, except that the last of several attempts goes to the other."""
+    """Yield `own` and then `other`, except that the last of several attempts goes to `other`."""
     if attempts and attempts > 1:
         return itertools.chain(
             itertools.islice(own, attempts - 1), itertools.islice(other, 1), own, other

@@ -14,7 +14,10 @@ from .supply import Counters
 
 
 class Health:
-    """It has no lock and reads no clock. What it keeps of one instance has a fixed size."""
+    """Decides which instances to avoid.
+
+    It has no lock and reads no clock. What it keeps about each instance has a fixed size.
+    """
 
     def __init__(self, counters: Counters, on_doubt: Callable[[], None]) -> None:
         self.failures: dict[str, int] = {}
@@ -25,9 +28,9 @@ class Health:
         self.news: collections.deque[tuple[int, str]] = collections.deque(maxlen=100)
         """A log level and a line, for each change in which instances are avoided."""
         self.has_changed = False
-        """Whether the plan has yet to take such a change in."""
+        """Whether the plan has to be made again because of such a change."""
         self._announced: set[str] = set()
-        """The ejected whose return has yet to be logged."""
+        """The ejected addresses whose return has yet to be logged."""
         self._counters = counters
 
     @property
@@ -47,7 +50,7 @@ class Health:
         return address in self.peers.suspects or address in self.backlog.stalled_at
 
     def ejected(self, among: Container[str], now: float) -> dict[str, float]:
-        """Those that are out, and when each returns."""
+        """Return the ejected addresses in `among`, each with the time at which it returns."""
         before, ejected = self._announced, self.ejections.ejected(now)
         self._announced = set(ejected)
         for address in before - ejected.keys():
@@ -58,7 +61,7 @@ class Health:
     def compare(
         self, address: str, ok: bool | None, delay: float | None, now: float, size: int
     ) -> None:
-        """An attempt that was given up counts only if it had taken long by then."""
+        """Compare an attempt with the peers'. A cancelled one counts only if it was slow."""
         if ok is False:
             self.failures[address] = self.failures.get(address, 0) + 1
         elif ok is None and not self.peers.is_slow(delay):

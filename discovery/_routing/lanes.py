@@ -8,7 +8,7 @@ from .rules import WHOLE, Rules
 
 K = TypeVar("K")
 
-HEADROOM = 1.5  # a zone keeps its traffic until that is so many times its instances' fair load
+HEADROOM = 1.5  # a zone keeps its traffic until its instances have this many times their fair load
 
 
 class Lane(NamedTuple):
@@ -22,7 +22,7 @@ class Lane(NamedTuple):
 
 
 def divide(rules: Rules, working: dict[str, Instance], suspects: Container[str]) -> list[Lane]:
-    """In the order in which they stand in for each other. No lane is empty."""
+    """Divide the instances into non-empty lanes, in the order that they stand in for each other."""
     if not working:
         return []
     groups: dict[str | None, dict[str, Instance]]
@@ -39,9 +39,10 @@ def divide(rules: Rules, working: dict[str, Instance], suspects: Container[str])
 
 
 def _shares_among(rules: Rules, present: Container[str | None]) -> dict[str | None, float]:
-    """An empty group's share goes to the untagged, so that no canary gets more than its own.
+    """Return the share of each group of the split that has instances.
 
-    If those are missing too, or have no share, it goes to the others in proportion.
+    An empty group's share goes to the untagged instances, so that no canary gets more than its own.
+    If those are missing too, or have no share, it goes to the other groups in proportion.
     """
     shares = {group: share for group, share in rules.group_shares().items() if group in present}
     if shares.get(None) or (None in shares and not any(shares.values())):
@@ -52,7 +53,7 @@ def _shares_among(rules: Rules, present: Container[str | None]) -> dict[str | No
 
 
 def _part_kept(places: Mapping[bool, dict[str, Instance]], suspects: Container[str]) -> float:
-    """How much of its traffic the caller's zone keeps, if each zone has as many callers."""
+    """Return the part of its traffic that the caller's zone keeps, assuming equally busy zones."""
     near, far = (
         sum(each.weight for address, each in places[is_near].items() if address not in suspects)
         for is_near in (True, False)

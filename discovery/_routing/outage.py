@@ -1,4 +1,4 @@
-"""Bridging the moment after an outage in which a registry has let every record expire."""
+"""Remembering instances for the moment after an outage, when a registry lets all records expire."""
 
 import math
 from collections.abc import Callable
@@ -9,22 +9,24 @@ from .._model import Change, DiscoveryError, Instance, Snapshot, Unavailable, ed
 from .._threads import now
 from .._watch import Observer, Store
 
-LEASE_LEFT = 0.75  # of `ttl`, just before a renewal. A shorter outage expires nothing.
+LEASE_LEFT = 0.75  # the part of `ttl` left just before a renewal. Shorter outages expire nothing.
 
 
 class Outage(NamedTuple):
+    """Instances that were listed earlier, and may be used while no other is."""
+
     snapshot: Snapshot[Instance]
     proven_at: float
     """When that snapshot was last known to be current."""
     expires_records: bool = False
     forget_at: float = math.inf
-    """That is `ttl` after the recovery."""
+    """When to stop using these instances: `ttl` after the recovery, or when `keep_last` is over."""
     is_kept: bool = False
-    """Whether it is the instances that have lost the registry, and `keep_last` that keeps them."""
+    """True if `keep_last` keeps these instances: they lost the registry, and this client didn't."""
 
 
 def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
-    """Keep up with an instance that changes, and forget one that has come back by itself."""
+    """Apply a change to the remembered instances: update changed ones, and drop returned ones."""
     if outage is None or now() >= outage.forget_at:
         return None
     edits = {**dict.fromkeys(change.added), **change.updated}
@@ -34,7 +36,7 @@ def _amended(outage: Outage | None, change: Change[Instance]) -> Outage | None:
 
 
 def together(outages: list[Outage]) -> Outage | None:
-    """Those of several registries as one."""
+    """Merge the outages of several registries into one."""
     if len(outages) < 2:
         return next(iter(outages), None)
     pairs = ((n, *item) for n, each in enumerate(outages) for item in each.snapshot.items())
@@ -49,7 +51,7 @@ class OutageMemory(Observer):
     """Remembers one registry's instances from before an outage, until `ttl` after the recovery."""
 
     def __init__(self, settings: Settings, store: Callable[[], Store[Instance]]) -> None:
-        """`store` gives that of its registry, in this process."""
+        """`store` returns the store that follows this registry in the current process."""
         self.failed_at_first = False
         """Whether the registry was down before the watch had any snapshot."""
         self._settings = settings

@@ -1,8 +1,9 @@
 """Finding the instances that fail more than their peers, or are much slower.
 
-Each attempt is good or bad by both measures. An instance's bad one opens an *episode*, in which its
-attempts are counted beside all that its peers have over the same time. If chance cannot explain the
-difference, it becomes a *suspect*. So what is bad everywhere singles out nobody.
+Each attempt is judged twice: did it fail, and was it slow? An instance's first bad attempt opens an
+*episode*, in which its attempts are compared with all its peers' over the same time. If chance
+cannot explain the difference, the instance becomes a *suspect*. So a problem that all instances
+have singles out none of them.
 
 A suspect gets a trickle of attempts, and is cleared once those go as well as its peers' do.
 """
@@ -14,20 +15,20 @@ from collections.abc import Callable
 import attrs
 
 CONVINCING = 12.0  # the log of a likelihood ratio, which chance reaches about once in a million
-STRIKING = 3.0
+STRIKING = 3.0  # weaker evidence, at which `on_doubt` is called
 MIN_BAD = 3
-MAX_EPISODE = 64  # attempts. What takes more to show is too slight to act on.
+MAX_EPISODE = 64  # attempts. A difference that takes more to show is too slight to act on.
 
-SLOW_FACTOR = 4.0  # over the time within which a quarter of the answers come
-SLOW_MARGIN = 0.010  # a smaller difference may only be the way to another zone
+SLOW_FACTOR = 4.0  # an answer is slow at this many times the lower quartile of answer times
+SLOW_MARGIN = 0.010  # seconds. A smaller difference may only be the distance to another zone.
 QUARTILE_STEP = 0.02
 
-MIN_PAUSE, MAX_PAUSE = 1.0, 8.0  # between a suspect's attempts while they go badly
+MIN_PAUSE, MAX_PAUSE = 1.0, 8.0  # seconds between a suspect's attempts while they go badly
 CREDIT = 0.2  # five attempts that go as well as the peers' clear a suspect
 
 
 class Fault(enum.Enum):
-    """The value completes a sentence that begins with the instance."""
+    """Why an instance is avoided. The value completes a sentence that starts with its address."""
 
     FAILING = "fails more often than its peers"
     SLOW = "is much slower than its peers"
@@ -48,7 +49,7 @@ class Count:
 
     @property
     def log_likelihood(self) -> float:
-        """Of these outcomes, at their own rate."""
+        """The log likelihood of these outcomes, if bad ones occur at their observed rate."""
         parts = (self.bad, self.attempts - self.bad)
         return sum(part * math.log(part / self.attempts) for part in parts if part)
 
@@ -59,10 +60,10 @@ class Measure:
     def __init__(self) -> None:
         self.total = Count()
         self.episodes: dict[str, tuple[Count, Count]] = {}
-        """The total before each began, and its instance's own count since then."""
+        """By address: the total before its episode began, and its own count since then."""
 
     def add(self, address: str, is_bad: bool) -> float:
-        """Return how strong the evidence against the instance has just become."""
+        """Count an attempt. Return the evidence against the instance, or 0 if this adds none."""
         total = self.total
         if is_bad and address not in self.episodes:
             self.episodes[address] = attrs.evolve(total), Count()
@@ -87,9 +88,9 @@ class Suspect:
     fault: Fault
     since: float
     due_at: float
-    """From when it may have its next attempt."""
+    """The earliest time for its next attempt."""
     total_before: Count
-    """The total of its measure after its last attempt."""
+    """The count for all instances, by the measure of its fault, as of its last attempt."""
     peers_rate: float = 0.0
     debt: float = 1.0
 
@@ -114,7 +115,10 @@ class Peers:
         suspect.due_at = max(suspect.due_at, now + MIN_PAUSE)
 
     def ended(self, address: str, failed: bool, delay: float | None, now: float, size: int) -> bool:
-        """Say whether it has become a suspect, or been cleared. `size` counts those in use."""
+        """Count an attempt, and return whether its instance became a suspect or was cleared.
+
+        `size` is the number of instances in use.
+        """
         is_slow = self.is_slow(delay)
         if suspect := self.suspects.get(address):
             if failed or suspect.fault is Fault.FAILING:

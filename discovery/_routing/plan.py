@@ -1,4 +1,4 @@
-"""Whose turn it is, and who comes next if that one fails."""
+"""Which instance gets the next request, and which ones to try if that fails."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
@@ -20,16 +20,16 @@ class Plan:
     snapshot: Snapshot[Instance]
     eligible: Eligible
     outage: Outage | None
-    """Set if the snapshot has nothing to select, and `eligible` is from before."""
+    """Set if the snapshot has nothing to select, so that `eligible` has remembered instances."""
     rotations: list[Rotation]
-    """One for each lane."""
+    """One for each lane: the instances of one group of a split, in the caller's zone or outside."""
     next_rotation: Callable[[], Rotation]
     pick: Callable[[], Instance]
-    """The instance whose turn it is, however well that is."""
+    """Returns the instance whose turn it is, even if that is a suspect or has stalled."""
     home: Mapping[str, Instance]
-    """Those that any key may have as its first choice. With a split, that depends on the key."""
+    """The instances that can be any key's first choice. Empty with a split, where keys differ."""
     ejected: Mapping[str, float]
-    """When each returns. They are in no lane, unless all are ejected."""
+    """When each ejected address returns. They are in no lane, unless all are ejected."""
     expires_at: float
     in_use: int
     """How many instances are in lanes that have a share."""
@@ -41,7 +41,7 @@ class Plan:
         return is_kept or len(self.ejected) == len(self.eligible.by_address)
 
     def group_shares(self) -> dict[str | None, int]:
-        """Of the groups that have an instance to use."""
+        """Return the share of each group that has an instance to use."""
         shares: dict[str | None, int] = {}
         for lane in (each.lane for each in self.rotations):
             shares[lane.group] = shares.get(lane.group, 0) + round(lane.share * WHOLE)
@@ -59,7 +59,7 @@ class Plan:
         return next(filter(None, picks), None) or own.pick_any()
 
     def after(self, first: Instance, is_avoided: Callable[[str], bool]) -> Iterator[Instance]:
-        """Every other instance once, the best first."""
+        """Yield every instance but `first` once, the best first."""
         address = self.eligible.key_of(first)
         own = next(each for each in self.rotations if address in each.lane.members)
         ranked = sorted(self._ranked(own.lane.group), key=lambda pair: pair[1] is not own)
@@ -73,7 +73,7 @@ class Plan:
         yield from _across_hosts(first, ((EJECTED, each) for each in ejected))
 
     def for_key(self, group: str | None, walk: Callable[[], Iterator[str]]) -> Iterator[Instance]:
-        """Every instance once. `walk` gives the addresses in the order that the key has them."""
+        """Yield every instance once. `walk` gives the addresses in the order the key prefers."""
         order = (
             (rank, rotation.lane.members[address])
             for rank, rotation in self._ranked(group)
@@ -99,7 +99,10 @@ class Plan:
 
 
 def _across_hosts(first: Instance, order: Iterable[tuple[int, Instance]]) -> Iterator[Instance]:
-    """Within each rank: each host's first, then each host's second, and so on."""
+    """Yield the instances other than `first` by rank, spread over their hosts.
+
+    Within a rank, each host's first instance comes first, then each host's second, and so on.
+    """
     offered = {first.host: 1}
     later: list[tuple[int, int, int, Instance]] = []
     for rank, instance in order:

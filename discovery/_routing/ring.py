@@ -44,9 +44,9 @@ def locate(key: str | bytes) -> tuple[int, int]:
 def group_for(
     key: str | bytes, shares: Mapping[str | None, int], draw: str = "split"
 ) -> str | None:
-    """The group of a split that gets the key.
+    """Return the group of a split that gets the key.
 
-    Each tag has a lottery of its own, so no key leaves a group when that group's share rises.
+    Each tag hashes the key separately, so no key leaves a group when that group's share rises.
     """
     data = key.encode("utf-8", "surrogatepass") if isinstance(key, str) else key
     left = sum(shares.values())
@@ -61,8 +61,8 @@ def group_for(
 class _WeightGroup:
     """The rings of the addresses that have one weight.
 
-    Each is built, or brought up to date, only when a key needs it. Other threads may be reading
-    the group that this one was made from, so nothing of that is changed.
+    Each ring is built, or brought up to date, only when a key needs it. `edited` changes nothing in
+    the group that it copies, because other threads may be reading that group.
     """
 
     def __init__(self, addresses: Iterable[str]) -> None:
@@ -130,7 +130,7 @@ class _WeightGroup:
 
 
 class Ring:
-    """Immutable. Where a key goes depends only on the weights, and not on how they came about."""
+    """Maps keys to addresses, by their weights alone and not their history. It is immutable."""
 
     def __init__(self, weights: Mapping[str, int], previous: "Ring | None" = None) -> None:
         """With `previous`, `weights` has only what has changed, and 0 for an address that left."""

@@ -19,7 +19,7 @@ MAX_TABLE = 2**16  # looking a turn up is quicker than searching for it
 
 
 def rotation(weights: list[int], turns: Iterator[int]) -> Iterator[int]:
-    """An index for each turn number. Any run of sum(weights) turns gives each its exact share.
+    """Yield an index for each turn. Any run of sum(weights) turns gives each its exact share.
 
     It steps through the total weight in strides of about 62% of it, which spreads a heavy
     instance's turns out. It is made of built-in iterators, so it is fast, and threads can
@@ -52,7 +52,7 @@ class Rotation:
         suspects: Collection[str],
         in_flight: Mapping[str, int] | None,
     ) -> None:
-        """With `in_flight` the least busy is picked, and turns only break ties."""
+        """If `in_flight` is given, the least busy instance is picked, and turns only break ties."""
         self.lane = lane
         self._instances = list(lane.members.values())  # `map` calls a list's lookup the quickest
         self._addresses: list[str] = []
@@ -82,7 +82,7 @@ class Rotation:
         return None
 
     def starting_at(self, first: Instance | None) -> Iterator[Instance]:
-        """Each instance once, from `first` or else from the one whose turn it is."""
+        """Yield each instance once, starting at `first`, or else at the one whose turn it is."""
         instances = self._instances
         start = next(self._turns) if first is None else instances.index(first)
         return itertools.chain(instances[start:], instances[:start])

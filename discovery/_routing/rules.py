@@ -40,7 +40,7 @@ def _strategy(strategy: str) -> str:
 
 
 def _split(split: Mapping[str, Any] | None) -> Mapping[str, float]:
-    """In the order of the tags, so that it does not matter how the dict was written."""
+    """Check a split and sort it by tag, so that the order of the caller's dict does not matter."""
     split = {} if split is None else split
     if not isinstance(split, Mapping) or not all(isinstance(t, str) and t.strip() for t in split):
         raise ConfigError(f"split must map tags to percents, as in {{'canary': 5}}, not {split!r}")
@@ -107,7 +107,7 @@ class Rules:
         return bool(self.tags or self.meta or self.where or self.port)
 
     def objection(self, instance: Instance) -> str | None:
-        """Why the filters leave it out, if they do."""
+        """Return why the filters leave the instance out, or None if they accept it."""
         if not self.tags.issubset(instance.tags):
             return f"it lacks the tag {min(self.tags.difference(instance.tags))!r}"
         if self.port and self.port not in instance.ports:
@@ -121,11 +121,11 @@ class Rules:
         return not (instance.draining or self.objection(instance))
 
     def group_of(self, instance: Instance) -> str | None:
-        """The first of the split's tags that it has. None is the group of all the others."""
+        """Return the first of the split's tags that the instance has, or None if it has none."""
         return next((tag for tag in self.split if tag in instance.tags), None)
 
     def group_shares(self) -> dict[str | None, int]:
-        """They add up to `WHOLE`."""
+        """Return the share of each group of the split. The shares add up to `WHOLE`."""
         shares: dict[str | None, int] = {None: 0}
         shares.update((tag, round(percent * WHOLE / 100)) for tag, percent in self.split.items())
         shares[None] = max(0, WHOLE - sum(shares.values()))
@@ -135,7 +135,7 @@ class Rules:
         return self.zone is None or instance.meta.get("zone") == self.zone
 
     def ramp(self, arrived_at: float, now: float) -> tuple[int, float]:
-        """A newcomer's share in tenths of its weight, and the time at which that next grows."""
+        """Return a new instance's slow-start weight in tenths, and the time when it next grows."""
         step = self.slow_start / (RAMP_STEPS - 1)
         if now >= arrived_at + self.slow_start:
             return RAMP_STEPS, math.inf

@@ -78,7 +78,7 @@ class WatchedService(Observer, Supply):
         self._departures.keep_for = max(seconds, self._departures.keep_for)
 
     def for_source(self, index: int, settings: Settings) -> Observer:
-        """A forked child goes on with its parent's memory."""
+        """Return the outage memory of one registry. A forked child keeps its parent's."""
         memory = OutageMemory(settings, lambda: self._watch().sources[index])
         return self._memories.setdefault(index, memory)
 
@@ -108,9 +108,9 @@ class WatchedService(Observer, Supply):
         return has_failed or self._settings.period < took < math.inf
 
     def _await_instance(self, deadline: float) -> None:
-        """A watch that has just started knows no instances from before an outage.
+        """Wait up to one heartbeat for an instance, while owners put their expired records back.
 
-        So this waits for up to one heartbeat, in which the owners of expired records put them back.
+        This is for a watch that has just started, and so knows no instances from before an outage.
         """
         watch, settings = self._watch(), self._settings
         store = watch.tiers[0]

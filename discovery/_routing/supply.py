@@ -17,14 +17,14 @@ from .rules import Rules
 
 @attrs.frozen(kw_only=True)
 class TrafficCounts:
-    """What all of a service's balancers have seen in this process. A retry is a request too."""
+    """The totals of all of a service's balancers in this process. `requests` includes retries."""
 
     requests: int = 0
     failures: int = 0
     retries: int = 0
     ejections: int = 0
     retries_refused: int = 0
-    """By the retry budget."""
+    """How many retries the retry budget has refused."""
     avoided: Mapping[str, int] = attrs.field(factory=dict, eq=False)
     """How many instances are "ejected", "failing", "slow" and "hung" right now."""
 
@@ -44,7 +44,7 @@ class Counters:
 
 
 class Latest(Protocol):
-    """Plain attributes, by which `select()` sees that nothing has changed without making a call."""
+    """A watch's state as plain attributes, so that `select()` can check it without a call."""
 
     snapshot: Snapshot[Instance] | None
     closed: bool
@@ -56,7 +56,7 @@ class Supply(abc.ABC):
     def __init__(self, target: Service) -> None:
         self.target = target
         self.has_fallback = False
-        """It is up to date once `latest` has been called."""
+        """Whether there is a fallback registry. It is valid once `latest` has been called."""
         self.counters: PerProcess[Counters] = PerProcess(lambda parent: Counters())
         self.budget: PerProcess[RetryBudget] = PerProcess(lambda parent: RetryBudget(target))
         self.traffics: weakref.WeakKeyDictionary[PerProcess[Any], None]
@@ -64,7 +64,7 @@ class Supply(abc.ABC):
         """Each balancer's `Traffic`."""
 
     def all_traffics(self) -> list[PerProcess[Any]]:
-        """Unlike a loop over the table, this is safe while another thread makes a balancer."""
+        """Return the keys of `traffics`. This is safe while another thread makes a balancer."""
         return [each for reference in self.traffics.keyrefs() if (each := reference())]
 
     @property
@@ -73,28 +73,28 @@ class Supply(abc.ABC):
 
     @abc.abstractmethod
     def snapshot(self, max_age: float | None, wait_until: float) -> Snapshot[Instance]:
-        """As `Watcher.snapshot`. If instances are about to register, it may wait `wait_until`."""
+        """Like `Watcher.snapshot`, but may wait until `wait_until` for instances to register."""
 
     def reserve(self) -> Snapshot[Instance]:
-        """If it `has_fallback`: the instances that only that lists."""
+        """Return the instances that only the fallback lists. Called only if `has_fallback`."""
         raise NotImplementedError
 
     def require_age(self, max_age: float, *, of_fallback: bool) -> None:
-        """If it `has_fallback`, `snapshot` leaves it to this to raise `StaleSnapshot`."""
+        """Raise `StaleSnapshot` if a tier is too old. With a fallback, `snapshot` doesn't check."""
         raise NotImplementedError
 
     @abc.abstractmethod
     def latest(self) -> Latest | None:
-        """It is good for this process. None, if `snapshot` has to be asked again."""
+        """Return a `Latest` that this process may keep, or None if it must ask `snapshot` again."""
 
     @abc.abstractmethod
     def await_first_sync(self, deadline: float) -> None:
-        """Raise `NotReady` at the deadline, if `snapshot` would wait for longer."""
+        """Wait for the first sync, and raise `NotReady` at a deadline earlier than `snapshot`'s."""
 
     @abc.abstractmethod
     def stand_ins(self, rules: Rules) -> Outage | None:
-        """The earlier instances that may be used while none is left that the rules allow."""
+        """Return earlier instances to use while the rules allow none of the listed ones."""
 
     @abc.abstractmethod
     def remember_for(self, seconds: float) -> None:
-        """Have the instances that leave at hand for `keep_last`."""
+        """Remember the instances that leave for at least this long, for `keep_last`."""

@@ -28,16 +28,16 @@ from .supply import Counters
 
 log = logging.getLogger("discovery")
 
-BRIDGE_STEP = 1.0  # seconds for which a plan that bridges an outage holds
+BRIDGE_STEP = 1.0  # seconds until a plan with instances from before an outage is made again
 
 
 def _new_turns() -> Iterator[int]:
-    """Each worker starts somewhere else, or all would send their first request to one instance."""
+    """Count turns from a random start, so that workers do not all begin with the same instance."""
     return itertools.count(random.SystemRandom().randrange(2**20))
 
 
 class Traffic:
-    """Selecting reads an immutable plan. It takes the lock to make the next, or if `is_wary`."""
+    """Makes plans and counts attempts. Selecting takes the lock only to replan or if `is_wary`."""
 
     def __init__(
         self,
@@ -52,9 +52,9 @@ class Traffic:
         self.eligible: Mapping[str, Instance] = MappingProxyType({})
         self.in_flight: dict[str, int] = {}
         self.is_wary = False
-        """Whether some instance may have to be passed over."""
+        """Whether an instance may have to be skipped, so that each pick must ask `Health`."""
         self.steady: Plan | None = None
-        """`latest`, if that lasts and it is not wary. This spares `select()` both checks."""
+        """`latest` if it never expires and `is_wary` is false, to spare `select()` both checks."""
         self._subject = subject
         self._counters = counters
         self._recall = recall
@@ -140,7 +140,7 @@ class Traffic:
         ok: bool | None,
         may_eject: bool,
     ) -> None:
-        """`delay` is how long the answer took, and None if the attempt was not timed."""
+        """Record the end of an attempt. `delay` is the time to its answer, or None if not timed."""
         health = self._health
         with self._lock:
             if count := self.in_flight.pop(address) - 1:
@@ -169,7 +169,7 @@ class Traffic:
             return standings(plan, self.rules, self._health, self.in_flight, self._arrivals, now())
 
     def avoided(self) -> dict[str, str]:
-        """Why each of the instances is avoided, in a word."""
+        """Return each avoided address with a one-word reason, such as "slow" or "ejected"."""
         with self._lock:
             faults = {a: fault.name.lower() for a, fault in self._health.suspects.items()}
             return faults | dict.fromkeys(self._health.ejections.ejected(now()), "ejected")
@@ -183,7 +183,7 @@ class Traffic:
         self.steady = self.latest if lasts and not self.is_wary else None
 
     def _log_news(self) -> None:
-        """Not under the lock, since a log handler may be slow."""
+        """Log the changes in health. Call it without the lock, as a log handler may be slow."""
         while True:
             try:
                 level, line = self._health.news.popleft()
@@ -199,12 +199,15 @@ class Traffic:
             self.latest = attrs.evolve(self.latest, expires_at=-math.inf)
 
     def _skip_a_turn(self) -> None:
-        """A caller whose every fifth request is bad would send them all to one of five."""
+        """Shift the rotation by one turn, so that a pattern in the requests blames no instance.
+
+        If every fifth request is bad, all of those would otherwise go to one of five instances.
+        """
         for turns in self._turns.values():
             next(turns)
 
     def _ring_of(self, plan: Plan) -> Ring:
-        """The ring has every eligible instance, even ejected ones, so all processes agree on it."""
+        """Return the hash ring. It has the ejected instances too, so all processes agree on it."""
         if (built := self._ring) and built[0] is plan.eligible:
             return built[1]
         with self._lock:
@@ -278,7 +281,7 @@ class Traffic:
             self._arrivals.update(dict.fromkeys(newcomers, moment))
 
     def _ramps(self, moment: float) -> tuple[dict[str, int], float]:
-        """The newcomers' shares in tenths, and when one of those next grows."""
+        """Return the slow-start weights of new instances in tenths, and when one next grows."""
         ramps = {address: self.rules.ramp(at, moment) for address, at in self._arrivals.items()}
         tenths = {address: share for address, (share, _) in ramps.items() if share < RAMP_STEPS}
         self._arrivals = {address: self._arrivals[address] for address in tenths}

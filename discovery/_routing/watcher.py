@@ -13,7 +13,10 @@ AVOIDED = ("ejected", "failing", "slow", "hung")
 
 
 class ServiceWatcher(Watcher[Instance]):
-    """`balancer` is what `select` and the HTTP adapters use. Make a `Balancer` for other rules."""
+    """A watcher of one service's instances, which can also select an instance for a request.
+
+    `select` and the HTTP adapters use its default `balancer`. Make a `Balancer` for other rules.
+    """
 
     def __init__(
         self,
@@ -31,7 +34,7 @@ class ServiceWatcher(Watcher[Instance]):
 
     @property
     def traffic(self) -> TrafficCounts:
-        """The attempts of all its balancers in this process. Asking starts nothing."""
+        """The request counts of this watcher's balancers in this process. This starts no watch."""
         reasons: dict[str, str] = {}
         for traffic in self._supply.all_traffics():
             reasons |= traffic.get().avoided()
@@ -39,9 +42,9 @@ class ServiceWatcher(Watcher[Instance]):
         return TrafficCounts(**self._supply.counters.get().read(), avoided=avoided)
 
     def select(self, key: str | bytes | None = None, *, max_age: float | None = None) -> Instance:
-        """An instance by weighted round robin, or by consistent hashing of `key`.
+        """Return an instance by weighted round robin, or by consistent hashing of `key`.
 
-        Draining instances are skipped. It bridges an outage as `Balancer.select` does, and
-        otherwise raises `NoInstances` if there is none.
+        Draining instances are skipped. Raises `NoInstances` if none is left, except just after an
+        outage of the registry: see `Balancer.select`, which also explains `max_age`.
         """
         return self.balancer.select(key, max_age=max_age)

@@ -1,8 +1,8 @@
 """A worker's side of sharing a host's watches, and the protocol that it speaks with `_relay`.
 
-`RelayLink` finds or starts the relay, and takes in the proofs on one socket. Each watch's
-`SharedSource` has a socket for its changes. Start with link.py. Only a client with `share=`
-imports this package.
+`RelayLink` finds or starts the relay, the process that watches for all of a host's workers, and
+receives its freshness proofs on one socket. Each watch's `SharedSource` has a socket for its
+changes. Start with link.py. Only a client with `share=` imports this package.
 """
 
 from .address import RelayAddress, access_digest, check_peer, check_private, directory

@@ -25,17 +25,20 @@ MAX_PATH = 107 if sys.platform == "linux" else 103  # bytes in a socket's addres
 
 @attrs.frozen
 class RelayAddress:
-    """One relay serves one user's clients with one fingerprint. Making this does no I/O."""
+    """Locates a relay's socket. Making an address does no I/O.
+
+    One relay serves all of a user's clients whose backends have the same fingerprint.
+    """
 
     share: bool | str
     fingerprint: str = attrs.field(repr=False)
     on_loopback: bool
-    """Whether the registry is on loopback, where each network namespace has its own."""
+    """Whether the registry is on loopback, which is another one in each network namespace."""
     backend_file: Path
 
     @classmethod
     def of(cls, backend: Backend) -> "RelayAddress | None":
-        """None if the backend's watches cannot be shared."""
+        """Return the address of the backend's relay, or None if its watches cannot be shared."""
         if (fingerprint := backend.fingerprint()) is None:
             return None
         folder = directory(backend.settings.share)
@@ -50,7 +53,7 @@ class RelayAddress:
         return cls(backend.settings.share, fingerprint, local, Path(inspect.getfile(type(backend))))
 
     def socket(self) -> Path:
-        """Make the directory if need be. Raise `OSError` unless it is private."""
+        """Return the socket's path, making its directory. Raise `OSError` if that isn't private."""
         folder = directory(self.share)
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         check_private(folder)
@@ -62,7 +65,7 @@ class RelayAddress:
 
 
 def directory(share: bool | str) -> Path:
-    """Work this out for each use, since a server's workers may run as another user."""
+    """Return the sockets' directory. Do not cache it, since workers may run as another user."""
     if isinstance(share, str):
         return Path(share)
     return Path(os.environ.get("TMPDIR") or "/tmp", f"discovery-{os.geteuid()}").absolute()
@@ -77,7 +80,10 @@ def check_private(folder: Path) -> None:
 
 
 def check_peer(sock: socket.socket) -> int | None:
-    """Return its process id. Where the system cannot name it, the socket's mode has to do."""
+    """Return the peer's process id if known, or raise `PermissionError` if it is another user's.
+
+    Where the system cannot name the peer, only the socket's file mode keeps other users out.
+    """
     if sys.platform == "linux":
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, user, _ = struct.unpack("iII", credentials)
@@ -90,7 +96,7 @@ def check_peer(sock: socket.socket) -> int | None:
 def access_digest(backend: Backend) -> bytes:
     """A digest of the contents of the backend's credential files.
 
-    It is no part of a relay's name, or each rotation of them would need a new relay.
+    It is not part of a relay's name, or each rotation of the credentials would need a new relay.
     """
     digest = hashlib.sha256()
     for path in backend.credential_files():
@@ -100,7 +106,7 @@ def access_digest(backend: Backend) -> bytes:
 
 
 def _release(backend_file: Path) -> list[int]:
-    """The sizes of the installed code's files. Two commits can have one version number."""
+    """Identify the installed code by its files' sizes, since commits can share a version number."""
     files = [*Path(__file__).parent.parent.rglob("*.py"), *backend_file.parent.glob("*.py")]
     return sorted(file.stat().st_size for file in files)
 

@@ -26,11 +26,11 @@ from .protocol import (
 R = TypeVar("R", bound=Reply)
 
 BACKLOG_PAUSE = 0.02
-MAX_WAIT = 3.0  # for a relay, before the watches go direct. It is less than `ready_timeout`.
+MAX_WAIT = 3.0  # seconds to wait for a relay before going direct. It is less than `ready_timeout`.
 
 
 class Channel:
-    """One thread uses and closes it. Any thread may interrupt it."""
+    """A socket to the relay. One thread uses and closes it, and any thread may interrupt it."""
 
     def __init__(self) -> None:
         self.peer_pid: int | None = None
@@ -80,7 +80,7 @@ class Channel:
 
     def receive(self) -> Reply:
         while (message := next(self._messages, None)) is None:
-            # Under gevent a forked child has this very call under way, and must take no byte.
+            # Peek first: under gevent a forked child resumes this call, and must consume no byte.
             try:
                 self._socket.recv(1, socket.MSG_PEEK)
             finally:

@@ -26,7 +26,7 @@ class Control:
         self.path = path
         self.welcome = welcome
         self.failure: Exception | None = None
-        """What ended it."""
+        """The error that ended the connection, or None while it lasts."""
         self._channel = channel
         self._lock = threading.RLock()
         self._watches: dict[Channel, tuple[Subject, OnReport]] = {}
@@ -34,12 +34,12 @@ class Control:
         self._compare_clocks(Time(asked, welcome.at))
 
     def local(self, relay_time: float) -> float:
-        """The same moment on this process's clock, or slightly earlier."""
+        """Convert a time on the relay's clock to this process's, erring on the early side."""
         return relay_time + self._offset
 
     @contextlib.contextmanager
     def attached(self, channel: Channel, subject: Subject, listener: OnReport) -> Iterator[None]:
-        """Pass the subject's reports to `listener`, and interrupt `channel` when this ends."""
+        """Pass the subject's reports to `listener`. Interrupt `channel` if the relay is lost."""
         with self._lock:
             self._watches[channel] = subject, listener
             if self.failure:
@@ -66,7 +66,7 @@ class Control:
         return message
 
     def end(self, failure: Exception) -> Exception:
-        """Return the first failure, since it is the cause of the others."""
+        """Interrupt all connections to the relay. Return the first failure, the root cause."""
         with self._lock:
             self.failure = self.failure or failure
             for channel in (self._channel, *self._watches):

@@ -10,14 +10,14 @@ from .protocol import Unwelcome
 
 
 class Doubt:
-    """A worker that has only ever heard its relay fail tries the registry itself, ever more rarely.
+    """Pings the registry directly, with backoff, while a worker has only seen its relay fail.
 
-    The relay may be from an earlier deploy, with another network or other authorities. One that has
-    worked for this worker is believed, so an outage costs a running host no further connections.
+    The relay may be from an earlier deploy, with another network or other certificate authorities.
+    A relay that has once worked is trusted, so an outage costs a running host no more connections.
     """
 
     def __init__(self, settings: Settings, failover: Failover, pool: CallbackPool) -> None:
-        self._grace = settings.period + settings.timeout  # for the relay to find the registry back
+        self._grace = settings.period + settings.timeout  # time for the relay to reconnect
         self._failover = failover
         self._pool = pool
         self._backoff = Backoff(reset_after=math.inf, longest=10 * settings.ttl)

@@ -29,13 +29,13 @@ from .starter import RelayStarter
 
 log = logging.getLogger("discovery")
 
-UNWELCOME_TTLS = 10  # until a relay that has declined is asked again
+UNWELCOME_TTLS = 10  # in units of `ttl`, until a relay that has declined is asked again
 START_TIMEOUT = 15.0
 FIRST_PAUSE, LONGEST_PAUSE = 0.01, 0.1  # while another worker starts the relay
 
 
 class RelayLink:
-    """Its thread finds or starts the relay, and then takes in the proofs for all watches."""
+    """A client's link to the relay. Its thread finds or starts one, then receives its proofs."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class RelayLink:
         return None if control is None or control.failure else control
 
     def await_control(self, cancelled: Callable[[], bool]) -> Control | None:
-        """None if the watch must go direct. Call `wake_waiters` after cancelling."""
+        """Wait for the relay, or return None to go direct. Call `wake_waiters` after cancelling."""
         with self._changed:
             self._changed.wait_for(
                 lambda: self.control or self._direct or self.thread.stopped or cancelled()
@@ -117,7 +117,7 @@ class RelayLink:
         return self._backoff.failed(now())
 
     def _find_relay(self, stack: contextlib.ExitStack) -> Control:
-        """Start one if nothing listens. `stack` gets the connection, to close it."""
+        """Connect to the relay, starting one if nothing listens. `stack` closes the connection."""
         path, deadline = self._starter.address.socket(), now() + START_TIMEOUT
         pause, launched = FIRST_PAUSE, False
         while not (control := self._greet(path, stack)):
@@ -137,7 +137,7 @@ class RelayLink:
         return control
 
     def _greet(self, path: Path, stack: contextlib.ExitStack) -> Control | None:
-        """None if there is no relay, or only one that is leaving or frozen."""
+        """Connect and say hello. Return None if there is no relay, or it is leaving or frozen."""
         known = Identity.of(self._identity)
         hello = Hello(Process().pid, Terms.of(self._settings), known, access_digest(self._backend))
         with contextlib.ExitStack() as attempt:

@@ -59,11 +59,14 @@ class ProtocolError(OSError):
 
 
 class Unwelcome(OSError):
-    """The relay works, but not for this worker. So asking again soon is of no use."""
+    """The relay is running but cannot serve this worker, so asking again soon is of no use."""
 
 
 def to_bytes(text: str) -> bytes:
-    """Keys that are not UTF-8 have lone surrogates, which MessagePack's strings cannot hold."""
+    """Encode text as bytes, keeping the lone surrogates of keys that are not UTF-8.
+
+    MessagePack's strings cannot hold those.
+    """
     return text.encode(errors="surrogatepass")
 
 
@@ -145,7 +148,7 @@ class Hello(Message, frozen=True):
     terms: Terms
     identity: Identity
     access: bytes
-    """A digest of the files with its credentials, which may differ under one path."""
+    """A digest of the worker's credential files. The relay may see other files at those paths."""
 
 
 class AskTime(Message, frozen=True):
@@ -156,7 +159,7 @@ class Subscribe(Message, frozen=True):
     hub: int
     subject: Subject
     max_age: float
-    """How old a first state may be. An older one could take the worker back in time."""
+    """The greatest age of the first state sent. An older one could take the worker back in time."""
 
 
 class Inspect(Message, frozen=True):
@@ -183,7 +186,7 @@ class Time(Message, frozen=True):
 
 
 class Report(Message, frozen=True):
-    """How one watch was doing at the time `at`. The proof is of the state `version` alone."""
+    """How one watch was doing at the time `at`. `proven_at` applies only to the state `version`."""
 
     subject: Subject
     at: float
@@ -198,7 +201,7 @@ class Report(Message, frozen=True):
 
 
 class Reports(Message, frozen=True):
-    """All that there is to say, so a worker that misses one has lost nothing."""
+    """The full status of the relay's watches, so a worker that misses one message loses nothing."""
 
     answered_at: float
     problem: Problem | None
@@ -207,7 +210,7 @@ class Reports(Message, frozen=True):
 
 
 class InstanceRow(Part, frozen=True, tag=0):
-    """`name` is None if it is the service's, and `id` is None if it is the key."""
+    """An instance. `name` is None if it is the service's, and `id` is None if it is the key."""
 
     name: bytes | None
     id: bytes | None
@@ -241,7 +244,7 @@ class Rows(Message, frozen=True):
 
 
 class Commit(Message, frozen=True):
-    """The rows since the last commit are one change or, if `complete`, the whole state."""
+    """Ends a change: the rows since the last commit, which are the whole state if `complete`."""
 
     complete: bool
     mergeable: bool

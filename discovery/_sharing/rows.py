@@ -14,7 +14,7 @@ FRAME_BYTES = 128 * 2**10  # a frame ends with the row that takes it past this
 
 
 def encode_rows(service: str, items: Iterable[tuple[str, Any]]) -> list[bytes]:
-    """Frames for these keys and values. None is a removal."""
+    """Encode keys and values as frames of `Rows`. A value of None means a removal."""
     frames: list[bytes] = []
     rows: list[Any] = []
     size = 0

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class SharedSource(Source):
-    """The watch's own thread reads the changes, so a slow listener holds up no other watch."""
+    """Reads the relay's changes on the watch's own thread, so a slow listener delays no other."""
 
     def __init__(
         self,
@@ -82,7 +82,7 @@ class SharedSource(Source):
             channel.interrupt()
 
     def _receive(self, control: Control, channel: Channel) -> None:
-        """Return if the watch has to subscribe again."""
+        """Subscribe and apply the relay's changes. Return when the watch has to subscribe again."""
         store = self._store
         copy = _Copy(store, control, self._settings.period)
         max_age = 0.0 if store.state.position else now() - copy.proven_before
@@ -100,7 +100,7 @@ class SharedSource(Source):
             store.apply(Connected(shared=False))
 
     def _merged_changes(self, channel: Channel) -> tuple[Batch, Report]:
-        """States that piled up behind a slow listener become one, as with Consul's own queries."""
+        """Read the next change. States that piled up behind a slow listener merge, as on Consul."""
         entries, commit = self._next_change(channel)
         if not (commit.mergeable and channel.has_more()):
             return Batch(commit.revision, entries, commit.complete), commit.report
@@ -130,9 +130,9 @@ class SharedSource(Source):
 
 
 class _Copy:
-    """Matches the relay's reports with its changes, which come by different sockets.
+    """A worker's copy of one watch. It matches reports with changes, which come by other sockets.
 
-    A proof counts only for the very state that it names, so a worker that is behind ages.
+    A freshness proof counts only for the version that it names, so a worker that lags grows stale.
     """
 
     def __init__(self, store: Store[Any], control: Control, period: float) -> None:
@@ -141,7 +141,7 @@ class _Copy:
         self._control = control
         self._period = period
         self._lock = threading.Lock()
-        self._held: tuple[int, Snapshot[Any] | None] = 0, None  # the relay's version of it
+        self._held: tuple[int, Snapshot[Any] | None] = 0, None  # the relay's version, and ours
         self._report: Report | None = None
         self._failed: tuple[Problem, Failed] | None = None
         self._subscribed_at = math.inf
@@ -152,7 +152,7 @@ class _Copy:
         self.hear(report)
 
     def commit(self, batch: Batch, report: Report) -> bool:
-        """Return False if a newer snapshot has been restored since the subscription."""
+        """Apply a change. Return False if a newer snapshot was restored since the subscription."""
         store, proven_at = self._store, self._control.local(report.proven_at)
         newest = max(proven_at, self.proven_before)
         store.apply(Changed(batch, proven_at, batch.complete, newest), self._failure(report))
@@ -195,12 +195,13 @@ class _Copy:
             store.apply(failure)
 
     def _failure(self, report: Report) -> Failed | None:
-        """The same one for as long as the problem is, so that it is not news each time."""
+        """Return the report's failure. The object is reused, so a problem is announced once."""
         if report.problem is None:
             return None
         if not (self._failed and self._failed[0] == report.problem):
             self._failed = report.problem, Failed(report.problem.error)
-        # The relay tries again for a new worker, which would otherwise give up at once.
+        # The relay retries a denied watch for each new worker. So a denial from before the
+        # subscription is ignored, or the worker would give up at once.
         is_retried = report.failed_at < self._subscribed_at and self._store.snapshot is None
         failure = self._failed[1]
         return None if is_retried and isinstance(failure.error, AccessDenied | Refused) else failure

@@ -27,7 +27,7 @@ class RelayStarter:
 
     @contextlib.contextmanager
     def lock(self, path: Path) -> Iterator[bool]:
-        """Say whether it is this client's turn to start the relay for the socket at `path`."""
+        """Try to lock the socket at `path`, and yield whether this client may start its relay."""
         # Unlike flock, lockf does not pass to a forked child. But it excludes no other thread.
         starting, turn = _starting.get(), object()
         if starting.setdefault(path, turn) is not turn:
@@ -45,7 +45,7 @@ class RelayStarter:
             del starting[path]
 
     def start(self, path: Path, timeout: float, give_up: Callable[[], bool]) -> None:
-        """Return once the relay listens. Raise `OSError` if it does not."""
+        """Start a relay, and return once it listens. Raise `OSError` if it does not."""
         log, options = path.with_suffix(".log"), {**self._options, "share": str(path.parent)}
         arguments = {"url": self._url, "options": options, "log_file": str(log)}
         with open(log, "ab", opener=_private) as output:
