@@ -1,4 +1,4 @@
-"""The `discovery` command, with a module for each subcommand. It uses only the public API."""
+"""The `discovery` command, with a module for each subcommand."""
 
 import click
 
@@ -18,7 +18,7 @@ from .watch import list_, watch
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="discovery-watch")
 def main() -> None:
-    """Look at, and take part in, service discovery on etcd, Consul or Kubernetes."""
+    """Watch and register services, and use keys and locks, on etcd, Consul or Kubernetes."""
 
 
 for command in (

@@ -24,12 +24,13 @@ REQUESTS = 6
 @click.option(
     "--backend",
     type=click.Choice(["memory", "etcd", "consul", "kubernetes"]),
-    help="Start a registry of this kind on loopback. Default: memory.",
+    help="The kind of temporary registry to start. Except for memory, the default, its server"
+    " program must be installed.",
 )
-@click.option("--url", metavar="URL", help="Use this registry instead. It is not taken down.")
+@click.option("--url", metavar="URL", help="Use this running registry, and skip the outage.")
 @json_option
 def demo(backend: str | None, url: str | None, as_json: bool) -> None:
-    """Route requests to local servers while one crashes and the registry goes away."""
+    """Show how requests survive a server crash and a registry outage."""
     if backend and url:
         raise click.UsageError("Give either --backend or --url.")
     with contextlib.ExitStack() as stack:
@@ -40,7 +41,7 @@ def demo(backend: str | None, url: str | None, as_json: bool) -> None:
         client = stack.enter_context(Client(registry.url, ttl=TTL))
 
         def start(name: str) -> Callable[[], None]:
-            """Return a function that crashes it."""
+            """Start and register a web server. Return a function that crashes it."""
             server = stack.enter_context(contextlib.closing(WebServer(name)))
             instance = Instance(service, HOST, server.port, id=name)
             lose_record = stack.enter_context(registry.listing(instance))
@@ -96,7 +97,7 @@ class Story:
 
     def _route(self, once: Callable[[], bool]) -> None:
         deadline, settled = time.monotonic() + 20, 0
-        while settled < 6:  # it must hold for a moment, which also lets the listeners print
+        while settled < 6:  # `once` must stay true for a moment, which lets the listeners print
             settled = settled + 1 if once() else 0
             if time.monotonic() > deadline:
                 raise NotReady(f"the demo is stuck: {self._web.status.last_error}")

@@ -1,4 +1,4 @@
-"""The demo's registry, and how a server gets into it."""
+"""The demo's registry, and how the demo's web servers get listed in it."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from discovery.toolkit import Harness
 from .local import ConsulCluster, EtcdCluster, KubernetesCluster
 
 TTL = 2.0
-Outage = tuple[Callable[[], None], Callable[[], None]]  # how to begin one, and how to end it
+Outage = tuple[Callable[[], None], Callable[[], None]]  # functions that begin and end an outage
 
 
 class Registry:
-    """Each server registers itself, with a client of its own."""
+    """A registry in which each web server registers itself, with a client of its own."""
 
     how = f"register, with a TTL of {TTL:g} s"
 
@@ -24,14 +24,14 @@ class Registry:
 
     @contextlib.contextmanager
     def listing(self, instance: Instance) -> Iterator[Callable[[], None]]:
-        """Gives a function that does what the server's crash would."""
+        """List the instance, and yield a function that has the effect of its server's crash."""
         with Client(self.url, ttl=TTL) as client:
             client.register(instance)
             yield Harness(client).crash
 
 
 class _Kubernetes(Registry):
-    """The cluster has no node and no controller, so the demo writes the slices as those would."""
+    """A cluster with no node or controller, so the demo writes the EndpointSlices itself."""
 
     how = "are listed, as Kubernetes would list their Pods"
 

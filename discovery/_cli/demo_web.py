@@ -1,4 +1,4 @@
-"""The demo's service."""
+"""The web server that the demo sends its requests to."""
 
 import http.server
 import threading

@@ -24,19 +24,19 @@ from .hints import nearest
 from .options import json_option, url_option
 from .output import Output
 
-Finding = tuple[str, str, str]  # the check, its result, and what there is to say
+Finding = tuple[str, str, str]  # the check's name, its result, and the details
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
 
 @click.command()
-@click.option("--service", "services", multiple=True, help="Check the right to watch it.")
-@click.option("--prefix", "prefixes", multiple=True, help="Check the right to watch it.")
+@click.option("--service", "services", multiple=True, help="Also check access to this service.")
+@click.option("--prefix", "prefixes", multiple=True, help="Also check access to this key prefix.")
 @url_option
 @json_option
 def doctor(
     services: tuple[str, ...], prefixes: tuple[str, ...], url: str | None, as_json: bool
 ) -> None:
-    """Check each endpoint, and say what to fix. Exits with 1 if a check fails."""
+    """Check each server in the registry's URL, and say what to fix. Exits with 1 on a failure."""
     client, output, passed = Client(url), Output(as_json), []
     targets: list[Target] = [*(Service(name.strip()) for name in services), *map(Prefix, prefixes)]
     homes = {target: parts_with(client, target) for target in targets}
@@ -74,7 +74,7 @@ def _check_endpoints(backend: Backend, targets: list[Target], output: Output) ->
 
 
 def _same_registry(connection: Connection, timeout: float, first: set[str]) -> Iterator[Finding]:
-    """`first` gets the names of the first registry that is found."""
+    """Report an endpoint of another registry than `first`, which the first answer fills in."""
     if found := connection.registry_id(timeout):
         names = {found} if isinstance(found, str) else found
         if not first:
@@ -94,7 +94,7 @@ def _examine(backend: Backend, connection: Connection, targets: list[Target]) ->
         return ("warning", f"{number}. {caveat}") if caveat else ("ok", number)
 
     if Capability.SESSIONS in backend.capabilities:
-        yield _try("session", session, if_refused="warning")  # watching works without one
+        yield _try("session", session, if_refused="warning")  # watching needs no session
     if type(connection).version is not Connection.version:
         yield _try("version", version, if_refused="warning")
     for target in targets:
@@ -117,7 +117,7 @@ def _examine(backend: Backend, connection: Connection, targets: list[Target]) ->
 
 
 def _elsewhere(backend: Backend, connection: Connection, service: Service) -> str:
-    """Where the instances of a service that has none may be."""
+    """Return a hint for a service with no instances: another layout, or a similar name."""
     plain = attrs.evolve(backend.settings, options={}, decode=None)
     for style in Layout.STYLES if backend.service_layout() and "layout" in backend.options else ():
         layout = Layout(plain, style)

@@ -36,12 +36,16 @@ class _Absent(Refused):
 @click.command()
 @click.argument("name")
 @click.argument("id")
-@click.option("--reason", default="", help="Shown by `discovery list --all`.")
+@click.option("--reason", default="", help="Why it is drained. `discovery list --all` shows this.")
 @url_option
 @json_option
 @timeout_option
 def drain(name: str, id: str, reason: str, url: str | None, as_json: bool, timeout: float) -> None:
-    """Take an instance out of rotation, until `undrain` or the end of its registration."""
+    """Take an instance out of rotation, so that it gets no requests.
+
+    NAME is the service. ID is the instance's id as `discovery list NAME` shows it, by default its
+    HOST:PORT. The drain lasts until `discovery undrain`, or until the registration ends.
+    """
     if len(reason) > MAX_REASON or re.search("[\ud800-\udfff]", reason):
         raise ConfigError(f"--reason must be valid text of at most {MAX_REASON} characters")
     _order(url, (name.strip(), id), Drain(_who(), reason.strip()), Output(as_json), timeout)
@@ -54,7 +58,10 @@ def drain(name: str, id: str, reason: str, url: str | None, as_json: bool, timeo
 @json_option
 @timeout_option
 def undrain(name: str, id: str, url: str | None, as_json: bool, timeout: float) -> None:
-    """Put an instance that was drained from outside back into rotation."""
+    """Put an instance back into rotation after `discovery drain`.
+
+    NAME is the service, and ID is the instance's id, by default its HOST:PORT.
+    """
     _order(url, (name.strip(), id), None, Output(as_json), timeout)
 
 
@@ -67,7 +74,7 @@ def _who() -> str:
 
 
 def _order(url: str | None, key: Key, order: Drain | None, output: Output, timeout: float) -> None:
-    """Every registry that has the record gets the order, even if another has failed."""
+    """Set the drain (None ends it) in every registry that has the record, even if one fails."""
     absences: list[Refused] = []
 
     def order_in(part: Client) -> None:
@@ -98,7 +105,7 @@ def _carry_out(
     timeout: float,
 ) -> None:
     after = _apply(connection, key, before, order, timeout)
-    with contextlib.suppress(DiscoveryError):  # the order itself has been carried out
+    with contextlib.suppress(DiscoveryError):  # the drain is done, and only the warning is lost
         if order and not _serving(connection, key[0]):
             output.note(f"warning: no instance of {key[0]!r} serves now")
     assert before.record and after.record
@@ -116,10 +123,10 @@ def _carry_out(
 
 
 def _find(client: Client, key: Key, stack: contextlib.ExitStack) -> tuple[Connection, Listing]:
-    """Any of etcd's members will do, but of Consul's agents only the one that has the record."""
+    """Find the record, and a connection that can change it. On Consul only its own agent can."""
     found: list[tuple[Connection, Listing]] = []
     for endpoint in client.backend.endpoints:
-        with contextlib.suppress(Unavailable):  # if all are down, `_why_not` raises it
+        with contextlib.suppress(Unavailable):  # if all are down, `_why_not` raises the error
             connection = stack.enter_context(connect_to(client, endpoint))
             listing = connection.listings([key]).get(key)
             if listing and listing.record:

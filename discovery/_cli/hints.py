@@ -16,7 +16,7 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def about_an_empty_service(client: Client, name: str) -> str:
     try:
         names = client.services()
-    except DiscoveryError:  # a right to one service is no right to list them
+    except DiscoveryError:  # the user may be allowed to read one service, but not to list all
         return ""
     if name.strip() in names:
         return " It has records that watchers leave out: see `discovery list --all`."

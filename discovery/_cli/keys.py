@@ -32,14 +32,16 @@ def get(key: str, url: str | None, as_json: bool) -> None:
 
 @click.command()
 @click.argument("pairs", nargs=-1, metavar="[KEY=VALUE]...")
-@click.option("--delete", "deletions", multiple=True, metavar="KEY", help="May be repeated.")
+@click.option(
+    "--delete", "deletions", multiple=True, metavar="KEY", help="A key to delete. May be repeated."
+)
 @url_option
 def write(pairs: tuple[str, ...], deletions: tuple[str, ...], url: str | None) -> None:
     """Set and delete several keys in one step. Either all of them change, or none does."""
     values: dict[str, bytes | None] = dict.fromkeys(deletions)
     for place, pair in enumerate(pairs, 1):
         key, equals, value = pair.partition("=")
-        if not equals:  # it may be a part of a secret, so it is not quoted
+        if not equals:  # the argument may be part of a secret, so the error does not quote it
             raise click.UsageError(f"Argument {place} is not KEY=VALUE.")
         if key in values:
             raise click.UsageError(f"The key {key!r} is given twice.")

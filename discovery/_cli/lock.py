@@ -13,7 +13,7 @@ from .output import Output
 from .wrapping import Supervisor, WrappingCommand
 
 BUSY, LOST = 75, 76  # exit statuses. Few commands use these themselves.
-MAX_PATIENCE = 3.0  # a twentieth of the longest `ttl` that a lock has
+MAX_PATIENCE = 3.0  # caps the default of --kill-after at a twentieth of a lock's longest `ttl`
 
 
 @click.command(cls=WrappingCommand)
@@ -26,7 +26,8 @@ MAX_PATIENCE = 3.0  # a twentieth of the longest `ttl` that a lock has
 @click.option(
     "--kill-after",
     type=Seconds(),
-    help="After a loss, the wait between SIGTERM and SIGKILL. Default: a twentieth of --ttl.",
+    help="If the lock is lost, COMMAND gets SIGTERM, and SIGKILL this much later. Default: a"
+    " twentieth of --ttl.",
 )
 def lock(
     name: str,
@@ -37,10 +38,11 @@ def lock(
     timeout: float | None,
     kill_after: float | None,
 ) -> None:
-    """Run COMMAND under the lock NAME, with the fencing token in $DISCOVERY_LOCK_TOKEN.
+    """Run COMMAND while holding the lock NAME.
 
-    The exit status is the command's, 75 if another still holds the lock after --timeout, or 76 if
-    the lock was lost. A --ttl of over 60 s counts as 60 s.
+    COMMAND finds the lock's fencing token, a number that rises with each new holder, in
+    $DISCOVERY_LOCK_TOKEN. The exit status is COMMAND's own, 75 if someone else still holds the lock
+    after --timeout, or 76 if the lock was lost. A --ttl of over 60 s counts as 60 s.
     """
     log_to_stderr(logging.INFO if os.isatty(2) else logging.ERROR)  # cron mails whatever is printed
     output = Output(as_json)

@@ -10,7 +10,7 @@ from .watch import fail_after_option, follow, show
 
 
 @click.command()
-@click.option("--watch", is_flag=True, help="Keep printing changes.")
+@click.option("--watch", is_flag=True, help="Keep running, and print each change.")
 @url_option
 @ttl_option
 @json_option
@@ -24,7 +24,7 @@ def members(
     timeout: float,
     fail_after: float | None,
 ) -> None:
-    """Print the registry's own servers, their health and their leader."""
+    """Print the registry's own servers, with their health and role."""
     with Client(url, ttl=ttl, share=None if watch else False) as client:
         if watch:
             follow(client.watch_members(), Output(as_json), fail_after)

@@ -15,7 +15,7 @@ class Seconds(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     name = "seconds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: Any) -> float | None:
-        if value == "" and param:  # as from a variable that is not set
+        if value == "" and param:  # an unset shell variable gives "": use the default
             value = param.to_info_dict()["default"]
             if not isinstance(value, int | float):
                 return None
@@ -27,19 +27,22 @@ url_option = click.option(
     metavar="URL",
     multiple=True,
     callback=lambda context, option, urls: " ".join(urls) or None,
-    help="The registry, such as etcd://host:2379. Repeat it for several, and write a fallback as"
-    " fallback=URL. Default: $DISCOVERY_URL.",
+    help="The registry's URL, such as etcd://host:2379. Repeat the option to use several"
+    " registries, and write fallback=URL for one that is only a standby. Default: $DISCOVERY_URL.",
 )
 ttl_option = click.option(
-    "--ttl", type=Seconds(), help="Seconds within which trouble is noticed. Default: 10."
+    "--ttl",
+    type=Seconds(),
+    help="How long after the last contact with the registry a watch counts as stale, and a"
+    " registration or a lock expires. Default: 10.",
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print each line as JSON.")
 timeout_option = click.option(
     "--timeout",
     type=Seconds(),
     default=5,
     show_default=True,
-    help="How long to wait for an answer.",
+    help="How long to wait for the registry to answer.",
 )
 
 
@@ -55,11 +58,12 @@ def log_to_stderr(level: int) -> None:
 
 
 class Commands(click.Group):
-    """Exits with 2 for bad usage, 1 for the registry's errors, and 128 + n on a signal."""
+    """The command group. It exits with 2 for bad usage, 1 for other errors, 128 + n on signal n."""
 
     def invoke(self, ctx: click.Context) -> Any:
         log_to_stderr(logging.ERROR)
-        if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:  # a command must inherit that
+        # An ignored SIGTERM stays ignored, because a wrapped command must inherit that setting.
+        if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:
             signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
         try:
             return super().invoke(ctx)

@@ -58,7 +58,7 @@ class Output:
         self._labels: Mapping[str, object] = {}
 
     def for_each(self, client: Client, parts: list[Client], act: Callable[[Client], None]) -> None:
-        """With several registries, name each above its lines, and go on after one has failed."""
+        """Call `act` for each registry, under its name if there are several. Raise errors last."""
         if len(client.backends) == 1:
             act(client)
             return
@@ -78,14 +78,14 @@ class Output:
         if self._json:
             text = json.dumps({**self._labels, **fields})
         elif colour and not os.environ.get("NO_COLOR"):
-            text = click.style(printable(text), fg=colour)  # echo strips it from a pipe
+            text = click.style(printable(text), fg=colour)  # click.echo strips colour in a pipe
         else:
             text = printable(text)
         with self._lock:
             click.echo(text)
 
     def note(self, text: str) -> None:
-        """For people only, so on standard error."""
+        """Print a remark for people. It goes to standard error, so that programs do not read it."""
         click.echo(printable(text), err=True)
 
     def event(self, event: str, text: str, colour: str | None = None, **fields: object) -> None:

@@ -29,26 +29,34 @@ DRAIN = 2.0
 @click.option(
     "--check",
     metavar="URL",
-    help="An http://, https:// or tcp:// URL, or 'none'. Default: connect to HOST:PORT.",
+    help="The health check: an http:// or https:// URL to fetch, a tcp:// URL to connect to, or"
+    " 'none'. Default: connect to HOST:PORT.",
 )
 @click.option(
     "--drain",
     type=Seconds(),
-    help=f"The wait between withdrawing and stopping. Default: {DRAIN:g} with a command, else 0.",
+    help="How long to wait between withdrawing the instance and stopping, so that callers can move"
+    f" away. Default: {DRAIN:g} with a COMMAND, else 0.",
 )
-@click.option("--id", help="The instance's id. Default: HOST:PORT.")
-@click.option("--tag", "tags", multiple=True, help="May be repeated.")
-@click.option("--meta", multiple=True, metavar="KEY=VALUE", help="May be repeated.")
+@click.option("--id", help="The instance's id, unique within its service. Default: HOST:PORT.")
+@click.option("--tag", "tags", multiple=True, help="A tag for the instance. May be repeated.")
+@click.option(
+    "--meta", multiple=True, metavar="KEY=VALUE", help="Metadata for the instance. May be repeated."
+)
 @click.option(
     "--port",
     "ports",
     multiple=True,
     metavar="NAME=PORT",
-    help="Another of its ports. May be repeated.",
+    help="A further, named port of the instance, such as grpc=9000. May be repeated.",
 )
-@click.option("--advertise", help="The address, interface or network that :PORT stands for.")
+@click.option(
+    "--advertise", help="Without a HOST: the address to register, or its interface or network."
+)
 @json_option
-@click.option("--weight", type=int, default=1, show_default=True, help="Its share of requests.")
+@click.option(
+    "--weight", type=int, default=1, show_default=True, help="The instance's share of the requests."
+)
 def register(
     name: str,
     address: str,
@@ -65,10 +73,14 @@ def register(
     advertise: str | None,
     as_json: bool,
 ) -> None:
-    """Keep HOST:PORT registered under NAME while its check passes. :PORT means this host.
+    """Register HOST:PORT as an instance of the service NAME.
 
-    With a COMMAND, run it too. SIGTERM or SIGINT withdraws the instance, waits for --drain, and
-    is then passed on. Other signals are passed on at once. The exit status is the command's.
+    The instance stays registered while this program runs and the health check passes. Without a
+    HOST, this host's own address is registered.
+
+    COMMAND, if given, is the server to run. On SIGTERM or SIGINT the instance is withdrawn, and
+    COMMAND gets the signal --drain seconds later. It gets other signals at once. The exit status is
+    COMMAND's own.
     """
     log_to_stderr(logging.WARNING if command and not os.isatty(2) else logging.INFO)
     address = parse_text("the address", address)
@@ -110,7 +122,7 @@ def _pairs(option: str, form: str, texts: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _address_to_check(given: Instance, advertised: Instance) -> str:
-    """The advertised one, unless that is only forwarded to this host."""
+    """Return the advertised address, or localhost if that address is only forwarded to here."""
     if given.host != advertised.host:
         family = socket.AF_INET6 if ":" in advertised.host else socket.AF_INET
         try:

@@ -18,7 +18,7 @@ from .output import STATE_COLOURS, Output
 share_option = click.option(
     "--share",
     type=click.Path(file_okay=False, path_type=Path),
-    help="The directory that the workers give as share=, if they give one.",
+    help="The directory of the relay's socket, if the workers name one in their share= option.",
 )
 
 
@@ -26,7 +26,11 @@ share_option = click.option(
 @url_option
 @share_option
 def relay(url: str | None, share: Path | None) -> None:
-    """Run this host's relay in the foreground, as the workers' user and with their URL."""
+    """Run this host's relay in the foreground.
+
+    A relay watches the registry on behalf of all the worker processes on a host that use the share=
+    option. Run it as the same user as those workers, and with the same URL.
+    """
     log_to_stderr(logging.INFO)
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # a stop, not a failure
     run(url, share=share)
@@ -36,7 +40,11 @@ def relay(url: str | None, share: Path | None) -> None:
 @share_option
 @json_option
 def status(share: Path | None, as_json: bool) -> None:
-    """Show this user's relays. Exits with 1 if one is frozen, or has a watch that is not live."""
+    """Show this user's relays, with their workers and watches.
+
+    A relay is the process that watches the registry for a host's workers if they use the share=
+    option. Exits with 1 if a relay does not answer, or has a watch that is not LIVE.
+    """
     relays, output = statuses(share or True), Output(as_json)
     for each in relays:
         if as_json:

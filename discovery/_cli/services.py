@@ -21,8 +21,12 @@ _COLOURS = {"serving": None, "draining": "yellow", "failing": "red", "unreadable
 @url_option
 @json_option
 def services(url: str | None, as_json: bool) -> None:
-    """Print each service, with how many instances serve, drain, fail and cannot be read."""
-    log_to_stderr(logging.WARNING)  # such as that ACLs hide some
+    """Print every service, with counts of its instances.
+
+    The columns count the instances that are serving, draining or failing their check, and the
+    records that cannot be read.
+    """
+    log_to_stderr(logging.WARNING)  # shows, for example, the warning that ACLs hide some services
     with Client(url, share=False) as client:
         output = Output(as_json)
         output.for_each(client, parts_of(client), lambda part: _show_counts(part, output, as_json))

@@ -17,9 +17,9 @@ from .services import show_all
 POLL = 0.1
 
 service_argument = click.argument("service", required=False)
-prefix_option = click.option("--prefix", help="A key prefix, instead of a service.")
+prefix_option = click.option("--prefix", help="Show the keys under this prefix, not a service.")
 fail_after_option = click.option(
-    "--fail-after", type=Seconds(), help="Exit with 1 once stale, or not ready, for this long."
+    "--fail-after", type=Seconds(), help="Exit with 1 after this long without current data."
 )
 
 
@@ -38,7 +38,11 @@ def watch(
     as_json: bool,
     fail_after: float | None,
 ) -> None:
-    """Follow SERVICE, printing each change and whether it can be trusted."""
+    """Print the instances of SERVICE, and then each change.
+
+    An instance is marked + when added, ~ when updated and - when removed. The watch's state is
+    printed too: LIVE while the data is proven current, and STALE when it may be out of date.
+    """
     choose = _target(service, prefix)
     with Client(url, ttl=ttl) as client:
         follow(choose(client), Output(as_json), fail_after, _hint(client, service))
@@ -47,7 +51,7 @@ def watch(
 @click.command("list")
 @service_argument
 @prefix_option
-@click.option("--all", "everything", is_flag=True, help="Also what watchers leave out, and why.")
+@click.option("--all", "everything", is_flag=True, help="Show failing and unreadable records too.")
 @url_option
 @json_option
 @timeout_option
@@ -59,10 +63,10 @@ def list_(
     as_json: bool,
     timeout: float,
 ) -> None:
-    """Print the instances of SERVICE."""
+    """Print the current instances of the service named SERVICE."""
     choose = _target(service, prefix)
     if everything and service is not None:
-        ttl = max(0.1, 3 * timeout)  # a request gets a third of it
+        ttl = max(0.1, 3 * timeout)  # a request times out after a third of `ttl`
         with Client(url, share=False, ttl=ttl) as client:
             show_all(client, service, Output(as_json))
         return
@@ -134,4 +138,4 @@ def follow(
                     if watcher.status.state is State.STARTING:
                         output.status(status)
                 explained = True
-    raise BrokenPipeError(32, "nobody reads the output")  # click exits quietly on this
+    raise BrokenPipeError(32, "nobody reads the output")  # click exits quietly on this error

@@ -1,1 +1,1 @@
-"""Glue for other libraries. Each module needs its own, and the core imports none of them."""
+"""Integrations with other libraries. Each needs its library installed, and the core uses none."""

@@ -32,6 +32,8 @@ OnAttempt = Callable[[Attempt], object]
 
 
 class Fault(enum.Enum):
+    """How a try failed. This decides whether it is retried, and counts against its instance."""
+
     NOT_SENT = enum.auto()
     BROKEN = enum.auto()
     """The connection was closed or reset before any answer."""
@@ -40,7 +42,7 @@ class Fault(enum.Enum):
     UNABLE = enum.auto()
     """The instance said that it cannot serve, or its answer broke off."""
     ERROR = enum.auto()
-    """It answered with an error for which the request may be to blame."""
+    """The instance answered with an error for which the request may be to blame."""
 
 
 @attrs.frozen
@@ -62,7 +64,7 @@ class Options:
         if not isinstance(client, Client):
             raise ConfigError(f"expected a discovery.Client, not {client!r}")
         if isinstance(port, str) and not port.strip().isdecimal():
-            Instance("checked", "host", 1, ports={port: 1})  # raises if it is no name for a port
+            Instance("checked", "host", 1, ports={port: 1})  # raises for an invalid port name
         elif port is not None:
             port = parse_count("port", port, 65535)
         is_plain = callable(on_attempt) and not inspect.iscoroutinefunction(on_attempt)
@@ -85,7 +87,7 @@ class Options:
 
 
 class Route:
-    """The way to one service: the application's balancer, or else that of its current watcher."""
+    """Finds a service's instances, with the application's balancer or else the watcher's."""
 
     def __init__(
         self, watch: Callable[[], ServiceWatcher], given: Balancer | None, options: Options
@@ -97,7 +99,7 @@ class Route:
         self.balancer = self._find_balancer()
 
     def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
-        """Raises a `DiscoveryError` if there is nothing to call."""
+        """Return the instances to try, in order. Raises a `DiscoveryError` if there is none."""
         balancer, max_age, attempts = self.balancer, self.options.max_age, self.options.attempts
         try:
             found = balancer.candidates(key, max_age=max_age, timeout=timeout, attempts=attempts)
@@ -112,8 +114,8 @@ class Route:
         return found
 
     def _recover(self, error: DiscoveryError, *, may_block: bool) -> None:
-        """Find another balancer, if that could help."""
-        if isinstance(error, Closed):  # someone has closed the watcher, and the client has another
+        """Switch to another balancer, if that could cure the error."""
+        if isinstance(error, Closed):  # someone has closed the watcher, so get the client's new one
             self.balancer = self._find_balancer()
 
     def _find_balancer(self) -> Balancer:
@@ -124,7 +126,7 @@ class Route:
 
 
 class Call(Generic[C]):
-    """One call, on its way through the candidates, with connections of the type `C`.
+    """One call to a service, which tries instances in turn over connections of the type `C`.
 
     Each try starts with `begin`, and ends with `succeed`, `fail` or `retry`. `finish` comes last.
     """
@@ -155,7 +157,7 @@ class Call(Generic[C]):
             raise NoInstances(f"none of the balancer's instances has a port named {port!r}")
 
     def peek(self, index: int = 0) -> tuple[Instance, int] | None:
-        """One of the instances that are still to be tried, and its port."""
+        """Return the untried instance at `index` and its port, or None if there are no more."""
         while len(self._ahead) <= index:
             if (instance := next(self._candidates, None)) is None:
                 return None
@@ -164,7 +166,7 @@ class Call(Generic[C]):
         return self._ahead[index]
 
     def begin(self, index: int = 0, *, timed: bool = True) -> None:
-        """Start a try at what `peek` has given. It sets `instance`, `port` and `attempt`."""
+        """Start a try at the instance `peek(index)`, and set `instance`, `port` and `attempt`."""
         if self._is_trying:
             self._end_try(None)
         self.instance, self.port = self._ahead.pop(index)
@@ -172,13 +174,13 @@ class Call(Generic[C]):
         self._tries, self._is_trying, self._began_at = self._tries + 1, True, time.monotonic()
 
     def hold(self, key: Key, connect: Callable[[], C]) -> Lease[C]:
-        """One of the pool's connections. It stays open until its try, or the call, is over."""
+        """Reserve a pooled connection, which stays open until its try or the whole call ends."""
         if key not in self._held:
             self._held[key] = self._pool.take(key, connect, self._distrust_before)
         return self._held[key]
 
     def connection(self, variant: Hashable, connect: Callable[[], C]) -> C:
-        """The one for this try. `variant` tells apart the connections to one port."""
+        """Return this try's connection. `variant` tells apart several connections to one port."""
         key = self.instance.host, self.port, variant
         held = self._held.pop(key, None)
         self._lease = held or self._pool.take(key, connect, self._distrust_before)
@@ -190,7 +192,7 @@ class Call(Generic[C]):
             self._lease.heard_at = time.monotonic()
 
     def fail(self, fault: Fault, error: BaseException) -> bool:
-        """Say whether a connection that had lain idle may be to blame. That one is then dropped."""
+        """Count a failure. If a stale connection may be to blame, drop it and return True."""
         heard_at = self._lease.heard_at if self._lease else 0.0
         has_gone_silent = fault is Fault.SILENT and heard_at < self._began_at
         is_stale = heard_at > 0 and (fault is Fault.BROKEN or has_gone_silent)
@@ -218,14 +220,14 @@ class Call(Generic[C]):
         return self.peek() is not None and (adds_no_load or self._balancer.may_retry())
 
     def finish(self, error: BaseException | None = None) -> None:
-        """A try that has had no outcome says nothing about its instance."""
+        """End the call and give back its connections. A try with no outcome counts as cancelled."""
         if self._is_trying:
             self._end_try(error)
         while self._held:
             self._pool.give_back(self._held.popitem()[1])
 
     def _would_leave_the_tier(self) -> bool:
-        """Whether the next candidate is a fallback's, which is only for when the others fail."""
+        """Whether the next candidate is from a fallback, which is used only if the others fail."""
         following = self.peek()
         return following is not None and following[0].address not in self._balancer.eligible
 

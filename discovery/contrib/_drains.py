@@ -1,7 +1,8 @@
-"""A gunicorn server's drains, in a file that its masters and their sidecars all have open.
+"""The drains that operators have set on a gunicorn server, kept in a file.
 
-The file has no name, so it ends with the server. Each change appends a line, which needs no lock
-between the two sidecars of an upgrade by USR2.
+The server's masters and their sidecars (the child processes that register them) all have the file
+open. It has no name, so it disappears with the server. Each change appends a line, so the two
+sidecars that run during an upgrade by USR2 need no lock between them.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ FORMAT_VERSION = 1
 
 
 class Drains(MutableMapping[str, Drain]):
-    """By the service's name."""
+    """The drains in the file, by the name of the drained service."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -57,7 +58,7 @@ class Drains(MutableMapping[str, Drain]):
             *lines, rest = os.pread(self._descriptor, unread, self._offset).split(b"\n")
             self._offset += unread - len(rest)
             for line in filter(None, lines):
-                with contextlib.suppress(ValueError):  # a full disk has cut it short
+                with contextlib.suppress(ValueError):  # a full disk has cut the line short
                     _, name, fields = json.loads(line)
                     self._known[name] = Drain(*fields) if fields else None
             return {name: drain for name, drain in self._known.items() if drain}

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def needing(package: str, *, is_extra: bool = False) -> Iterator[None]:
-    """Put the imports of that library inside."""
+    """Wrap the imports of `package`, so that the error says how to install it if it is missing."""
     try:
         yield
     except ModuleNotFoundError as error:

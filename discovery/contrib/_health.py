@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 from discovery import Check
 
-WAIT = 2.0  # for an answer, in each round of the check
-TIMEOUT = 30.0  # of one request
-RECENTLY = 5.0
+WAIT = 2.0  # seconds that each round of the check waits for an answer
+TIMEOUT = 30.0  # seconds until one request is given up
+RECENTLY = 5.0  # a server that has finished a request within this many seconds is just busy
 
 
 class HealthPage:
-    """While no answer comes, the last one stands, provided that the server finishes requests.
+    """A check that fetches a health page, and tolerates a server that is too busy to answer.
 
-    One request is under way at a time, so checks add nothing to a queue that is long already.
+    While no answer comes, the last result stands, provided that the server still finishes other
+    requests. Only one fetch is under way at a time, so checks do not lengthen the server's queue.
     """
 
     def __init__(self, url: str, finished_at: Callable[[], float]) -> None:

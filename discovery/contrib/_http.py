@@ -28,7 +28,7 @@ from ._calls import Fault, Options, Route
 
 IDEMPOTENT = frozenset({"GET", "HEAD", "OPTIONS", "PUT", "DELETE", "TRACE"})
 MAX_SERVICES = 256  # a redirect can name any service, and each watch costs a thread
-LISTING_PAUSE = 1.0  # and at least 20 times as long as the last listing of services took
+LISTING_PAUSE = 1.0  # seconds between listings of the services; longer if a listing is slow
 
 started_by_calls: "weakref.WeakSet[ServiceWatcher]" = weakref.WeakSet()
 
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 def fault_of_status(status: int) -> Fault:
-    """For a status of 500 or more."""
+    """Classify an HTTP status of 500 or more."""
     return Fault.UNABLE if status in (502, 503, 504) else Fault.ERROR
 
 
@@ -54,11 +54,11 @@ class Naming(NamedTuple):
         return self.server_name(instance) if self.server_name else host
 
     def host(self, instance: Instance, netloc: str) -> str:
-        """A service's name may have `_`, which Django and others refuse in a `Host` header."""
+        """Return the `Host` header. By default `_` becomes `-`, as Django and others refuse `_`."""
         return self.host_header(instance) if self.host_header else netloc.replace("_", "-")
 
     def mend_redirect(self, headers: MutableMapping[str, str], netloc: str) -> None:
-        """A server builds a `Location` from the `Host` that it got, which names no service."""
+        """Restore the `_` in a `Location` that the server built from our altered `Host` header."""
         if "_" in netloc and not self.host_header and (location := headers.get("Location")):
             sent = re.escape(netloc.replace("_", "-"))
             headers["Location"] = re.sub(
@@ -67,7 +67,10 @@ class Naming(NamedTuple):
 
 
 class HostRoute(Route):
-    """The way to the service that a URL names. By the time that we get it, that is lower case."""
+    """The route to the service that a URL names.
+
+    A URL's host arrives in lower case, so the route may have to look up the name's real spelling.
+    """
 
     def __init__(self, client: Client, name: str, given: Balancer | None, options: Options) -> None:
         self._client = client
@@ -80,7 +83,7 @@ class HostRoute(Route):
     def _recover(self, error: DiscoveryError, *, may_block: bool) -> None:
         super()._recover(error, may_block=may_block)
         is_missing = isinstance(error, NoInstances | NotReady | AccessDenied)
-        # A service that empties must not lose its calls to a namesake.
+        # A service that has worked and then empties must not lose its calls to another spelling.
         if is_missing and may_block and not (self._given or self._has_worked):
             self._respell()
 
@@ -101,7 +104,7 @@ class HostRoute(Route):
                 self.balancer = self._find_balancer()
 
     def _known_names(self) -> list[str]:
-        """The registry's, or if that cannot say, those that the application watches."""
+        """Return the registry's service names, or failing that, those which the client watches."""
         started = time.monotonic()
         if started >= self._list_at and self._open_watcher().status.state is State.LIVE:
             self._listed = []
@@ -142,7 +145,7 @@ class Router:
 
 
 def shallow_copy(value: T) -> T:
-    """`copy.copy` takes several times as long, and for an httpx request drops the body."""
+    """Like `copy.copy`, which is several times slower and drops the body of an httpx request."""
     twin = object.__new__(type(value))
     vars(twin).update(vars(value))
     return twin

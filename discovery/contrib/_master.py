@@ -23,7 +23,7 @@ SIDECAR = "discovery.contrib._sidecar"
 SEND_TIMEOUT = 1.0
 RESPAWN_PAUSE = 1.0
 SIGNAL_LAG = 0.1  # by then a signal to the whole server has reached the master too
-DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # how a master passes that file on to its successor
+DRAINS_VARIABLE = "DISCOVERY_DRAINS_FD"  # passes the file of drains on to the next master
 
 
 @attrs.frozen
@@ -38,7 +38,7 @@ class RegistrationConfig:
 
 
 def validate(config: RegistrationConfig) -> None:
-    """Check it in a child, so that the master imports no backend before gevent patches."""
+    """Check the config in a child process, so that the master imports no backend before gevent."""
     arguments = {"config": attrs.asdict(config)}
     with contextlib.closing(Launcher().start(f"{SIDECAR}:validate", arguments)) as helper:
         try:
@@ -50,7 +50,10 @@ def validate(config: RegistrationConfig) -> None:
 
 
 class Master:
-    """gunicorn has no hook for "every second" or "before stopping", so its methods are wrapped."""
+    """Keeps the sidecar running, and tells it what to register and whether the server is ready.
+
+    gunicorn has no hook for "every second" or "before stopping", so this wraps its methods.
+    """
 
     def __init__(self, server: Any) -> None:
         self._server = server
@@ -73,9 +76,8 @@ class Master:
             stop(graceful)
 
         def allow_and_kill(pid: int, number: int) -> None:
-            if (
-                not server.num_workers and self._is_advertised and not self._stopping
-            ):  # as after WINCH
+            # After WINCH, the master goes on but stops all its workers, so withdraw first.
+            if not server.num_workers and self._is_advertised and not self._stopping:
                 self._report()
                 self._drain()
             if (slate := slate_of(server.WORKERS.get(pid))) and number in STOPPING:
@@ -86,17 +88,17 @@ class Master:
         server.kill_worker = allow_and_kill
 
     def add(self, config: RegistrationConfig) -> None:
-        """Register this too, for as long as gunicorn's present configuration lasts."""
+        """Add a registration, which lasts for as long as gunicorn's present configuration does."""
         self._added = self._server.cfg, [*self._configs, config]
 
     def hand_over(self) -> None:
-        """In the child that USR2 makes, just before it becomes the next master."""
+        """Pass the file of drains to the next master. Runs in USR2's child, just before `exec`."""
         os.set_inheritable(self._drains.fileno(), True)
         self._server.cfg.env_orig[DRAINS_VARIABLE] = str(self._drains.fileno())
 
     @property
     def _configs(self) -> list[RegistrationConfig]:
-        """A HUP makes a new configuration, which may have other calls of `install`, or none."""
+        """The registrations of the present configuration. A HUP makes a new one, with its own."""
         added_for, configs = self._added
         return configs if added_for is self._server.cfg else []
 
@@ -136,7 +138,7 @@ class Master:
             self._server.log.warning("discovery: cannot reach the registering process: %s", error)
 
     def _pass_back_signals(self) -> None:
-        """The server goes on, so a signal that a worker holds back was meant for that one alone."""
+        """Resend each held-back signal. The server goes on, so it was for that worker only."""
         for pid, worker in list(self._server.WORKERS.items()):
             slate = slate_of(worker)
             if slate and slate.held_signal and time.monotonic() - slate.held_at >= SIGNAL_LAG:
@@ -179,7 +181,7 @@ class Master:
 
 
 def _open_drains(server: Any) -> IO[bytes]:
-    """The file that `_drains.py` describes."""
+    """Open the file of drains (see `_drains.py`), or take over that of the previous master."""
     inherited = os.environ.pop(DRAINS_VARIABLE, None)
     if inherited and server.master_pid:
         os.set_inheritable(int(inherited), False)

@@ -14,14 +14,16 @@ Key = tuple[str, int, Hashable]  # the instance's host, the port that is called,
 
 @attrs.define(eq=False)
 class Lease(Generic[C]):
+    """A pooled connection, with the number of calls that are using it."""
+
     connection: C
     users: int = 0
     heard_at: float = 0.0
-    """When the instance last answered on it, if ever."""
+    """When the instance last answered on this connection, or 0 if it never has."""
 
 
 class Pool(Generic[C]):
-    """A connection is made on first use. Once its instance has left, its last user closes it."""
+    """Opens each connection on first use, and closes it when idle after its instance has left."""
 
     def __init__(self, close: Callable[[C], object]) -> None:
         self._close = close
@@ -35,9 +37,10 @@ class Pool(Generic[C]):
             return [lease.connection for lease in self._leases.values()]
 
     def take(self, key: Key, connect: Callable[[], C], distrust_before: float = 0.0) -> Lease[C]:
-        """Use it until `give_back`. One that was last heard before that time is replaced.
+        """Return the connection for `key`, which the caller may use until it calls `give_back`.
 
-        `connect` must not block.
+        A connection whose last answer came before the time `distrust_before` is replaced by a new
+        one. `connect` must not block.
         """
         if (old := self._leases.get(key)) and 0 < old.heard_at < distrust_before:
             self.discard(old)
@@ -61,7 +64,7 @@ class Pool(Generic[C]):
     def keep_only(
         self, eligible: Mapping[str, Instance], port_of: Callable[[Instance], int | None]
     ) -> None:
-        """This costs nothing while `eligible` is the same object."""
+        """Retire connections to all other instances, unless `eligible` is the same object again."""
         if eligible is not self._kept_for:
             self._kept_for = eligible
             wanted = {(each.host, port_of(each)) for each in eligible.values()}

@@ -23,7 +23,7 @@ log = logging.getLogger("discovery")
 
 DRAINS_DESCRIPTOR = 3
 POLL = 0.1
-LINGER = 3.0  # for the other master to notice that it is alone, and to register
+LINGER = 3.0  # after USR2: seconds for the other master to notice that it is alone, and register
 
 
 class Advertiser:
@@ -50,13 +50,13 @@ class Sidecar:
     def __init__(self, master: int, drains: Drains) -> None:
         self._master = master
         self._drains = drains
-        self._advertisers: dict[str, Advertiser] = {}  # by epoch and order
+        self._advertisers: dict[str, Advertiser] = {}  # by the JSON of the epoch and the config
         self._linger, self._finished_at = False, 0.0
         self._last: object = None
         self._unread = b""
 
     def run(self) -> None:
-        # Workers inherit the socket, so it outlasts the master. But the parent's pid changes.
+        # Workers inherit the master's socket, so only a new parent pid shows that it has died.
         leave_at = math.inf
         try:
             while time.monotonic() < leave_at:
@@ -79,7 +79,7 @@ class Sidecar:
 
     def _handle(self, message: dict[str, Any]) -> None:
         self._linger, self._finished_at = message["linger"], message.pop("finished_at")
-        if message == self._last:  # as it is every second while there is traffic
+        if message == self._last:  # under traffic, only `finished_at` changes, every second
             return
         self._last = message
         old = self._advertisers
@@ -102,7 +102,7 @@ class Sidecar:
 
 
 def _close(advertisers: Collection[Advertiser]) -> None:
-    """Side by side, so that a frozen registry does not delay the withdrawal from another."""
+    """Close the clients in parallel, so that a frozen registry delays no other withdrawal."""
     with ThreadPoolExecutor(len(advertisers) or 1, "discovery-close") as pool:
         for advertiser in advertisers:
             pool.submit(advertiser.client.close)

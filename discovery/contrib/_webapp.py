@@ -26,9 +26,9 @@ class WebApp:
         self._declare(services, max_age)
 
     def health(self) -> tuple[dict[str, object], int]:
-        """A report, and its HTTP status. It names no server, since anyone may be able to ask.
+        """Return a health report and its HTTP status. It names no server, as it may be public.
 
-        Being stale is no failure by default. If it were, an outage of the registry would take
+        A stale watch is not a failure by default. If it were, an outage of the registry would take
         every instance out of its load balancer at once.
         """
         watchers = self.client.watchers

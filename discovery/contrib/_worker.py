@@ -16,15 +16,15 @@ class Slate(ctypes.Structure):
 
     _fields_ = (
         ("has_booted", ctypes.c_bool),
-        ("may_stop", ctypes.c_bool),  # the master has told it to
-        ("held_signal", ctypes.c_int),  # somebody else has
+        ("may_stop", ctypes.c_bool),  # the master has told the worker to stop
+        ("held_signal", ctypes.c_int),  # a signal to stop from someone else, which is held back
         ("held_at", ctypes.c_double),
-        ("finished_at", ctypes.c_double),  # its last request that was no server error
+        ("finished_at", ctypes.c_double),  # when it last finished a request without a 5xx
     )
 
 
 def give_slate(worker: Any) -> None:
-    """In the master, before the fork."""
+    """Give the worker its shared memory. The master calls this before it forks the worker."""
     worker.discovery_slate = Slate.from_buffer(mmap.mmap(-1, ctypes.sizeof(Slate)))
 
 
@@ -33,10 +33,10 @@ def slate_of(worker: Any) -> Slate | None:
 
 
 def report_to_master(worker: Any) -> None:
-    """Note each request that ends, and the first heartbeat.
+    """Make the worker note on its slate each request that ends, and its first heartbeat.
 
-    Now would be too early to count as booted: an ASGI worker has yet to run the app's start-up,
-    which may fail, and to set its signal handlers.
+    Only that heartbeat counts as having booted. When this hook runs, an ASGI worker has yet to run
+    the app's start-up, which may fail, and to set its signal handlers.
     """
     if getattr(worker, "discovery_reports", False):  # `install` may be called several times
         return
@@ -59,10 +59,10 @@ def report_to_master(worker: Any) -> None:
 
 
 def _leave_stopping_to_master(worker: Any, slate: Slate) -> None:
-    """systemd and Ctrl-C signal every process at once, but the master must first withdraw.
+    """Make the worker hold back a signal to stop, unless the signal comes from the master.
 
-    So a worker holds back such a signal. The master either stops them all after the drain, or finds
-    that only this one was meant, and sends the signal again.
+    systemd and Ctrl-C signal every process at once, but the master must first withdraw. It then
+    stops all workers after the drain, or finds that only this one was meant and signals it again.
     """
 
     def holding(number: int, handler: Callable[..., object]) -> Callable[..., None]:
@@ -75,12 +75,10 @@ def _leave_stopping_to_master(worker: Any, slate: Slate) -> None:
         return handle
 
     for number in STOPPING:
-        if hasattr(
-            worker, "handle_exit_signal"
-        ):  # gunicorn's ASGI worker leaves signals to asyncio
+        if hasattr(worker, "handle_exit_signal"):  # gunicorn's ASGI worker: asyncio takes signals
             is_quick = number != signal.SIGTERM
             handler = worker.handle_quit_signal if is_quick else worker.handle_exit_signal
             worker.loop.add_signal_handler(number, holding(number, handler))
         elif callable(handler := signal.getsignal(number)):
             signal.signal(number, holding(number, handler))
-    signal.siginterrupt(signal.SIGTERM, False)  # as gunicorn has it, which `signal` has undone
+    signal.siginterrupt(signal.SIGTERM, False)  # gunicorn's setting, which `signal.signal` resets

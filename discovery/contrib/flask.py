@@ -12,7 +12,11 @@ __all__ = ["Discovery"]
 
 
 class Discovery:
-    """Gives each app a client. Setting it up starts no thread and needs no registry."""
+    """A Flask extension that gives each app a `discovery.Client`, made from the app's config.
+
+    It reads DISCOVERY_URL, DISCOVERY_OPTIONS, DISCOVERY_SERVICES, DISCOVERY_HEALTH_PATH and
+    DISCOVERY_HEALTH_MAX_AGE. Setting it up starts no thread and does not contact the registry.
+    """
 
     def __init__(self, app: flask.Flask | None = None) -> None:
         self._app = app
@@ -35,7 +39,7 @@ class Discovery:
 
     @property
     def client(self) -> Client:
-        """That of the current app, or else of the app that this was made with."""
+        """The current app's client. Outside an app context, that of the app in `Discovery(app)`."""
         app = flask.current_app if flask.has_app_context() else self._app
         if app is None or "discovery" not in app.extensions:
             raise ConfigError("call init_app(app) first, and use .client in that app's context")

@@ -28,12 +28,16 @@ def install(
     url: str | list[str] | None = None,
     **options: object,
 ) -> None:
-    """Add hooks to a configuration. Call it last: hooks that are defined above it still run.
+    """Add hooks to a gunicorn configuration that start watches, and can register the server.
 
-    Each worker starts the app's watches as it boots. `register` is a service's name, whose address
-    then comes from `bind`, or an instance. The master keeps it registered once a worker has booted,
-    and while `check`, a path or a URL, answers. On a stop it withdraws and serves on for `drain`
-    seconds. `url` and `options` are those of `Client`. Call it again for each further registration.
+    Call it at the end of gunicorn.conf.py, with `globals()` as `config`. Hooks that are defined
+    above the call still run. Each worker then starts the app's watches as it boots.
+
+    `register` is an `Instance`, or a service's name, in which case the address comes from `bind`.
+    `ports` adds named ports to it. The instance is registered once a worker has booted, and for as
+    long as `check`, the path or URL of a health page, passes. On a graceful stop the instance is
+    withdrawn, and the server keeps serving for `drain` seconds. `url` and `options` are passed to
+    `Client`. Call `install` again for each further registration.
     """
     if isinstance(check, str):
         check = parse_text("check", check) or None
@@ -52,7 +56,7 @@ def install(
     named = Instance("ports", "host", 80, ports=ports or {}).ports
     wish = Wish(register, named, check)
     example = [("127.0.0.1", 80)]
-    wish.instance(example)  # mistakes that need no bind to be seen are raised now
+    wish.instance(example)  # raise at once for mistakes that do not depend on the real binds
     if check is not None:
         Check.http(wish.check_url(example, tls=False) or "")
     given = {name: _as_json(name, value) for name, value in options.items()}
@@ -98,7 +102,7 @@ def install(
 
 
 def _master_of(server: Any) -> Master:
-    """A HUP runs the configuration again, so what must last is kept on the server."""
+    """Return the server's `Master`. It is kept on the server, as a HUP reruns the configuration."""
     if not hasattr(server, "discovery_master"):
         server.discovery_master = Master(server)
     master: Master = server.discovery_master
@@ -106,7 +110,7 @@ def _master_of(server: Any) -> Master:
 
 
 def _as_json(name: str, value: object) -> object:
-    """The options go to another process."""
+    """Convert a client option to a JSON value, so that it can be sent to another process."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, timedelta):
@@ -129,7 +133,7 @@ def _chain(config: MutableMapping[str, Any], name: str, ours: Callable[[Any], No
 
 
 def _start_watches(worker: Any) -> None:
-    """Runs after the app is loaded and gevent has patched. An error would halt the whole server."""
+    """Start the watches of the loaded app, after gevent's patching. Raising would halt gunicorn."""
     try:
         for client in open_clients():
             for watcher in client.watchers.values():

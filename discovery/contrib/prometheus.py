@@ -39,10 +39,11 @@ _TRAFFIC = {
 
 
 class DiscoveryCollector(Collector):
-    """Reports on what runs in this process, and starts nothing itself.
+    """A Prometheus collector for the watches, session, registrations and calls of a client.
 
-    For several clients, give a dict: each key becomes the label `client`. With `host`, it also
-    reports the watches of a client's relay, which every worker sees alike.
+    It reports on what runs in this process, and starts nothing itself. For several clients, give a
+    dict: each key becomes the label `client`. With `host=True`, it also reports the watches of the
+    host's relay, which are the same for every worker.
     """
 
     def __init__(self, client: Client | Mapping[str, Client], *, host: bool = False) -> None:
@@ -50,7 +51,7 @@ class DiscoveryCollector(Collector):
         self._reports = {name: _Report(each, host) for name, each in named}
 
     def describe(self) -> list[Metric]:
-        """With this, a registry refuses a second collector, whose series would clash."""
+        """Name one metric, so that a second collector, whose series would clash, is refused."""
         return [GaugeMetricFamily("discovery_watch_state", "The watcher's state")]
 
     def collect(self) -> Iterator[Metric]:
@@ -132,7 +133,7 @@ class _Report:
         yield GaugeMetricFamily("discovery_relay_up", "1 if the host's relay answers", up)
         if found and up:
             yield GaugeMetricFamily("discovery_relay_workers", "Its workers", len(found.workers))
-            # Of two watches that differ only in their limits, the older is reported.
+            # Watches that differ only in their limits have the same labels. The stalest wins.
             watches = sorted(found.watches, key=lambda watch: watch.status.age)
             statuses = {(*_labels(w.target), f"{w.ttl:g}"): w.status for w in watches}
             yield from _watch_metrics("discovery_host_watch", ["kind", "target", "ttl"], statuses)

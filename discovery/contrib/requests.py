@@ -35,7 +35,10 @@ class ServiceUnavailable(requests.ConnectionError, DiscoveryError):
 
 
 def session(client: Client, **options: Any) -> requests.Session:
-    """A session with a `ServiceAdapter`, which takes the options, for http and https."""
+    """Return a `requests.Session` that sends URLs such as `http://api.service/` to a service.
+
+    It has a `ServiceAdapter` mounted for http and https. The `options` are that adapter's.
+    """
     made, adapter = requests.Session(), ServiceAdapter(client, **options)
     made.mount("http://", adapter)
     made.mount("https://", adapter)
@@ -43,9 +46,11 @@ def session(client: Client, **options: Any) -> requests.Session:
 
 
 class ServiceAdapter(HTTPAdapter):
-    """Sends a URL whose host is a service's name plus `suffix` to one of its instances.
+    """A requests adapter that sends a request for `http://NAME.service/` to an instance of NAME.
 
-    Other URLs are sent as usual. The options are described in docs/http.md.
+    `suffix` is the ending that marks a host as a service, and other URLs are sent as usual. When it
+    is safe, a failed request is retried on another instance, up to `attempts` tries in all. The
+    other options are described in docs/http.md.
     """
 
     def __init__(
@@ -109,7 +114,7 @@ class ServiceAdapter(HTTPAdapter):
                     break
                 response.close()
         except BaseException as error:
-            _is_dialing.set(False)  # this call may have been made from another's body
+            _is_dialing.set(False)  # another request's body iterator may have made this call
             call.finish(error)
             raise
         call.succeed()  # unless it has just been counted as a failure
@@ -124,7 +129,7 @@ class ServiceAdapter(HTTPAdapter):
             adapter.close()
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ServiceAdapter":
-        """The copy has the same client and balancers, and connections of its own."""
+        """Return a copy with the same client and balancers, and connections of its own."""
         twin = shallow_copy(self)
         vars(twin).update(_pools=_new_pools())
         HTTPAdapter.__init__(twin, pool_maxsize=self._maxsize, max_retries=self.max_retries)
@@ -144,7 +149,7 @@ class ServiceAdapter(HTTPAdapter):
         instance, outgoing = call.instance, shallow_copy(request)
         headers = outgoing.headers = request.headers.copy()
         names = dict(headers.lower_items())
-        if "proxy-authorization" in names:  # a redirect adds it, for a proxy that is not used
+        if "proxy-authorization" in names:  # a redirect adds it, but we use no proxy
             del headers["Proxy-Authorization"]
         if "host" not in names:
             headers["Host"] = self._naming.host(instance, url.netloc.rpartition("@")[2])
@@ -158,7 +163,7 @@ class ServiceAdapter(HTTPAdapter):
 
 
 class _InstanceAdapter(HTTPAdapter):
-    """Connects to one instance by one scheme, whatever the URL's host, and expects `name`."""
+    """Connects to one instance, whatever the URL's host. With TLS, its certificate needs `name`."""
 
     def __init__(self, host: str, port: int, name: str, maxsize: int) -> None:
         super().__init__(pool_maxsize=maxsize)
@@ -169,7 +174,7 @@ class _InstanceAdapter(HTTPAdapter):
     def get_connection_with_tls_context(
         self, request: requests.PreparedRequest, verify: Any, proxies: Any = None, cert: Any = None
     ) -> Any:
-        """Finding the pool anew would cost more than all of the routing does."""
+        """Return the urllib3 pool, cached because finding it costs more than all the routing."""
         settings, pool = self._latest
         if settings != (verify, cert):
             pool = super().get_connection_with_tls_context(request, verify, proxies, cert)
@@ -231,7 +236,7 @@ def _retries_reply(
 
 
 def _is_repeatable(request: requests.PreparedRequest) -> bool:
-    """It also rewinds the body."""
+    """Whether the request may be sent again. If its body is a file, this also rewinds it."""
     if (request.method or "").upper() not in IDEMPOTENT:
         return False
     if request.body is None or isinstance(request.body, str | bytes):

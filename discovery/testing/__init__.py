@@ -1,4 +1,4 @@
-"""For tests: a registry in memory with a real one's faults, and `contract` for new backends."""
+"""Test tools: a registry in memory that can simulate faults, and `contract` for new backends."""
 
 from ._registry import MemoryRegistry
 

@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("discovery.testing.contract", "discovery.testing.
 
 @pytest.fixture
 def discovery_registry(monkeypatch: pytest.MonkeyPatch) -> Iterator[MemoryRegistry]:
-    """An empty registry in memory, which `DISCOVERY_URL` names during the test.
+    """An empty `MemoryRegistry`, whose URL is in `DISCOVERY_URL` during the test.
 
     The clients of the Django app and the Flask extension use it, whatever their settings say. If
     the variable already names a memory registry, that one is used, so other clients that the app

@@ -1,4 +1,4 @@
-"""A `memory://` registry as its operator sees it."""
+"""A `memory://` registry that a test can change and break from outside."""
 
 import contextlib
 import time
@@ -14,9 +14,11 @@ TIMEOUT = 10.0
 
 
 class MemoryRegistry:
-    """Each method returns when every running watcher of this registry has caught up with it.
+    """A registry in memory for tests, with methods that change its contents and simulate faults.
 
-    So a test needs no sleep, whatever the `ttl`, and whoever made the client.
+    A method returns once every running watcher of this registry has caught up with the change, or
+    raises `NotReady` after 10 s. So tests need no sleep, whatever the `ttl` and whoever made the
+    client.
     """
 
     __module__ = "discovery.testing"
@@ -31,12 +33,12 @@ class MemoryRegistry:
         self._clients: list[Client] = []
 
     def client(self, **options: Any) -> Client:
-        """A client that is closed with this registry."""
+        """Return a new `Client` of this registry, which is closed when the registry is."""
         self._clients.append(Client(self.url, **options))
         return self._clients[-1]
 
     def add(self, name: str, address: str, **fields: Any) -> Instance:
-        """List `host:port` under a service. `fields` are those of `Instance`."""
+        """Add and return an instance of the service `name` at `host:port`, with these `fields`."""
         instance = Instance(name, *split_address(address), **fields)
         self.put(self._layout.path((name, instance.id)), encode_record(Record(instance, 0)))
         return instance
@@ -53,15 +55,16 @@ class MemoryRegistry:
         self.settle()
 
     def settle(self) -> None:
-        """Wait for every running watcher, as after a write that a client has made."""
+        """Wait until every running watcher has caught up. Use it after a client's write."""
         if self._store.available:
             self._wait(self._has_caught_up)
 
     @contextlib.contextmanager
     def outage(self) -> Iterator[None]:
-        """Inside the block, the registry has been down for longer than `ttl`.
+        """Simulate, inside a `with` block, an outage that has already lasted longer than `ttl`.
 
-        Watchers and sessions are STALE, and locks are lost. Writes arrive afterwards.
+        Watchers and sessions are STALE, and locks are lost. Changes that the test makes inside the
+        block reach the watchers when it ends.
         """
         self._store.stop()
         try:
@@ -98,14 +101,14 @@ class MemoryRegistry:
         self.settle()
 
     def revoke_lock(self, name: str) -> None:
-        """Take a lock or an election from its holder. Return when that has noticed."""
+        """Take a lock or an election from its holder, and wait until the holder has noticed."""
         if not (contenders := self._store.contenders(name)):
             raise ConfigError(f"nobody holds the lock {name!r}")
         self._store.close_session(min(contenders, key=lambda each: each.token).session)
         self._await_locks()
 
     def close(self) -> None:
-        """Close the clients that `client` made, and empty the registry."""
+        """Close the clients that `client()` made, and empty the registry."""
         for client in self._clients:
             client.close()
         self._store.commit(dict.fromkeys(self._store.rows))

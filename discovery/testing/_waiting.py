@@ -12,11 +12,11 @@ T = TypeVar("T")
 Step = tuple[dict[str, Any], ...]  # added, updated and removed
 
 TTL = 3.0
-PATIENCE = 30.0  # for what has no promised time, such as an election
+PATIENCE = 30.0  # seconds to wait for what has no promised time limit, such as an election
 
 
 def eventually(condition: Callable[[], T | None], within: float = PATIENCE) -> T:
-    """Return the condition's first true result. It is asked less often as the wait gets long."""
+    """Poll the condition and return its first true result. Fail after `within` seconds."""
     started = time.monotonic()
     while True:
         waited = time.monotonic() - started
@@ -58,7 +58,7 @@ def reaches(
 
 
 class Recorder:
-    """Subscribes, and waits for the first change."""
+    """Records a watcher's changes and states. Creating one waits for the first of each."""
 
     def __init__(self, watcher: Watcher[Any]) -> None:
         self.changes: list[Change[Any]] = []

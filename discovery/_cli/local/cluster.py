@@ -1,4 +1,4 @@
-"""Server processes, their ports and their folder."""
+"""The base of the local clusters: their server processes, ports and temporary folder."""
 
 import abc
 import contextlib
@@ -33,7 +33,7 @@ class Server:
     name: str
     folder: Path
     port: int
-    """For clients."""
+    """The port that clients connect to."""
     peer_ports: tuple[int, ...]
     command: list[str] = attrs.Factory(list)
     process: "subprocess.Popen[bytes] | None" = None
@@ -66,7 +66,7 @@ class Server:
 
 
 class Cluster(abc.ABC):
-    """Starts in `with`, and leaves nothing behind."""
+    """Local servers that run during a `with` block, and are then killed and their data deleted."""
 
     kind: ClassVar[str]
     program_name: ClassVar[str]
@@ -85,11 +85,11 @@ class Cluster(abc.ABC):
 
     @abc.abstractmethod
     def configure(self, server: Server) -> None:
-        """Set the server's command."""
+        """Set `server.command`, the command line that starts the server."""
 
     @abc.abstractmethod
     def is_ready(self, server: Server) -> bool:
-        """Whether it serves quorum reads."""
+        """Whether the server answers reads that need a quorum."""
 
     def new_server(self) -> Server:
         name = f"{self.kind}{len(self.servers) + 1}"
@@ -100,7 +100,7 @@ class Cluster(abc.ABC):
         return server
 
     def port(self) -> int:
-        """A free port. On Linux it stays reserved, also while its server is down."""
+        """Return a free port. On Linux it stays reserved, even while its server is down."""
         holder = self._cleanup.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((HOST, 0))

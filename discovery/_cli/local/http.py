@@ -1,4 +1,4 @@
-"""A plain request to a local server, whatever the proxy variables say."""
+"""A plain HTTP request to a local server, which ignores the environment's proxy settings."""
 
 import http.client
 import ssl
@@ -16,7 +16,7 @@ def request(
     timeout: float = 2.0,
     tls: ssl.SSLContext | None = None,
 ) -> tuple[int, bytes]:
-    """The status and the body, or 0 and the error."""
+    """Return the response's status and body, or 0 and the error's text if the request fails."""
     connection = http.client.HTTPConnection(HOST, port, timeout=timeout)
     if tls:
         connection = http.client.HTTPSConnection(HOST, port, timeout=timeout, context=tls)

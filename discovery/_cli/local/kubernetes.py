@@ -20,12 +20,12 @@ class KubernetesCluster(Cluster):
     program_name = "kube-apiserver"
 
     def __init__(self, etcd: EtcdCluster) -> None:
-        """It starts `etcd`, and removes it at the end."""
+        """Start `etcd` as the apiserver's storage. It is removed together with this cluster."""
         super().__init__()
         self.etcd = self._cleanup.enter_context(etcd)
         self.tokens = {"admin": secrets.token_hex()}
-        """By the names of their users. Only `admin` has any rights to begin with."""
-        self.ca_file = self.folder / "apiserver.crt"  # it signs its own certificate
+        """Each user's bearer token, by user name. Only `admin` has any rights to begin with."""
+        self.ca_file = self.folder / "apiserver.crt"  # the apiserver's certificate is self-signed
 
     @property
     def url(self) -> str:
@@ -75,11 +75,11 @@ class KubernetesCluster(Cluster):
     def is_ready(self, server: Server) -> bool:
         try:
             return bool(self.call("GET", "/readyz"))
-        except (Unavailable, OSError):  # or it has yet to write its certificate
+        except (Unavailable, OSError):  # OSError: it has not written its certificate yet
             return False
 
     def call(self, method: str, path: str, body: object = None) -> bytes:
-        """As its administrator. A PATCH creates or replaces the object, as `kubectl apply` does."""
+        """Call the API as `admin`. PATCH creates or replaces an object, as `kubectl apply` does."""
         headers = {"Authorization": f"Bearer {self.tokens['admin']}"}
         if method == "PATCH":
             path += "?fieldManager=local&force=true"
@@ -92,7 +92,7 @@ class KubernetesCluster(Cluster):
         return reply
 
     def put_slice(self, service: str, name: str, namespace: str = "default", **fields: Any) -> None:
-        """Unless it is given another `addressType`, it has host names, which may be loopback's."""
+        """Write an EndpointSlice. Its `addressType` defaults to FQDN, which allows loopback."""
         body = {
             "apiVersion": "discovery.k8s.io/v1",
             "kind": "EndpointSlice",

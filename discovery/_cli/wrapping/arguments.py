@@ -1,10 +1,10 @@
-"""Telling our arguments from the command's."""
+"""Separates the wrapper's own arguments from those of the command that it runs."""
 
 import click
 
 
 class WrappingCommand(click.Command):
-    """Its last argument is a command, which gets every word from its name on, as with flock."""
+    """A subcommand that runs a program. As with flock, all words after the program are its own."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         options = [each for each in self.params if isinstance(each, click.Option)]

@@ -1,4 +1,4 @@
-"""Finding the processes that a command has started, wherever they have gone."""
+"""Finds and signals the processes that a command has started, even in other process groups."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def groups_below(ancestor: int, sessions: Iterable[int]) -> set[int]:
-    """The process groups of its descendants in these sessions. Only Linux's /proc has them."""
+    """Return the groups of `ancestor`'s descendants in these process sessions. Linux only."""
     wanted, children = set(sessions), dict[int, list[tuple[int, int]]]()
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError):
@@ -21,11 +21,11 @@ def groups_below(ancestor: int, sessions: Iterable[int]) -> set[int]:
 
 
 def signal_groups(groups: Iterable[int], number: int) -> bool:
-    """Say whether any of them has a process. The signal 0 only asks that."""
+    """Signal the process groups, and return whether any still exists. Signal 0 only checks."""
     is_left = False
     for group in groups:
         with contextlib.suppress(ProcessLookupError):
-            with contextlib.suppress(PermissionError):  # it is there, but is another user's
+            with contextlib.suppress(PermissionError):  # the group exists, but is another user's
                 os.killpg(group, number)
             is_left = True
     return is_left

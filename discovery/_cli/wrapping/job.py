@@ -18,9 +18,10 @@ _FOR_THE_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 
 
 class Job:
-    """It has a process group of its own, so that a signal to the wrapper's reaches it only once.
+    """The command and its descendants, which the wrapper controls as a shell controls a job.
 
-    It gets the terminal when it first uses that, or with `foreground` from the start.
+    The job has its own process group, so that a signal to the wrapper's group reaches it only once.
+    It gets the terminal when it first uses it, or from the start if `foreground` is set.
     """
 
     def __init__(
@@ -32,17 +33,20 @@ class Job:
         foreground: bool,
         patience: float | None,
     ) -> None:
-        """If the wrapper is killed, the job gets SIGTERM, and SIGKILL after `patience`."""
+        """Start the command.
+
+        If the wrapper is killed, the job gets SIGTERM, and SIGKILL `patience` seconds later.
+        """
         self.returncode: int | None = None
-        """As `subprocess` has it: negative for a signal."""
+        """The exit status, once the command has ended. It is negative if a signal ended it."""
         self._terminal = terminal = Terminal()
-        if sys.platform == "linux":  # so that its orphans can still be found
+        if sys.platform == "linux":  # adopt the command's orphans, so that they can still be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._wants_terminal = foreground and terminal.is_free()
         self._is_paused, self._suspended_at = False, -math.inf
         self._session = os.getsid(0)
         self._others = {os.getpgrp(), *groups_below(os.getpid(), [self._session])}
-        """The wrapper's group, and those of children that it had before it was `exec`ed."""
+        """Groups outside the job: the wrapper's, and those of children from before its `exec`."""
         try:
             self.pid, self._group = spawn(command, variables, inherited, self._take_terminal)
         except BaseException:
@@ -52,7 +56,7 @@ class Job:
         self._guard: int | None = guard(lambda: self._groups(self.pid), patience)
 
     def reap(self) -> None:
-        """Take note of each child that has ended, orphans too, and follow the command's stops."""
+        """Reap each child that has ended, orphans too, and react if the command was stopped."""
         with contextlib.suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
                 pid, status = found
@@ -65,15 +69,15 @@ class Job:
                     self._guard = None
 
     def suspend(self) -> None:
-        """Only in a terminal's foreground, where somebody can continue it."""
+        """Pass on Ctrl-Z, but only in a terminal's foreground, where a user can resume the job."""
         if any(map(self._terminal.is_with, (os.getpgrp(), self._group))):
             self._suspended_at = time.monotonic()
             self.signal_all(signal.SIGTSTP)
 
     def resume(self) -> None:
-        """Let it go on, if it was stopped together with the wrapper."""
+        """Continue the job if it is paused, and give it the terminal if it wants that."""
         if self._is_paused:
-            # Finding them takes a while, in which a Ctrl-Z that came to the job would be lost.
+            # Find the groups first. That is slow, and a Ctrl-Z to the job meanwhile would be lost.
             self._is_paused, groups = False, self._groups(os.getpid())
             if self._wants_terminal and self._terminal.is_with(os.getpgrp()):
                 self._terminal.give_to(self._group)
@@ -85,17 +89,17 @@ class Job:
                 os.kill(self.pid, number)
 
     def signal_all(self, number: int) -> bool:
-        """Say whether any of its processes is left. The signal 0 only asks that."""
+        """Signal all the job's processes, and return whether any is left. Signal 0 only checks."""
         return signal_groups(self._groups(os.getpid()), number)
 
     def close(self) -> bool:
-        """Say whether it had the terminal until now."""
+        """End the guard process and take back the terminal. Return whether the job had it."""
         if self._guard:
             dismiss(self._guard)
         return self.take_back_terminal()
 
     def take_back_terminal(self) -> bool:
-        """Say whether it had that."""
+        """Move the terminal from the job to the wrapper. Return whether the job had it."""
         if had_terminal := self._terminal.is_with(self._group):
             self._terminal.give_to(os.getpgrp())
         return had_terminal
@@ -105,11 +109,11 @@ class Job:
             self._terminal.give_to(os.getpgrp())
 
     def _stopped(self, number: int) -> None:
-        if number == signal.SIGSTOP or not self._terminal.exists:  # whoever did that will undo it
+        if number == signal.SIGSTOP or not self._terminal.exists:  # the sender will continue it
             return
         self._is_paused = True
         self._wants_terminal |= number in _FOR_THE_TERMINAL
-        if time.monotonic() - self._suspended_at < 1.0:  # even if the terminal stopped it first
+        if time.monotonic() - self._suspended_at < 1.0:  # Ctrl-Z wins over a SIGTTIN or SIGTTOU
             number, self._suspended_at = signal.SIGTSTP, -math.inf
         elif number in _FOR_THE_TERMINAL and self._terminal.is_with(os.getpgrp()):
             return
@@ -121,9 +125,10 @@ class Job:
         signal.signal(number, handler)
 
     def _groups(self, ancestor: int) -> set[int]:
-        """Its own, and those that programs such as `timeout` make. A daemon's session is spared.
+        """Return the job's process group, and those that programs such as `timeout` make.
 
-        The command itself may have made a group or a session, which then has its id.
+        A daemon has its own process session, and is left out. If the command itself has made a
+        group or a process session, that has the command's pid as its id, and is included.
         """
         below = groups_below(ancestor, [self._session, self.pid])
         return {self._group, self.pid, *below} - self._others

@@ -19,11 +19,11 @@ from discovery.toolkit import printable
 from .family import signal_groups
 
 CATCHABLE = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
-LEADER_LIFE = 10.0  # it is needed only until the command has joined its group
+LEADER_LIFE = 10.0  # a stand-in group leader is needed only until the command joins its group
 
 
 class Inheritance:
-    """Make it before this process changes how it takes signals."""
+    """The signal mask and ignored signals of this process. Create it before changing either."""
 
     def __init__(self) -> None:
         self.mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -37,10 +37,11 @@ def spawn(
     inherited: Inheritance,
     prepare: Callable[[], None],
 ) -> tuple[int, int]:
-    """Run it in a new process group, after `prepare` there. Return its id and the group's.
+    """Start the command in a new process group, and return its pid and the group's id.
 
-    It leads that group only if this process leads its own, since a leader cannot call `setsid`.
-    If it cannot be run, exit as a shell does.
+    The child calls `prepare` before `exec`. A group's leader cannot call `setsid`, so the command
+    leads its group only if this process leads its own. Otherwise a short-lived stand-in is the
+    leader. If the command cannot be run, this process exits with 126 or 127, as a shell does.
     """
     leader = 0
     if os.getpgrp() != os.getpid():
@@ -69,9 +70,10 @@ def spawn(
 
 
 def guard(find_groups: Callable[[], set[int]], patience: float | None) -> int:
-    """Start a process that stops those groups if this one is killed, until it is dismissed.
+    """Start a process that ends the groups from `find_groups` if this process is killed.
 
-    It sends SIGTERM and, with `patience`, SIGKILL after so many seconds.
+    It sends SIGTERM, and SIGKILL after `patience` seconds unless that is None. Pass the returned
+    pid to `dismiss` when the guard is not needed any more.
     """
     reader, _ = os.pipe()  # this process never closes the other end
     if (pid := _fork()) == 0:
@@ -96,7 +98,7 @@ def dismiss(child: int) -> None:
 
 
 def _fork() -> int:
-    """The child has all signals blocked, so that none of this process's handlers takes one."""
+    """Fork. The child starts with all signals blocked, so that no inherited handler runs in it."""
     mask, pid = signal.pthread_sigmask(signal.SIG_BLOCK, CATCHABLE), None
     try:
         with warnings.catch_warnings():  # the child needs no lock that another thread may hold
@@ -109,13 +111,13 @@ def _fork() -> int:
 
 def _close_all_but(kept: int) -> None:
     for descriptor in {*map(int, os.listdir("/dev/fd"))} - {kept}:
-        with contextlib.suppress(OSError):  # one of them was the listing's own
+        with contextlib.suppress(OSError):  # `listdir` has closed its own descriptor already
             os.close(descriptor)
 
 
 def _environment(variables: Mapping[str, str]) -> dict[str, str]:
     environment = {**os.environ, **variables}
-    for name in ("LISTEN_PID", "WATCHDOG_PID"):  # by which systemd says whom it means
+    for name in ("LISTEN_PID", "WATCHDOG_PID"):  # systemd names the process that it means in these
         if environment.get(name) == str(os.getppid()):
             environment[name] = str(os.getpid())
     with contextlib.suppress(OSError):  # in the C locale, as under cron, Python sets LC_CTYPE
@@ -139,7 +141,7 @@ def _execute(command: Sequence[str], environment: dict[str, str], inherited: Inh
     except OSError as error:
         if error.errno != errno.ENOEXEC:
             raise
-        script = shutil.which(command[0]) or command[0]  # it has no `#!`, which cron's shell allows
+        script = shutil.which(command[0]) or command[0]  # no `#!`: run it as cron's shell would
         os.execve("/bin/sh", ["/bin/sh", script, *command[1:]], environment)
 
 

@@ -1,4 +1,4 @@
-"""Passing signals on to a command, and seeing to it that nothing of it outlasts the wrapper."""
+"""Passes signals on to a command, and ensures that none of its processes outlives the wrapper."""
 
 import contextlib
 import math
@@ -14,13 +14,13 @@ from .job import Job
 from .spawn import CATCHABLE, Inheritance
 
 POLL = 0.05
-LINGER = 1.0  # for what the command has left running, such as a `tee`, to end by itself
-PATIENCE = 10.0  # between SIGTERM and SIGKILL for that
+LINGER = 1.0  # seconds for processes that the command leaves behind, such as `tee`, to end
+PATIENCE = 10.0  # seconds between SIGTERM and SIGKILL for those processes
 
 _STOPPING = {signal.SIGTERM, signal.SIGINT}
-_FOR_ALL = {*_STOPPING, signal.SIGQUIT}  # a shell would not pass these on to its job
+_FOR_ALL = {*_STOPPING, signal.SIGQUIT}  # sent to the whole job, as a script won't pass them on
 _OWN_NAMES = "SIGSEGV SIGBUS SIGFPE SIGILL SIGTRAP SIGSYS SIGPIPE SIGXFSZ SIGXCPU"
-_OWN = {getattr(signal, name) for name in _OWN_NAMES.split()}  # these are about this process
+_OWN = {getattr(signal, name) for name in _OWN_NAMES.split()}  # the wrapper's own: not passed on
 
 
 class Supervisor:
@@ -55,9 +55,11 @@ class Supervisor:
         withdraw: Callable[[], object] = lambda: None,
         drain: float = 0.0,
     ) -> bool:
-        """Wait until all of it has ended. Return False if it was stopped for not being `allowed`.
+        """Wait until the command and all its processes have ended, and pass signals on to them.
 
-        A signal to stop is passed on only `drain` seconds after `withdraw`.
+        If `allowed()` turns false, end them and return False. On SIGTERM or SIGINT, call
+        `withdraw`, and pass the signal on `drain` seconds later. `withdraw` is also called when the
+        command ends. Without a command, wait only for that signal and the drain.
         """
         job = self._job
         try:
@@ -88,7 +90,7 @@ class Supervisor:
             self._had_terminal = job is not None and job.close()
 
     def exit(self) -> NoReturn:
-        """With the command's status, or 128 and its signal."""
+        """Exit with the command's status, or with 128 + n if signal n ended the command."""
         code = (self._job.returncode if self._job else None) or 0
         if code == -signal.SIGINT:  # a shell ends a loop or a script only if it sees this signal
             signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -117,7 +119,7 @@ class Supervisor:
         if number == signal.SIGTSTP:
             job.suspend()
         elif number in (signal.SIGTTIN, signal.SIGTTOU) and job.take_back_terminal():
-            os.killpg(os.getpgrp(), signal.SIGCONT)  # a pager beside us wants it now
+            os.killpg(os.getpgrp(), signal.SIGCONT)  # a pager in our pipeline wants the terminal
         elif number in _FOR_ALL:
             job.signal_all(number)
         else:

@@ -7,7 +7,7 @@ import stat
 
 
 class Terminal:
-    """Without a controlling terminal, nobody is in the foreground and nothing is lent."""
+    """The controlling terminal. If there is none, no group has it, and `give_to` does nothing."""
 
     def __init__(self) -> None:
         self._descriptor: int | None = None
@@ -32,7 +32,7 @@ class Terminal:
 
     def give_to(self, group: int) -> None:
         if self._descriptor is not None:
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])  # or it would stop us
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])  # or SIGTTOU stops us
             with contextlib.suppress(OSError):
                 os.tcsetpgrp(self._descriptor, group)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)

@@ -13,11 +13,15 @@ __all__ = ["BadSetting", "get_client", "health"]
 
 
 def get_client() -> Client:
-    """The project's client. Getting it starts no thread and needs no registry."""
+    """Return the client for the DISCOVERY setting. This starts no thread and needs no registry."""
     return get_web_app().client
 
 
 def health(request: HttpRequest) -> JsonResponse:
-    """A view: 503 while one of SERVICES is unknown, or older than HEALTH_MAX_AGE. Else 200."""
+    """A view that reports the state of this process's watches as JSON.
+
+    The status is 503 while a service in DISCOVERY["SERVICES"] has no snapshot yet, or one that is
+    older than DISCOVERY["HEALTH_MAX_AGE"]. Otherwise it is 200.
+    """
     report, status = get_web_app().health()
     return JsonResponse(report, status=status, headers={"Cache-Control": "no-store"})

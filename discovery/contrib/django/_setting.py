@@ -10,7 +10,7 @@ from discovery import ConfigError
 from .._webapp import WebApp
 
 _DEFAULTS: dict[str, object] = {"URL": None, "OPTIONS": {}, "SERVICES": (), "HEALTH_MAX_AGE": None}
-# A dict of at most one entry. `setdefault` settles a race without a lock, which a fork could catch.
+# Holds the one `WebApp`. `setdefault` settles a race with no lock, which a fork could leave held.
 _made: dict[None, WebApp] = {}
 _outdated: set[None] = set()  # not empty while the web app has yet to take a changed setting
 
@@ -33,7 +33,7 @@ def get_web_app() -> WebApp:
 
 
 def follow_setting(setting: str, **signal: object) -> None:
-    """The client stays the same object, since modules may have kept it."""
+    """Apply a changed setting. The client stays the same object, as modules may have kept it."""
     if setting == "DISCOVERY" and (web_app := _made.get(None)):
         _outdated.add(None)
         try:

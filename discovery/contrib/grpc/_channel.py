@@ -33,9 +33,11 @@ def channel(
     compression: grpc.Compression | None = None,
     on_attempt: OnAttempt | None = None,
 ) -> grpc.Channel:
-    """A channel that balances each call over the service's instances. It starts nothing yet.
+    """Return a `grpc.Channel` that balances calls over the instances of `service`.
 
-    The options are described in docs/grpc.md.
+    It connects to nothing until it is used. A call that could not be sent is retried on another
+    instance, up to `attempts` tries in all. The methods named in `idempotent` are also retried
+    after UNAVAILABLE. The other options are described in docs/grpc.md.
     """
     checked = Options.of(client, port, attempts, max_age, on_attempt)
     if not isinstance(credentials, grpc.ChannelCredentials | None):

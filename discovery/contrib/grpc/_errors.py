@@ -1,4 +1,4 @@
-"""A call that has ended before any instance was tried."""
+"""The error of a call that has ended before any instance was tried."""
 
 from collections.abc import Callable
 from types import TracebackType

@@ -11,7 +11,7 @@ from ._errors import ServiceUnavailable
 
 
 class GeneratedCall:
-    """Makes a call of it again. That call has ended when its generator has."""
+    """Gives a generator of responses the interface of a gRPC call, which ends when it does."""
 
     def __init__(self, responses: Generator[Any, Any, Any]) -> None:
         self._responses = responses
@@ -50,7 +50,7 @@ class GeneratedCall:
         return None if outcome.code() is grpc.StatusCode.OK else outcome
 
     def cancel(self) -> bool:
-        with contextlib.suppress(ValueError):  # another thread is waiting in it
+        with contextlib.suppress(ValueError):  # another thread is waiting in the generator
             self._responses.close()
         code = grpc.StatusCode.CANCELLED
         return self._end(ServiceUnavailable("Locally cancelled by application!", code))

@@ -1,4 +1,4 @@
-"""The plain channels to a service's instances, and which of them a call can go by."""
+"""Keeps an ordinary grpcio channel to each instance of a service, and picks one for each call."""
 
 import contextlib
 import functools
@@ -33,8 +33,8 @@ _OPTIONS = {
     "grpc.min_reconnect_backoff_ms": 3000,  # despite its name, the timeout of a connect
     "grpc.max_reconnect_backoff_ms": 3000,
 }
-POLL = 0.05  # seconds for which one look at all the connections holds
-MAX_DIALS = 16  # that one call waits for side by side
+POLL = 0.05  # seconds for which a check of the connections' states is reused
+MAX_DIALS = 16  # the most connection attempts that one call waits for at a time
 
 
 class Instances:
@@ -68,23 +68,23 @@ class Instances:
     def call(
         self, key: str | bytes | None, timeout: float | None, report: Callable[[Attempt], None]
     ) -> Call[Subchannel]:
-        """Raises a `DiscoveryError` if there is nothing to call."""
+        """Begin a call to the service. Raises a `DiscoveryError` if there is no instance."""
         self.require_open()
         call = Call(self._route, self._pools.get(), key, timeout, report)
         self._subscribe()
         return call
 
     def choose(self, call: Call[Subchannel], patience: float) -> int | None:
-        """The first of the call's candidates whose dial is over, or None if it has to wait.
+        """Return the index of the first candidate that has connected or failed, or None to wait.
 
-        After `patience` seconds of one's dialing, the next is dialed beside it.
+        Once a candidate has been connecting for `patience` seconds, the next one is dialed too.
         """
         self.require_open()
         for index in range(MAX_DIALS):
             if not (candidate := call.peek(index)):
                 break
             lease = call.hold(*self._way_to(*candidate))
-            if time.monotonic() - lease.heard_at < POLL:  # which spares a busy channel the look
+            if time.monotonic() - lease.heard_at < POLL:  # it has just answered: skip the check
                 return index
             state = lease.connection.state(try_to_connect=True)
             if state is State.READY:
@@ -101,10 +101,13 @@ class Instances:
 
     def require_open(self) -> None:
         if self.closed:
-            raise ValueError("Cannot invoke RPC on closed channel!")  # as gRPC's own says
+            raise ValueError("Cannot invoke RPC on closed channel!")  # the same error as grpcio's
 
     def state(self, *, try_to_connect: bool) -> State:
-        """The service is READY if any instance is. Raises a `DiscoveryError` if there is none."""
+        """Return the connectivity of the whole service, which is READY if any instance is.
+
+        With `try_to_connect`, raises a `DiscoveryError` if the service has no instance.
+        """
         self.require_open()
         pool = self._pools.get()
         if try_to_connect:
@@ -117,7 +120,7 @@ class Instances:
         for instance in candidates if try_to_connect else ():
             if port := self.options.port_of(instance):
                 pool.give_back(pool.take(*self._way_to(instance, port)))
-                if len(pool.connections()) > len(states):  # one more each time
+                if len(pool.connections()) > len(states):  # each check dials one more instance
                     break
         if State.CONNECTING in states:
             return State.CONNECTING
@@ -126,13 +129,13 @@ class Instances:
         return State.CONNECTING if try_to_connect else State.IDLE
 
     def is_worth_trying(self) -> bool:
-        """For calls that wait for any instance. All of them share one look."""
+        """Whether calls with `wait_for_ready` should try again now. They all share one check."""
         looked_at, is_worth = self._last_look
         if time.monotonic() - looked_at >= POLL:
             try:
                 is_worth = self.state(try_to_connect=True) is State.READY
             except DiscoveryError as error:
-                is_worth = isinstance(error, Closed)  # so that they end
+                is_worth = isinstance(error, Closed)  # so that the waiting calls fail
             self._last_look = time.monotonic(), is_worth
         return is_worth
 
@@ -159,8 +162,8 @@ class Instances:
         )
 
     def _subscribe(self) -> None:
-        """Calls retire channels too, but there may be none for a long time."""
-        if self._subscribed_for is self._route.balancer:  # another comes with another watcher
+        """Close an instance's channel when it leaves, rather than only at the next call."""
+        if self._subscribed_for is self._route.balancer:  # a new watcher has a new balancer
             return
         retire = weakref.WeakMethod(self._retire_removed)  # so that a dropped channel is collected
 
@@ -180,6 +183,6 @@ class Instances:
 
         if gone := places(change.removed):
             self._pools.get().retire(lambda key: key[:2] in gone)
-        elif len(change.added) == len(change.snapshot):  # the first, which may follow a removal
+        elif len(change.added) == len(change.snapshot):  # the first change lists no removals
             listed = places(change.snapshot)
             self._pools.get().retire(lambda key: key[:2] not in listed)

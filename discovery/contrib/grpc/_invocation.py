@@ -1,4 +1,4 @@
-"""One call of a method, through as many instances as it takes."""
+"""One call of a gRPC method, with its retries on other instances."""
 
 import collections
 import contextlib
@@ -18,9 +18,9 @@ from ._instances import POLL, Instances
 from ._replay import Replay
 from ._subchannel import State, Subchannel
 
-READY_PAUSE = 0.1  # between rounds of a call that waits for an instance
+READY_PAUSE = 0.1  # seconds between checks by a call that has `wait_for_ready`
 MAX_REPORTS = MAX_METHODS = 1000
-DIAL_PATIENCE = 0.25  # until the next instance is dialed too, and at most a quarter of the timeout
+DIAL_PATIENCE = 0.25  # seconds until the next instance is dialed too; less for a short timeout
 
 _Code = grpc.StatusCode
 _ERRORS = {_Code.UNKNOWN, _Code.INTERNAL, _Code.DATA_LOSS, _Code.RESOURCE_EXHAUSTED}
@@ -41,14 +41,17 @@ class Method:
     serialize: Callable[[Any], bytes] | None
     deserialize: Callable[[bytes], Any] | None
     extra: dict[str, Any]
-    """What newer stubs pass besides."""
+    """Further keyword arguments that newer stubs pass to that method of the channel."""
     idempotent: bool
     instances: Instances
     key: Callable[[str, Any, Any], str | bytes | None] | None
 
 
 class Reports:
-    """A future's attempts end on gRPC's threads, so they are held until the application asks."""
+    """Passes attempts to `on_attempt`.
+
+    A future's attempts end on gRPC's threads, so they are held until the application asks.
+    """
 
     def __init__(self, options: Options) -> None:
         self.are_wanted = options.on_attempt is not None
@@ -72,9 +75,10 @@ class Reports:
 
 
 class Invocation:
-    """Once `prepare` asks for no more waiting, `start` makes a try.
+    """The state of one call across its tries.
 
-    After an error, `goes_on` says whether to begin again with `prepare`.
+    Call `prepare` until it returns 0, and then `start` to make a try. After an error, `goes_on`
+    says whether to begin again with `prepare`.
     """
 
     def __init__(
@@ -111,7 +115,7 @@ class Invocation:
         self._chosen: int | None = None
         self._polls = 0
         self._waits_after: str | None = None
-        """While it waits for any instance: the error that it last had."""
+        """The last error's text while a `wait_for_ready` call waits for an instance, or None."""
         self._round_at = -math.inf
 
     def remaining(self) -> float | None:
@@ -120,7 +124,7 @@ class Invocation:
     def prepare(self, *, patient: bool = True) -> float:
         """Find an instance. Return 0, or the seconds after which to call this again.
 
-        Only if `patient`, this waits for a watcher that has just started.
+        If `patient` is set, this blocks until a watcher that has just started has its snapshot.
         """
         instances, moment = self._method.instances, time.monotonic()
         left = self.deadline - moment
@@ -154,7 +158,7 @@ class Invocation:
         return getattr(plain, how)(request, self._budget, *self._options)
 
     def goes_on(self, outcome: Any, *, may_retry: bool = True) -> bool:
-        """Take in a try's error, or the finished call."""
+        """Record a try's outcome, an error or a finished call. Return whether to try again."""
         call, code = self._call, outcome.code()
         may_retry &= self.remaining() != 0 and not self.answered
         fault = self._fault(outcome, call) if call else Fault.NOT_SENT
@@ -209,7 +213,7 @@ class Invocation:
             raise ServiceUnavailable(str(error), code) from error
 
     def _fault(self, outcome: Any, call: Call[Subchannel]) -> Fault | None:
-        """None if the outcome is nothing to hold against the instance."""
+        """Classify a try's failure, or return None if the instance is not to blame for it."""
         code = outcome.code()
         if code is _Code.DEADLINE_EXCEEDED:  # with no time at all, it was not the instance's fault
             return Fault.SILENT if self._budget and not self.answered else None
@@ -218,7 +222,7 @@ class Invocation:
         if (details := outcome.details() or "").startswith(_OWN_CREDENTIALS):
             return None
         # The text alone proves nothing, since a server may pass on the error of a call of its own.
-        # That one names another address, and leaves this channel connected.
+        # Such an error names another address, and leaves this channel connected.
         is_ours = call.instance.host in details or f":{call.port}:" in details
         is_down = self._subchannel.state(try_to_connect=False) is State.TRANSIENT_FAILURE
         is_unsent = details.startswith(_NO_CONNECTION) and is_ours and is_down

@@ -18,7 +18,7 @@ Callback = Callable[[State], None]
 
 
 class Monitor:
-    """Its thread runs while anyone is subscribed."""
+    """Polls the channel's state for subscribers, on a thread that runs only while there are any."""
 
     def __init__(self, instances: Instances) -> None:
         self._instances = instances

@@ -24,17 +24,20 @@ _Code = grpc.StatusCode
 
 
 class _Tries:
-    """Moves from one plain call to the next, on whichever thread first sees that one has ended."""
+    """The tries of one call. Each try is a "plain call", which grpcio makes to one instance.
+
+    Whichever thread first sees that a plain call has ended starts the next.
+    """
 
     def __init__(self, invocation: Invocation, how: str) -> None:
         self.invocation = invocation
         self.changed = threading.Condition()
         self.current: Any = None
-        """None while it waits for a connection."""
+        """The plain call that is under way, or None while the next try waits for a connection."""
         self.final: Any = None
         self.cancelled = False
         self._how = how
-        self._context = contextvars.copy_context()  # which has the caller's span
+        self._context = contextvars.copy_context()  # so that retries keep the caller's tracing span
         self._callbacks: list[Callable[[], object]] = []
 
     def begin(self) -> None:
@@ -47,7 +50,7 @@ class _Tries:
         self._follow(plain)
 
     def settle(self, plain: Any) -> None:
-        """Act on the end of a plain call, once."""
+        """Retry or finish after `plain` has ended. Calling this again for it does nothing."""
         with self.changed:
             if plain is not self.current or self.final is not None:
                 return
@@ -72,14 +75,14 @@ class _Tries:
             return self.cancelled
 
     def abandon(self) -> None:
-        """For the garbage collector, which may run under any lock, so this takes none of ours."""
+        """Cancel a dropped call. This takes no lock, as the garbage collector may run under one."""
         if self.final is None:
             self.cancelled = True
             if (plain := self.current) is not None:
                 plain.cancel()
 
     def wait(self, timeout: float | None = None) -> Any:
-        """The last plain call, once it has ended. Raises `grpc.FutureTimeoutError`."""
+        """Wait for the last try to end, and return its call. Raises `grpc.FutureTimeoutError`."""
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         while self.final is None:
             plain = self.await_current(deadline)
@@ -98,7 +101,7 @@ class _Tries:
             return self.current
 
     def hand_over(self, plain: Any) -> bool:
-        """Whether what this plain call gave may go to the application, which rules out a retry."""
+        """Return whether `plain`'s answer may go to the application. If so, rule out any retry."""
         with self.changed:
             self.invocation.answered |= plain is self.current
             return plain is self.current
@@ -117,7 +120,7 @@ class _Tries:
                 plain.cancel()
 
     def _start(self, *, patient: bool) -> Any:
-        """The next try, or None if that has to wait."""
+        """Start the next try and return its call, or schedule it for later and return None."""
         try:
             if pause := self.invocation.prepare(patient=patient):
                 self.invocation.timers.get().after(pause, self._resume)
@@ -128,7 +131,7 @@ class _Tries:
         return GeneratedCall(plain) if inspect.isgenerator(plain) else plain
 
     def _restart(self) -> Any:
-        """An error becomes the outcome, as there is no caller to raise to."""
+        """Like `_start`, but return an error as the outcome, as no caller is there to catch it."""
         try:
             return self._context.copy().run(self._start, patient=False)
         except Exception as error:
@@ -160,7 +163,7 @@ class _Tries:
 
 
 class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-arg,misc,unused-ignore]
-    """What gRPC's own calls are: a `Call`, a `Future` and, for a stream, an iterator."""
+    """A running call. Like gRPC's own, it is a `Call`, a `Future` and, for streams, an iterator."""
 
     def __init__(self, invocation: Invocation, how: str) -> None:
         self._reports = invocation.reports
@@ -204,7 +207,7 @@ class PendingCall(grpc.RpcError, grpc.Call, grpc.Future):  # type: ignore[type-a
         while True:
             plain = tries.await_current()
             metadata = plain.initial_metadata()
-            if not metadata:  # a failure gives none, just before it ends
+            if not metadata:  # a failing call gives empty metadata just before it ends
                 with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
                     plain.exception(STATUS_LAG)
                     tries.settle(plain)

@@ -4,14 +4,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-MAX_BYTES = 2**18  # beyond the first message
+MAX_BYTES = 2**18  # the most that is kept for a retry, not counting the first message
 OVERHEAD = 64  # counted for each message, so that empty ones are bounded too
 
 
 class Replay:
-    """gRPC reads a request iterator on a thread of its own, even before there is a connection.
+    """Reads the application's requests once, and gives each try an iterator over all of them.
 
-    The thread of a try that has failed may still be waiting for the next request. What it gets is
+    gRPC reads a request iterator on a thread of its own, even before there is a connection. The
+    thread of a try that has failed may still be waiting for the next request, so what it gets is
     kept for the next try. Requests are kept as bytes, since an application may reuse one object.
     """
 
@@ -26,7 +27,7 @@ class Replay:
         self._reader = 0
 
     def rewind(self) -> bool:
-        """End the current reader, unless requests have been dropped. Say whether it was ended."""
+        """End the current reader for a retry. Return False instead if requests were dropped."""
         with self._changed:
             if not self._overflowed:
                 self._reader += 1

@@ -1,4 +1,4 @@
-"""The plain channel to one instance, and how its connection stands."""
+"""The ordinary grpcio channel to one instance, and the state of its connection."""
 
 import contextlib
 import threading
@@ -13,7 +13,7 @@ _STATES = {state.value[0]: state for state in State}  # type: ignore[index,unuse
 
 
 def _unwrapped(channel: Any) -> Any:
-    """Tracers wrap a channel in others, each of which has the next as `_channel`."""
+    """Return grpcio's core channel. Each wrapper that a tracer adds has the next in `_channel`."""
     while not hasattr(channel, "check_connectivity_state"):
         channel = channel._channel  # noqa: SLF001
     return channel
@@ -23,9 +23,9 @@ class Subchannel:
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel = channel
         self.callables: dict[object, Any] = {}
-        """For each method. A plain stub does not make one for each call either."""
+        """The multi-callable of each method, which is reused between calls as in a plain stub."""
         self.dialing_since: float | None = None
-        """As far as `state` has seen."""
+        """When `state` first saw the current attempt to connect, or None if there is none."""
         # The public way to the state, `subscribe`, answers later, on a thread that it starts for
         # each channel.
         self._core = _unwrapped(channel)
@@ -42,7 +42,7 @@ class Subchannel:
         return state
 
     def close_soon(self) -> None:
-        """A close waits for the channel's own thread, and may be asked for on that thread."""
+        """Close on a new thread. A close waits for the channel's thread, which may be this one."""
         closer = threading.Thread(
             target=self.channel.close, name="discovery-grpc-close", daemon=True
         )

@@ -11,7 +11,7 @@ log = logging.getLogger("discovery")
 
 
 class Timers:
-    """It has a thread for as long as it has a task. Each waiting call has one task."""
+    """Runs delayed tasks, one for each waiting call, on a thread that ends when none is left."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
@@ -20,7 +20,7 @@ class Timers:
         self._is_running = False
 
     def after(self, seconds: float, task: Callable[[], None]) -> None:
-        """Raises `RuntimeError` if no thread can be started."""
+        """Run `task` after `seconds`. Raises `RuntimeError` if no thread can be started."""
         with self._changed:
             if not self._is_running:
                 threading.Thread(target=self._run, name="discovery-grpc-wait", daemon=True).start()

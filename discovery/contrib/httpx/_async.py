@@ -25,7 +25,7 @@ class _LoopConnections(Connections[httpx.AsyncHTTPTransport]):
             await self._retired.pop().aclose()
 
     async def await_route(self, route: Route) -> None:
-        """Wait as a synchronous call would. All calls to the service share one thread for that."""
+        """Wait for instances, as a synchronous call would, on one thread that all calls share."""
         if route not in self._waits:
             self._waits[route] = task = asyncio.create_task(asyncio.to_thread(_wait, route))
             task.add_done_callback(lambda task: self._waits.pop(route))
@@ -33,14 +33,15 @@ class _LoopConnections(Connections[httpx.AsyncHTTPTransport]):
 
 
 def _wait(route: Route) -> None:
-    with contextlib.suppress(NoInstances, NotReady, AccessDenied):  # each call then gets its own
+    with contextlib.suppress(NoInstances, NotReady, AccessDenied):  # each call raises its own error
         route.candidates(None, None)
 
 
 class AsyncServiceTransport(Routing[httpx.AsyncHTTPTransport], httpx.AsyncBaseTransport):
-    """`ServiceTransport` for an `httpx.AsyncClient`. It never blocks the event loop.
+    """An `httpx.AsyncClient` transport that sends `http://NAME.service/` to an instance of NAME.
 
-    Each event loop gets connections of its own, so one transport can serve several.
+    It takes the same options as `ServiceTransport`, needs asyncio, and never blocks the event loop.
+    Each event loop gets connections of its own, so one transport can serve several loops.
     """
 
     __module__ = "discovery.contrib.httpx"
@@ -93,8 +94,8 @@ class AsyncServiceTransport(Routing[httpx.AsyncHTTPTransport], httpx.AsyncBaseTr
     def _connections(self) -> _LoopConnections:
         by_loop, loop = self._by_loop.get(), asyncio.get_running_loop()
         if loop not in by_loop:
-            # Under WSGI, Django runs each async view in a new loop. What one of those has left
-            # open, only the garbage collector can close.
+            # Under WSGI, Django runs each async view in a new loop. Once a loop is closed, only
+            # the garbage collector can close the connections that it has left open.
             for ended in [each for each in list(by_loop) if each.is_closed()]:
                 by_loop.pop(ended, None)
             by_loop[loop] = _LoopConnections()
@@ -111,7 +112,7 @@ class AsyncServiceTransport(Routing[httpx.AsyncHTTPTransport], httpx.AsyncBaseTr
 
 
 class _Body(httpx.AsyncByteStream):
-    """A request is in flight until its reply has been read."""
+    """A response's body. The request counts as in flight until the body is closed."""
 
     def __init__(
         self, stream: httpx.AsyncByteStream, call: Call[Any], connections: _LoopConnections

@@ -1,4 +1,4 @@
-"""All that the two transports decide. They only do the waiting."""
+"""The routing and retry decisions that the sync and async transports share. They add the I/O."""
 
 import abc
 import contextlib
@@ -31,19 +31,19 @@ class ServiceUnavailable(httpx.ConnectError, DiscoveryError):
 
 
 class Connections(Generic[T]):
-    """Those of one process, or of one event loop.
+    """The httpx transports of one process, or of one event loop.
 
-    Each instance has a transport, since one pool keeps few connections and searches all of them.
+    Each instance has its own, because an httpx pool keeps few connections and searches them all.
     """
 
     def __init__(self, close: Callable[[tuple[T, httpx.URL]], object]) -> None:
         self.to_services: Pools[tuple[T, httpx.URL]] = Pools(close)
-        """Each with its instance's origin."""
+        """For each service, a pool of transports, each paired with its instance's origin URL."""
         self.by_proxy: dict[str | None, T] = {}
-        """For URLs that name no service."""
+        """The transports for URLs that name no service, by the proxy that they use."""
 
     def drain(self) -> list[T]:
-        """The caller closes them."""
+        """Empty the services' pools, and return every transport for the caller to close."""
         return [transport for transport, _ in self.to_services.drain()] + [*self.by_proxy.values()]
 
 
@@ -88,7 +88,7 @@ class Routing(abc.ABC, Generic[T]):
     def _new_transport(self, options: Mapping[str, Any]) -> T: ...
 
     def _plain_transport(self, connections: Connections[T], url: httpx.URL) -> T:
-        """An httpx client leaves the proxy variables to a transport that it is given."""
+        """Return the transport for an ordinary URL. httpx leaves the proxy variables to us."""
         proxy = self._proxies.get(url.scheme) or self._proxies.get("all")
         if not proxy or proxy_bypass_environment(url.netloc.decode(), self._proxies):
             proxy = None
@@ -102,7 +102,7 @@ class Routing(abc.ABC, Generic[T]):
     def _begin(
         self, call: Call[tuple[T, httpx.URL]], request: httpx.Request, host: str
     ) -> tuple[T, httpx.Request]:
-        """Start the next try. Return what it is to be sent by, and as."""
+        """Start the next try. Return the transport to use, and the request to send with it."""
         call.begin()
         instance, url, naming = call.instance, request.url, self._naming
         scheme = naming.scheme(instance, url.scheme)
@@ -118,7 +118,7 @@ class Routing(abc.ABC, Generic[T]):
         outgoing.extensions = {**request.extensions, "sni_hostname": name}
         if naming.host_header or "_" in host:
             netloc = url.netloc.decode()
-            if request.headers.get("Host") == netloc:  # and not the application's own
+            if request.headers.get("Host") == netloc:  # the application has not set its own
                 outgoing.headers = request.headers.copy()
                 outgoing.headers["Host"] = naming.host(instance, netloc)
         return transport, outgoing
@@ -126,7 +126,7 @@ class Routing(abc.ABC, Generic[T]):
     def _retries_error(self, call: Call[Any], request: httpx.Request, error: Exception) -> bool:
         with contextlib.suppress(RuntimeError):  # a transport's own errors have no request yet
             if isinstance(error, httpx.RequestError) and error.request:
-                return False  # it is that of another call, which this request's body has made
+                return False  # the error is from another call, which this request's body has made
         fault = next(fault for kinds, fault in _FAULTS.items() if isinstance(error, kinds))
         return call.retry(fault, error, lambda: _is_repeatable(request))
 
@@ -151,7 +151,7 @@ def _is_repeatable(request: httpx.Request) -> bool:
 
 
 def _at(origin: httpx.URL, url: httpx.URL) -> httpx.URL:
-    """`origin.copy_with(raw_path=url.raw_path)`, which would cost a fifth of the request."""
+    """A fast `origin.copy_with(raw_path=url.raw_path)`, which would take a fifth of a request."""
     moved, parts = object.__new__(httpx.URL), url._uri_reference  # noqa: SLF001
     moved._uri_reference = type(parts)(*origin._uri_reference[:4], *parts[4:])  # noqa: SLF001
     return moved

@@ -13,10 +13,12 @@ from ._routing import INSTANCE_FAULTS, Connections, Routing, ServiceUnavailable
 
 
 class ServiceTransport(Routing[httpx.HTTPTransport], httpx.BaseTransport):
-    """Sends a URL whose host is a service's name plus `suffix` to one of its instances.
+    """An `httpx.Client` transport that sends `http://NAME.service/` to an instance of NAME.
 
-    Other URLs are sent as usual. The options are described in docs/http.md. Any further ones,
-    such as `verify=`, are those of `httpx.HTTPTransport`.
+    `suffix` is the ending that marks a host as a service, and other URLs are sent as usual. When it
+    is safe, a failed request is retried on another instance, up to `attempts` tries in all. The
+    other options are described in docs/http.md. Any further ones, such as `verify=`, are passed to
+    `httpx.HTTPTransport`.
     """
 
     __module__ = "discovery.contrib.httpx"
@@ -63,7 +65,7 @@ class ServiceTransport(Routing[httpx.HTTPTransport], httpx.BaseTransport):
 
 
 class _Body(httpx.SyncByteStream):
-    """A request is in flight until its reply has been read."""
+    """A response's body. The request counts as in flight until the body is closed."""
 
     def __init__(self, stream: httpx.SyncByteStream, call: Call[Any]) -> None:
         self._stream = stream

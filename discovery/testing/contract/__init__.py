@@ -13,9 +13,10 @@ __all__ = ["BackendContract", "Operator"]
 class BackendContract(
     WatchingContract, KeysContract, RegistrationContract, LocksContract, TransactionsContract
 ):
-    """Subclass it as `Test...`, with a fixture `registry` that gives an `Operator`.
+    """The pytest tests that every backend must pass.
 
-    The tests of a capability that the backend does not claim are skipped.
+    Subclass it under a name that starts with `Test`, and give the subclass a fixture `registry`
+    that returns an `Operator`. Tests of a capability that the backend does not claim are skipped.
     """
 
 

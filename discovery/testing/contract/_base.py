@@ -18,14 +18,14 @@ Connect = Callable[..., Client]
 class Operator(Protocol):
     """A running registry, and ways to change it that do not go through this library.
 
-    With `Capability.KEYS` it also needs `transact(values)`, which writes and deletes (None) keys
-    in one step. With `Capability.SESSIONS` it needs `expire_session(id)`.
+    For `Capability.KEYS`, also define `transact(values)`, which writes keys in one step and deletes
+    those whose value is None. For `Capability.SESSIONS`, define `expire_session(id)`.
     """
 
     url: str
 
     def add_instance(self, name: str, id: str, port: int) -> None:
-        """List an instance on 127.0.0.1."""
+        """Add an instance of the service `name`, with the host 127.0.0.1."""
 
     def remove_instance(self, name: str, id: str) -> None: ...
 
@@ -53,7 +53,7 @@ class Fixtures:
 
     @pytest.fixture
     def shared_registry(self, registry: Operator) -> Operator:
-        """For tests that leave it running. Override it if starting a registry is slow."""
+        """A registry for tests that never stop it. Override this if starting one is slow."""
         return registry
 
     @pytest.fixture
@@ -67,5 +67,5 @@ class Fixtures:
 
     @pytest.fixture
     def name(self) -> str:
-        """For a service or a prefix that no other test uses."""
+        """A name for a service or a prefix that no other test uses."""
         return f"t{uuid.uuid4().hex[:10]}"
