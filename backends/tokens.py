@@ -5,13 +5,15 @@ import os
 from discovery.backend import AccessDenied, ConfigError
 from discovery.toolkit import parse_text, read_text
 
+_NO_TOKEN = "it is empty, or holds something other than one token"
+
 
 class Token:
     """A token that is given directly or read from a file. The file wins, and both are optional."""
 
     def __init__(self, given: str = "", file: str = "") -> None:
         if not _fits_a_header(given):
-            raise ConfigError("the token has characters that no token has")
+            raise ConfigError("the token must have only printable ASCII characters")
         self.file = file and os.path.abspath(os.path.expanduser(file))
         self.last = self._given = given
 
@@ -26,9 +28,9 @@ class Token:
             return self.last
         try:
             token = parse_text("token", read_text(self.file))
-            problem = "" if token and _fits_a_header(token) else "it does not hold just a token"
+            problem = "" if token and _fits_a_header(token) else _NO_TOKEN
         except ValueError:
-            problem = "it does not hold just a token"
+            problem = _NO_TOKEN
         except OSError as error:
             problem = error.strerror or "it cannot be read"
         if not problem:

@@ -15,11 +15,11 @@ import pytest
 
 import discovery
 from discovery._cli.local.http import request
-from tests.support.commands import running
+from tests.support.commands import python, running
+from tests.support.manual import ROOT, example
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import eventually
 
-ROOT = Path(__file__).parent.parent
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
@@ -28,6 +28,7 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
 
 
+@pytest.mark.manual
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     quiet = "import logging; logging.disable(logging.WARNING)"  # outages are part of the examples
@@ -36,15 +37,27 @@ def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_links_lead_to_files():
+def test_the_readmes_first_example_prints_what_it_says():
+    code = examples(ROOT / "README.md")[0]
+    printed = python(code).stdout.splitlines()
+    assert printed == re.findall(r"print\(.*  # (.*)", code) and "STALE" in printed[1]
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.M)
+        return {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings}
+
     links = [
-        page.parent / link
+        (page.parent / file if file else page, anchor)
         for page in PAGES
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
     ]
-    assert links and [link for link in links if not link.exists()] == []
+    broken = [(to, at) for to, at in links if not to.exists() or (at and at not in anchors(to))]
+    assert links and broken == []
 
 
+@pytest.mark.manual
 def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, host, tmp_path):
     ports = {port: str(reserve_port(keep)) for port in ("8000", "8001", "9001", "9002")}
     pages = ["README.md", "docs/quickstart.md", "docs/sharing.md"]
@@ -80,10 +93,9 @@ def test_the_quick_start_and_the_readmes_call_work_as_written(single, keep, host
     assert served_by() == {ports["9002"]}
 
 
+@pytest.mark.manual
 def test_the_contract_runs_outside_the_checkout_as_written(tmp_path):
-    page = (ROOT / "docs" / "backends.md").read_text()
-    code = re.search(r'^```python title="test_contract.py"\n(.*?)^```', page, re.S | re.M)[1]
-    (tmp_path / "test_contract.py").write_text(code)
+    (tmp_path / "test_contract.py").write_text(example("backends.md", "test_contract.py"))
     command = [sys.executable, "-m", "pytest", "-q", "-k", "members or full_keys"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60)
     assert "1 passed, 1 skipped" in output

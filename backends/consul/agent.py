@@ -70,7 +70,7 @@ class Agent:
             self._reported.pop(key, None)
         # A new check starts critical, and an old one keeps its status.
         if not all(self.heartbeat(held)):
-            raise SessionExpired(f"{self._api.name} has lost a check that it has just been given")
+            raise SessionExpired(f"{self._api.name} has lost a new record, and may have restarted")
         return [new.key in held for new, _ in writes]
 
     def report_failing(self, failing: Sequence[Failing]) -> list[Record]:
@@ -89,7 +89,7 @@ class Agent:
         self._write([(new, old) for new, _, old in changed if new.key in held])
         replies = self._api.send_all([_heartbeat(*each) for each in reasons.items()])
         if not all(map(self._was_known, replies, reasons)):
-            raise SessionExpired(f"{self._api.name} has lost a check that it had a moment ago")
+            raise SessionExpired(f"{self._api.name} has lost a record, and may have restarted")
         # Register again: if only a check's output changes, the agent takes minutes to pass it on.
         self._register([(new, reasons[new.key]) for new, _, _ in due])
         self._reported |= {new.key: (moment, reasons[new.key]) for new, _, _ in due}

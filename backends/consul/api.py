@@ -11,7 +11,7 @@ import msgspec
 
 from discovery.backend import AccessDenied, Endpoint, Overloaded, Refused, Settings, Unavailable
 
-from ..transport.errors import Dropped, Failure, TooLong
+from ..transport.errors import Failure
 from ..transport.http1 import Http1Connection, Message, Reply
 from ..transport.http1_pool import Http1Pool
 from .credentials import Credentials
@@ -22,7 +22,8 @@ Callback = Callable[[Reply], Any]
 
 CONSISTENT = ("consistent", "")
 STALE = ("stale", "")
-_DATACENTERS_RIGHT = "no right to list datacenters"
+NO_RIGHT = "no ACL right for this request, so check any proxy in between"
+_DATACENTERS_RIGHT = "no ACL right to list datacenters, so check any proxy in between"
 _SHARE_HINT = "With share=True, a host's workers need only one set of connections."
 LIMIT_HINT = f"This host may be at the agent's limits.http_max_conns_per_client. {_SHARE_HINT}"
 
@@ -125,7 +126,7 @@ class Api:
     def has_acls(self) -> bool:
         if self._has_acls is None:
             try:
-                self.request("GET", "/v1/acl/token/self", right="no right")
+                self.request("GET", "/v1/acl/token/self", right=NO_RIGHT)
                 self._has_acls = True
             except (AccessDenied, Refused) as error:
                 self._has_acls = "ACL support disabled" not in str(error)
@@ -188,12 +189,8 @@ class Api:
     def _translating(self) -> Iterator[None]:
         try:
             yield
-        except TooLong as failure:
-            raise Refused(f"{self.name} {failure}") from None
-        except Dropped as failure:
-            raise Unavailable(f"{self.name} {failure} {LIMIT_HINT}") from None
         except Failure as failure:
-            raise Unavailable(f"{self.name} {failure}") from None
+            raise failure.as_error(self.name, LIMIT_HINT) from None
 
     def refusal(self, reply: Reply, right: str) -> Exception:
         text = self._excerpt(reply)

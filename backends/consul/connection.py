@@ -30,7 +30,7 @@ from discovery.backend import (
 
 from . import inspection, kv, limits, locks
 from .agent import Agent
-from .api import CONSISTENT, STALE, Api
+from .api import CONSISTENT, NO_RIGHT, STALE, Api
 from .catalog import Catalog
 from .members import MemberPoller, server_names
 from .queries import Queries
@@ -144,7 +144,7 @@ class ConsulConnection(AgentConnection):
 
     def ping(self) -> None:
         path = f"/v1/session/info/{NO_SESSION}"
-        self._api.index(self._api.request("GET", path, [CONSISTENT], right="no right"))
+        self._api.index(self._api.request("GET", path, [CONSISTENT], right=NO_RIGHT))
 
     def registry_id(self, timeout: float) -> frozenset[str] | None:
         return server_names(self._api.with_timeout(timeout))

@@ -75,8 +75,7 @@ def inspect(api: Api, names: Sequence[str]) -> Iterator[Inspection]:
                 rights.require_service(api, name)
                 rights.require_nodes(api)
             if rights.is_filtered(reply):
-                reason = f"Consul's ACLs hide a part of it. The token needs {right}."
-                yield Inspection.of(name, Entry("hidden by ACLs", Malformed(reason)))
+                yield Inspection.of(name, rights.hidden_entry(right))
             yield from _service(name, elements)
 
 

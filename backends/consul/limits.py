@@ -26,7 +26,7 @@ def check_path(text: str, what: str) -> None:
 
 def check_service(name: str) -> None:
     if len(name.encode(errors="replace")) > MAX_KEY:
-        raise ConfigError(f"on Consul, a service's name may have {MAX_KEY} bytes")
+        raise ConfigError(f"on Consul, a service's name may have up to {MAX_KEY} bytes")
     check_path(name, "service name")
 
 
@@ -34,7 +34,7 @@ def check_record(record: Record) -> None:
     instance = record.instance
     check_service(instance.name)
     if len("".join(record.key).encode(errors="replace")) > MAX_KEY:
-        raise ConfigError(f"on Consul, a name and an id may have {MAX_KEY} bytes together")
+        raise ConfigError(f"on Consul, a name and an id may have up to {MAX_KEY} bytes together")
     if len(instance.meta) > (room := MAX_META_PAIRS - bool(instance.ports)):
         raise ConfigError(f"Consul has room for {room} meta entries, not more")
     if len(own_meta(record).get(META_PREFIX + "ports", "")) > MAX_META_VALUE:

@@ -51,9 +51,7 @@ def contend(api: Api, name: str, value: bytes, session: str) -> LockView:
     if seen.holder:
         return seen
     if pair and pair.flags != FLAGS:
-        raise Refused(
-            f"the key {lock_key(name)!r} is no lock, and is left alone: choose another name"
-        )
+        raise Refused(f"the key {lock_key(name)!r} exists and is not a lock: choose another name")
     # Unlike a plain acquire, a transaction gives the index, which is the fencing token.
     lock = {
         "Key": lock_key(name),

@@ -6,7 +6,7 @@ from discovery import Member
 from discovery.backend import Roster, Unavailable
 from discovery.toolkit import join_address
 
-from .api import CONSISTENT, STALE, Api
+from .api import CONSISTENT, NO_RIGHT, STALE, Api
 from .services import Health
 
 _RIGHT = "service:read on 'consul', and node:read"
@@ -52,7 +52,7 @@ def server_names(api: Api) -> frozenset[str] | None:
     params = [STALE, *api.datacenter]
     # An agent that cannot reach another datacenter still serves sessions and registrations.
     expected = (200, 500) if api.datacenter else (200,)
-    reply = api.request("GET", "/v1/status/peers", params, right="no right", expected=expected)
+    reply = api.request("GET", "/v1/status/peers", params, right=NO_RIGHT, expected=expected)
     if reply.code != 200:
         return None
     if not (peers := api.decode(reply, list[str])):

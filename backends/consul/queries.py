@@ -12,11 +12,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
-from discovery.backend import AccessDenied, Batch, Entry, Malformed, Prefix, Service, Target, paced
+from discovery.backend import AccessDenied, Batch, Entry, Prefix, Service, Target, paced
 
 from ..transport.http1 import Reply
 from . import rights
-from .api import CONSISTENT, Api, Params, Request
+from .api import CONSISTENT, NO_RIGHT, Api, Params, Request
 from .services import HealthEntry, read_health
 
 _UNUSED = f"discovery-probe-{uuid.uuid4().hex}"  # no service, key or node has this name
@@ -48,7 +48,7 @@ class Query(abc.ABC):
     def probe(self, path: str, *params: tuple[str, object]) -> Request:
         # Only a read that does not block is a proof: current agents serve blocking ones from a
         # local stream, whatever consistency is asked for.
-        right = self.right if path.startswith(self.path) else "no right"
+        right = self.right if path.startswith(self.path) else NO_RIGHT
         return Request("GET", path, right, (*params, CONSISTENT, *self.api.datacenter))
 
     def batch(self, reply: Reply, *, consistent: bool) -> Batch:
@@ -60,8 +60,7 @@ class Query(abc.ABC):
             else:
                 self._filtered.discard(self._target)
         if entries and self._target in self._filtered:  # an empty batch makes the core read again
-            reason = f"Consul's ACLs hide a part of it. The token needs {self.right}."
-            entries.append(Entry("hidden by ACLs", Malformed(reason)))
+            entries.append(rights.hidden_entry(self.right))
         return Batch(index, entries, complete=True)
 
     def require_visible(self, reply: Reply) -> None:

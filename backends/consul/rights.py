@@ -2,7 +2,7 @@
 
 import msgspec
 
-from discovery.backend import AccessDenied, Key
+from discovery.backend import AccessDenied, Entry, Key, Malformed
 
 from ..transport.http1 import Reply
 from .api import CONSISTENT, Api
@@ -16,6 +16,12 @@ def write_right(key: Key) -> str:
 
 def is_filtered(reply: Reply) -> bool:
     return reply.headers.get("x-consul-results-filtered-by-acls") == "true"
+
+
+def hidden_entry(right: str) -> Entry:
+    """Stands for whatever ACLs have filtered out of a reply, so that it counts as skipped."""
+    reason = f"Consul's ACLs hide some of the instances or keys. The token needs {right}."
+    return Entry("hidden by ACLs", Malformed(reason))
 
 
 def require_service(api: Api, name: str) -> None:

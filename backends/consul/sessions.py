@@ -45,8 +45,8 @@ class Sessions:
         if self._may_use_lock_node:
             self._may_use_lock_node = False
             log.info(
-                "locks end if %s leaves its cluster. To keep them, give the token node:write and"
-                " session:write on the node %r.",
+                "this client's locks will be lost if %s leaves its cluster. To keep them, give the"
+                " token node:write and session:write on the node %r.",
                 self._api.name,
                 LOCK_NODE,
             )

@@ -77,11 +77,6 @@ class EtcdBackend(Backend):
         return self._layout
 
     def check(self, subject: Target | Record) -> None:
-        if isinstance(subject, Record) and self._layout.style != "default":
-            raise ConfigError(
-                f"layout={self._layout.style} is only for reading that framework's records."
-                " Register through a client without layout=."
-            )
         super().check(subject)
         if isinstance(subject, Record):
             to_bytes(self._layout.path(subject.key))

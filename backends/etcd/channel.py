@@ -17,7 +17,7 @@ from ..transport.frames import Headers
 from ..transport.http2_pool import Http2Pools
 from ..transport.route import Routes
 from .calls import Call, Rejected
-from .errors import BadToken, from_failure, from_text, is_bad_token
+from .errors import BadToken, from_text, is_bad_token
 from .login import Login, Token
 from .messages import etcdrpc
 
@@ -25,6 +25,7 @@ MIN_REPLY_LIMIT = 4 * 2**20  # a small max_bytes must leave room for the other r
 
 # Makes a member without a quorum fail a request at once, instead of falling silent.
 _HAS_LEADER = (b"hasleader", b"true")
+_TLS_HINT = "Check whether it wants TLS, or a client certificate."
 
 
 class Pending(NamedTuple):
@@ -182,7 +183,7 @@ class Channel:
             if isinstance(failure, TimedOut) and self._token and token:
                 # A restored etcd never answers a request whose token is newer than its own state.
                 self._token.forget(token)
-            raise from_failure(failure, self.endpoint) from None
+            raise failure.as_error(f"etcd at {self.endpoint}", _TLS_HINT) from None
         except Rejected as rejection:
             raise self._meaning(str(rejection), right, token) from None
 

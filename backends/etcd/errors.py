@@ -11,8 +11,6 @@ from discovery.backend import (
     Unavailable,
 )
 
-from ..transport.errors import Dropped, Failure, TooLong
-
 
 class NoLeader(Unavailable):
     """The member answers, but has lost its quorum."""
@@ -56,10 +54,3 @@ def from_text(text: str, endpoint: Endpoint, right: str) -> DiscoveryError:
     return Unavailable(
         f"etcd at {endpoint}: {text}. Check that it is up, and any proxy in between."
     )
-
-
-def from_failure(failure: Failure, endpoint: Endpoint) -> DiscoveryError:
-    if isinstance(failure, TooLong):
-        return Refused(f"etcd at {endpoint} {failure}")
-    hint = " Check whether it wants TLS, or a client certificate." * isinstance(failure, Dropped)
-    return Unavailable(f"etcd at {endpoint} {failure}{hint}")

@@ -9,7 +9,7 @@ import msgspec
 
 from discovery.backend import AccessDenied, HistoryGone, Overloaded, Refused, Settings, Unavailable
 
-from ..transport.errors import Failure, TooLong
+from ..transport.errors import Failure
 from ..transport.http1 import Message, Reply
 from ..transport.http1_pool import Http1Pool
 from ..transport.route import Route, Routes
@@ -126,10 +126,8 @@ class Api:
     def translating(self) -> Iterator[None]:
         try:
             yield
-        except TooLong as failure:
-            raise Refused(f"{self.name} {failure}") from None
         except Failure as failure:
-            raise Unavailable(f"{self.name} {failure}") from None
+            raise failure.as_error(self.name) from None
 
     def close(self) -> None:
         self._closed = True

@@ -170,7 +170,7 @@ class Leases:
             if write(lease):
                 return True
             lease = self._get(api, lease.metadata.name)
-        raise Unavailable(f"{api.name} has a Lease that others keep writing to while it is held")
+        raise Unavailable(f"another program keeps changing the Lease of a lock on {api.name}")
 
     def _get(self, api: Api, name: str) -> Lease | None:
         return self._send(api, Request(self._resource, name, expected=(200, 404)))

@@ -3,9 +3,16 @@
 import errno
 import ssl
 
+from discovery.backend import Refused, Unavailable
+
 
 class Failure(Exception):
     """There is no usable reply."""
+
+    def as_error(self, server: str, if_dropped: str = "") -> Refused | Unavailable:
+        """What this means to the core. `if_dropped` is advice for a dropped connection."""
+        kind = Refused if isinstance(self, TooLong) else Unavailable
+        return kind(f"{server} {self} {if_dropped if isinstance(self, Dropped) else ''}".strip())
 
 
 class TimedOut(Failure):
@@ -25,7 +32,7 @@ class Dropped(Failure):
 
 class Aborted(Failure):
     def __init__(self) -> None:
-        super().__init__("was not waited for, because the connection was closed.")
+        super().__init__("had not answered when the client closed the connection.")
 
 
 class Garbled(Failure):
@@ -42,7 +49,7 @@ class TooLong(Failure):
     def __init__(self, max_bytes: int) -> None:
         super().__init__(
             f"sent a reply that is endless, or over max_bytes={max_bytes}. Check any proxy in"
-            " between, watch less, or raise that."
+            " between, or raise max_bytes."
         )
 
 

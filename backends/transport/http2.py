@@ -237,7 +237,7 @@ class Http2Connection:
             if not any(has_more) or len(self._socket.unsent) > MAX_UNSENT:
                 break
         if len(self._socket.unsent) > 4 * MAX_UNSENT:
-            raise Garbled("asks for more answers than it reads")
+            raise Failure("keeps sending frames, but does not read the answers to them.")
 
     def _write_body(self, exchange: Exchange) -> bool:
         """Write one frame of the body if there is room. Say whether the server can take another."""

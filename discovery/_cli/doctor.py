@@ -81,7 +81,7 @@ def _same_registry(connection: Connection, timeout: float, first: set[str]) -> I
             first |= names
         elif first.isdisjoint(names):
             detail = f"it belongs to {min(names)}, but an earlier endpoint to {min(first)}"
-            yield "registry", "failed", f"{detail}: name only one's"
+            yield "registry", "failed", f"{detail}. List only one registry's endpoints."
 
 
 def _examine(backend: Backend, connection: Connection, targets: list[Target]) -> Iterator[Finding]:

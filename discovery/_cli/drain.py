@@ -190,7 +190,7 @@ def _apply(
             raise NotReady(
                 f"the change was sent, but the process of {_describe(key)} has not confirmed it"
                 f" within {timeout:g} s. It may be frozen or dead, and could undo the change."
-                " `discovery list --all` shows how it stands."
+                " `discovery list --all` shows the instance's state."
             )
         time.sleep(POLL)
         listing = connection.listings([key]).get(key)

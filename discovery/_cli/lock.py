@@ -56,7 +56,7 @@ def lock(
     with Client(url, ttl=ttl) as client:
         settings, wanted = client.backend.settings, client.lock(name)
         if settings.url.backend == "memory":
-            output.note("discovery: memory:// ends with this process, and so excludes no other")
+            output.note("discovery: a lock on memory:// keeps no other process out")
         if not wanted.acquire(timeout):
             end("busy", f"someone else holds the lock {name!r}", BUSY)
         log_to_stderr(logging.ERROR)  # from here on, the output is the command's

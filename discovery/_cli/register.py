@@ -101,7 +101,7 @@ def register(
         instance = check_instance(client, given)  # bad input must not start the command
         health_check = _check(check or f"tcp://{_address_to_check(given, instance)}")
         if client.backend.settings.url.backend == "memory":
-            log.warning("memory:// ends with this process, and no other can see what it holds")
+            log.warning("no other process can see an instance that is registered on memory://")
         if as_json:
             Output(as_json).entry(instance.id, instance)
         supervisor = Supervisor(command, {})

@@ -43,8 +43,7 @@ from .._registration import (
 )
 from .._routing import ServiceWatcher
 from .._threads import Audience, PerProcess, closes_aside, deadline_after
-from .._union import Registry as UnionPart
-from .._union import UnionWatch
+from .._union import UnionPart, UnionWatch
 from .._watch import CompositeManager, Manager, Watcher, WatchManager, move_watcher
 from ..backend import Backend, Capability, Connection
 from .parts import parts_with, registering_parts

@@ -30,5 +30,5 @@ def serve(url: str, options: Mapping[str, str], log_file: str) -> None:
         if server:
             server.run()
     except DiscoveryError as error:
-        logging.getLogger("discovery").warning("leaving: %s", error)
+        logging.getLogger("discovery").warning("the relay is exiting: %s", error)
         sys.exit(1)

@@ -118,9 +118,11 @@ class Runtime:
     def begin_to_close(self, *, deregister: bool) -> Callable[[], None]:
         """Start closing without waiting, and return a function that finishes the job."""
         # Records and locks go first, since others depend on them and the process may end midway.
-        started, records = now(), self.registrations.close(deregister=deregister)
+        records = self.registrations.close(deregister=deregister)
         self.locks.close()
-        return functools.partial(self._finish, started, records, self.watches.close())
+        watches = self.watches.close()
+        # The time counts from here. Code that a signal handler interrupted can hold up the above.
+        return functools.partial(self._finish, now(), records, watches)
 
     def _finish(self, started: float, records: list[Any], watches: list[Watch[Any]]) -> None:
         deadline = self.registrations.await_withdrawal(records, started)

@@ -42,7 +42,9 @@ def open_relay(url: str, options: Mapping[str, object], log_file: str | None) ->
 
     backend = load_backend(url, options)
     if (address := RelayAddress.of(backend)) is None:
-        raise ConfigError(f"{backend.settings.url.backend}:// needs no relay, and can have none")
+        raise ConfigError(
+            f"{backend.settings.url.backend}:// needs no relay, and does not support one"
+        )
     load({})  # this imports the registry's client library, before any worker waits for it
     try:
         return Server(backend, address.socket(), lambda terms: Runtime(load(terms)), log_file)

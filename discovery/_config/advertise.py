@@ -66,7 +66,7 @@ def choose_address(
             f"{where} has several addresses ({found}), and no route prefers one. {_REMEDY}"
         )
     kind = "address" if len(versions) > 1 else "IPv4 address"
-    raise ConfigError(f"{where} has no {kind} for {wildcard} to stand for. {_REMEDY}")
+    raise ConfigError(f"{where} has no {kind} to use in place of {wildcard}. {_REMEDY}")
 
 
 def _given(

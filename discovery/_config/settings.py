@@ -101,7 +101,7 @@ class Settings:
         for name, amount in (("max_entries", entries), ("max_bytes", size)):
             if amount > getattr(self, name):
                 raise Refused(
-                    f"{subject} is over {name}={getattr(self, name)}: watch less, or raise that"
+                    f"{subject} is over {name}={getattr(self, name)}: watch less, or raise {name}"
                 )
 
 

@@ -41,7 +41,7 @@ def parse_url(text: str) -> Url:
     text = unquoted(text) if isinstance(text, str) else ""
     if text.startswith(("'", '"', "\u201c", "\u2018", "$", "{{")):
         raise ConfigError(
-            f"the registry URL starts with {text[0]!r}, from a quote or a placeholder"
+            f"the registry URL starts with {text[0]!r}: remove the quote or the placeholder"
         )
     scheme = _SCHEME.match(text)
     if not scheme:

@@ -169,7 +169,7 @@ def _parse_template(template: str) -> tuple[str, str]:
     root, name, infix = template.removesuffix("{id}").partition("{name}")
     if not name or set(root + infix) & set("{}"):
         raise ConfigError(
-            f"layout={template} is none of {', '.join(Layout.STYLES)}, and no key template such as"
+            f"layout={template} must be one of {', '.join(Layout.STYLES)}, or a template such as"
             " /apps/{name}/nodes/{id}"
         )
     # Without a separator, the service `api` would also get the keys of `api2`.

@@ -52,7 +52,7 @@ class Helper:
                         break
                     if (line := line + part).endswith(b"\n"):
                         return json.loads(line)
-        raise ChildProcessError("it did not start")
+        raise ChildProcessError("its process did not start")
 
     def stop(self, patience: float) -> None:
         """Send the helper SIGTERM, and wait up to `patience` seconds for it to exit."""

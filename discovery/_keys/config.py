@@ -37,6 +37,8 @@ def check_prefixes(prefixes: str | Iterable[str]) -> tuple[str, ...]:
     if not (isinstance(listed, list | tuple) and listed and all(type(p) is str for p in listed)):
         raise ConfigError(f"give a list of prefixes, such as ['base/', 'app/'], not {prefixes!r}")
     for prefix in listed:
+        if not prefix.strip():  # as from a variable that is not set. It would match every key.
+            raise ConfigError("a prefix is empty: give one such as 'app/'")
         if re.search(r"""[*,'"]|/\s""", prefix):
             raise ConfigError(
                 f"the prefix {prefix!r} looks like a pattern or a list: give a list of plain"
@@ -45,7 +47,7 @@ def check_prefixes(prefixes: str | Iterable[str]) -> tuple[str, ...]:
         if prefix != prefix.strip() or prefix[-1:].isalnum():
             raise ConfigError(
                 f"the prefix {prefix!r} must end with a separator, as in {prefix.strip() + '/'!r}."
-                " Otherwise its keys would keep that, and mix with those of longer names."
+                " Otherwise 'app' would also match the keys under 'apple/'."
             )
     return tuple(listed)
 

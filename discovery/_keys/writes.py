@@ -62,8 +62,8 @@ class _Commit:
 
     def unknown(self, what: str) -> OutcomeUnknown:
         return OutcomeUnknown(
-            f"{what} may or may not have been applied, because no reply came: {self.doubt} Look at"
-            " the registry before you try again."
+            f"{what} may or may not have been applied, so read it before you try again. No reply"
+            f" came: {self.doubt}"
         )
 
 

@@ -143,12 +143,10 @@ class LockKeeper:
         if self.renewer.shortage:  # as at the exit of Python 3.12, which then starts no thread
             self.scheduler.after(deadline - now(), self.failover.close)
             self._clean_up()
-        with self._changed:
-            self._changed.wait_for(lambda: not self._entries, max(0.0, deadline - now()))
+        self._changed.wait_until(lambda: not self._entries, deadline)
 
     def await_gone(self, claim: Claim, deadline: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: claim not in self._entries, max(0.0, deadline - now()))
+        self._changed.wait_until(lambda: claim not in self._entries, deadline)
 
     def hurry(self) -> None:
         for claim in self.claims():

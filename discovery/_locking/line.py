@@ -1,6 +1,6 @@
 """The threads of one client that want the same lock."""
 
-from .._threads import Condition, now
+from .._threads import Condition
 
 
 class Line:
@@ -14,8 +14,7 @@ class Line:
         """Join the line, and block until `place` is first in it, or until the deadline."""
         with self._changed:
             self._places[place] = None
-            while next(iter(self._places)) is not place and (left := deadline - now()) > 0:
-                self._changed.wait(min(left, 3600))
+            self._changed.wait_until(lambda: next(iter(self._places)) is place, deadline)
 
     def leave(self, place: object) -> None:
         with self._changed:

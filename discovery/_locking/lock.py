@@ -75,10 +75,8 @@ class Lock:
         me = threading.current_thread()
         try:
             with turn.changed:
-                while turn.thread not in (None, me):
-                    if now() >= deadline:
-                        return False
-                    turn.changed.wait(min(deadline - now(), 3600))
+                if not turn.changed.wait_until(lambda: turn.thread in (None, me), deadline):
+                    return False
                 turn.thread = me
             keeper = self._keeper()
             if claim := self._wait_in_line(keeper, deadline):

@@ -33,7 +33,7 @@ def split_address(text: str, default_port: int | None = None) -> tuple[str, int]
     """Split `host:port` or `[::1]:port`. The port may be missing if there is a default."""
     text = text.strip()
     if "://" in text:  # the error does not quote the URL, which may have a password
-        raise ConfigError("it is a URL: write only host:port")
+        raise ConfigError("the address is a URL: write only host:port")
     host, colon, port = text.rpartition(":")
     if port.isdecimal() and _is_ipv6(host):
         raise ConfigError(f"{text!r} is ambiguous: put IPv6 in brackets, as in [{host}]:{port}")

@@ -36,7 +36,7 @@ def parse_text(name: str, value: object) -> str:
         raise ConfigError(f"{name} must be a string, not {type(value).__name__}")
     text = unquoted(str(value))
     if text in _MISSING:
-        raise ConfigError(f"{name}={text} is how a template prints no value: leave it empty")
+        raise ConfigError(f"{name}={text} looks like an unset template variable: leave it empty")
     if re.search("token$|password|secret|auth|user", name, re.IGNORECASE):  # any text is valid
         if re.fullmatch(_PLACEHOLDER, text):
             raise ConfigError(f"{name} is a placeholder that was never filled in")
@@ -106,4 +106,4 @@ def parse_flag(name: str, value: object) -> bool:
 
 def check_callable(function: object, what: str) -> None:
     if not callable(function) or inspect.iscoroutinefunction(function):
-        raise ConfigError(f"{what} must be a plain function, not {function!r}")
+        raise ConfigError(f"{what} must be a plain function (not async), but is {function!r}")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, MutableMapping
 
 from .._config import Endpoint
 from .._formats import Drain, Key, Record
-from .._model import AccessDenied, Closed, ConfigError, DiscoveryError, Instance, RegistrationState
+from .._model import AccessDenied, ConfigError, DiscoveryError, Instance, RegistrationState
 from .._threads import CallbackPool, Condition, Scheduler, now
 from ..backend import Listing
 from .check import Check
@@ -71,7 +71,7 @@ class DesiredState:
     def amend(self, record: DesiredRecord, change: Callable[[Instance], Instance]) -> None:
         with self.changed:
             if record.instance is None:
-                raise Closed(f"the registration of {record} is closed: register it again")
+                raise record.closed_error()
             record.instance = change(record.instance)
             self.mark_dirty(record)
 

@@ -109,7 +109,7 @@ class Ownership:
         owned = [record for record in records if record and record.owner == self.owner]
         incarnation = outranking(self.incarnation, owned, time.time_ns())
         if incarnation != self.incarnation:
-            log.warning("the records of %r are from the future: taking them over", self.owner)
+            log.warning("taking over the records of %r, which are dated in the future", self.owner)
             self.incarnation = incarnation
             self._desired.renumber(self.owner, incarnation)
 

@@ -8,7 +8,7 @@ import attrs
 
 from .._config import Endpoint
 from .._formats import Drain, Key, Record, covers
-from .._model import DiscoveryError, Instance, RegistrationState, RegistrationStatus
+from .._model import Closed, DiscoveryError, Instance, RegistrationState, RegistrationStatus
 from ..backend import Failing, Listing
 from .check_runner import CheckRunner
 
@@ -112,6 +112,9 @@ class DesiredRecord:
         if (instance := self.instance) is None:
             return None
         return Record(instance, self.incarnation, self.owner, drain=self.drain, acknowledged=True)
+
+    def closed_error(self) -> Closed:
+        return Closed(f"the registration of {self} is closed: register it again")
 
     def owns(self, listing: Listing | None) -> bool:
         return covers(self.incarnation, self.owner, listing.record if listing else None)

@@ -166,13 +166,14 @@ class Registration:
         return status
 
     def _await_listing(self, manager: RegistrationManager, deadline: float) -> None:
-        with manager.desired.changed:
-            while (status := self._status_in(manager)).state not in _LISTED:
-                error = status.last_error
-                if status.state is RegistrationState.CLOSED:
-                    raise Closed(f"the registration of {self._record} is closed: register it again")
-                if isinstance(error, AccessDenied):
-                    raise AccessDenied(f"cannot register {self._record}: {error}") from error
-                if now() >= deadline:
-                    raise NotReady(f"{self._record} is not visible: {explain(error)}") from error
-                manager.desired.changed.wait(min(deadline - now(), 3600))
+        def is_listed() -> bool:
+            status = self._status_in(manager)
+            if status.state is RegistrationState.CLOSED:
+                raise self._record.closed_error()
+            if status.state not in _LISTED and isinstance(error := status.last_error, AccessDenied):
+                raise AccessDenied(f"cannot register {self._record}: {error}") from error
+            return status.state in _LISTED
+
+        if not manager.desired.changed.wait_until(is_listed, deadline):
+            error = self._status_in(manager).last_error
+            raise NotReady(f"{self._record} is not visible: {explain(error)}") from error

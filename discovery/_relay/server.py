@@ -79,7 +79,7 @@ class Server:
         try:
             while not self._log_file or now() - self._used_at < LINGER:
                 self._turn()
-            log.info("leaving, because the last worker has")
+            log.info("exiting, because no worker is connected")
         finally:
             self._close()
 
@@ -115,7 +115,7 @@ class Server:
     def _accept(self) -> None:
         try:
             if len(self._peers) >= self._socket.max_peers:
-                raise OSError("there are too many")
+                raise OSError("the relay has too many: raise its limit on open files")
             sock, _ = self._socket.socket.accept()
         except BlockingIOError:
             return
@@ -155,7 +155,7 @@ class Server:
                 raise Refused("the relay is full: raise its limit on open files")
             case Hello() as hello, None:
                 if hello.access != self._access():
-                    raise Refused("the relay reads other credentials from the same files")
+                    raise Refused("the relay finds other credentials under the same file paths")
                 hub = self._hub_for(hello)
                 hub.join(peer, hello)
                 self._peers[peer], self._used_at = hub, now()

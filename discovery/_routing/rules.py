@@ -56,7 +56,7 @@ def _percent(tag: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         percent = math.nan
     if isinstance(value, bool) or not (percent == 0 or 0.01 <= percent <= 100):
-        raise ConfigError(f"split gives {tag!r} {value!r}: use 0, or a percent from 0.01 to 100")
+        raise ConfigError(f"split has {value!r} for {tag!r}: use 0, or a percent from 0.01 to 100")
     return percent
 
 

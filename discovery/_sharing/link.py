@@ -126,7 +126,7 @@ class RelayLink:
                     if control := self._greet(path, stack):
                         break
                     if launched:
-                        raise ConnectionError(f"it ended: see {path.with_suffix('.log')}")
+                        raise ConnectionError(f"it exited at once: see {path.with_suffix('.log')}")
                     self._starter.start(path, START_TIMEOUT, lambda: self.thread.stopped)
                     launched = True
                     continue

@@ -119,7 +119,7 @@ class SharedSource(Source):
         while isinstance(message := channel.receive(), Rows):
             entries += self._entries(message)
             if len(entries) > 2 * self._settings.max_entries:  # all removed, and as many added
-                raise ProtocolError("a change has no end")
+                raise ProtocolError("it sent a change with over twice max_entries rows")
         if not isinstance(message, Commit):
             raise ProtocolError(f"it sent a {type(message).__name__} instead of a change")
         return entries, message

@@ -2,7 +2,12 @@
 
 import operator
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
+
+from .clock import now
+
+LONGEST_WAIT = 3600.0  # the system cannot wait for an infinite time
 
 
 class Condition(threading.Condition):
@@ -19,3 +24,12 @@ class Condition(threading.Condition):
     def __init__(self) -> None:
         self._mutex = threading.RLock()
         super().__init__(self._mutex)
+
+    def wait_until(self, predicate: Callable[[], object], deadline: float) -> bool:
+        """Block until `predicate` is true, or return False at the deadline."""
+        with self:
+            while not predicate():
+                if (left := deadline - now()) <= 0:
+                    return False
+                self.wait(min(left, LONGEST_WAIT))
+            return True

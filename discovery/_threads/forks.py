@@ -70,8 +70,8 @@ def _resume_soon() -> None:
             return
         if not gevent:
             log.warning(
-                "listeners hear nothing in this process until it reads their watcher's status,"
-                " because gevent was first imported after the fork. Import it before."
+                "listeners are not called in this process until it reads their watcher's status,"
+                " because gevent was first imported after the fork. Import it before forking."
             )
         never.acquire()  # never return: after patching, `threading` would fail to end this thread
 

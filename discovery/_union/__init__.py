@@ -4,6 +4,6 @@ Each registry has an ordinary watch, with its own thread and proof. `Merge` comb
 instances, and `UnionWatch` keeps the result in stores for a `Watcher` to read.
 """
 
-from .watch import Registry, UnionWatch
+from .watch import UnionPart, UnionWatch
 
-__all__ = ["Registry", "UnionWatch"]
+__all__ = ["UnionPart", "UnionWatch"]

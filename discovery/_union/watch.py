@@ -10,7 +10,7 @@ from .merge import Merge, Records
 PATIENCE = 1.25  # seconds to wait at first for all registries. Each tries its disk cache after 1.
 
 
-class Registry(NamedTuple):
+class UnionPart(NamedTuple):
     watches: WatchManager
     is_fallback: bool
 
@@ -23,7 +23,7 @@ class UnionWatch(Composite):
     """
 
     def __init__(
-        self, target: Service, registries: Sequence[Registry], parent: "UnionWatch | None"
+        self, target: Service, registries: Sequence[UnionPart], parent: "UnionWatch | None"
     ) -> None:
         self._home = registries[0].watches
         self._merge = Merge(are_fallbacks := [each.is_fallback for each in registries])

@@ -47,8 +47,7 @@ class Composite(abc.ABC):
         """Start the parts. `started_at` stays None while any of them cannot get a thread."""
         ttl = min(each.manager.settings.ttl for each in self.parts)
         for store in self.stores:
-            if (inherited := store.state.inherited) and now() - inherited.proven_at < ttl:
-                store.apply(inherited)  # an older snapshot comes through the parts, if needed
+            store.serve_inherited(ttl)  # an older snapshot comes through the parts, if needed
         for part in self.parts:
             if part.watch and part.watch.started_at is None:
                 part.watch.store.notifier.add(_TOKEN, lambda status: self.store.notifier.check())

@@ -126,14 +126,17 @@ class Store(Generic[V]):
 
     def wait_for(self, condition: Callable[[], object], deadline: float = math.inf) -> None:
         """Block until `condition` holds, the store is closed, or the deadline has passed."""
-        with self._changed:
-            while not (self.closed or condition()) and (left := deadline - now()) > 0:
-                self._changed.wait(min(left, 3600))
+        self._changed.wait_until(lambda: self.closed or condition(), deadline)
 
     def wake_waiters(self) -> None:
         """Make `wait_for` test again a condition that depends on more than this store."""
         with self._changed:
             self._changed.notify_all()
+
+    def serve_inherited(self, max_age: float) -> None:
+        """In a forked child, begin with the parent's snapshot if that is recent enough."""
+        if (inherited := self.state.inherited) and now() - inherited.proven_at < max_age:
+            self.apply(inherited)
 
     def observe(self, observer: Observer) -> None:
         self._observers.append(observer)

@@ -77,9 +77,7 @@ class Watch(Generic[V]):
 
         A snapshot from the parent process that is younger than `ttl` is served at once.
         """
-        inherited = self.store.state.inherited
-        if inherited and now() - inherited.proven_at < settings.ttl:
-            self.store.apply(inherited)
+        self.store.serve_inherited(settings.ttl)
         if shortage := scheduler.launch(self.loop.thread):
             self.store.apply(Failed(shortage))
         self.started_at = self.started_at or now()

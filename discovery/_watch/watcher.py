@@ -188,7 +188,11 @@ class Watcher(Generic[V]):
 
     def _await_snapshot(self, watch: Watching, deadline: float) -> None:
         store = watch.store
-        store.wait_for(lambda: store.snapshot is not None or watch.is_hopeless, deadline)
+        # A watch that is made of others is hopeless a moment before its own store has the error.
+        store.wait_for(
+            lambda: store.snapshot is not None or (store.state.error and watch.is_hopeless),
+            deadline,
+        )
         error = store.state.error
         self._open_store()  # raises `Closed` if it was closed meanwhile
         if store.snapshot is None:

@@ -57,4 +57,4 @@ class MemberList:
 
     def members(self, timeout: float) -> Roster:
         """List the registry's servers within `timeout` per request. It is called twice a second."""
-        raise Refused("this kind of registry cannot list its members")
+        raise missing("members")

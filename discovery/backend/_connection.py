@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from .._formats import Inspection, Malformed, as_offered
-from .._model import Batch, Entry, Prefix, Refused, Service, Target
+from .._model import Batch, Entry, Prefix, Service, Target
 from ._capabilities import Keys, MemberList, missing
 from ._locks import Holder, Locks
 from ._publishing import Publishing
@@ -138,7 +138,7 @@ class Connection(Keys, Publishing, Locks, MemberList, abc.ABC):
 
     def version(self) -> tuple[str, str | None]:
         """Return the server's version, and a note for the operator (None if there is none)."""
-        raise Refused("this kind of registry does not tell its version")
+        raise missing("version")
 
     def close(self) -> None:
         """Release everything, and make calls that are under way raise `Unavailable` at once."""

@@ -50,7 +50,7 @@ class Drains(MutableMapping[str, Drain]):
             try:
                 os.write(self._descriptor, f"\n{line}\n".encode())
             except OSError as error:
-                log.error("the drain of %r may not outlast this process: %s", name, error)
+                log.error("cannot save the drain of %r, so a reload may undo it: %s", name, error)
 
     def _current(self) -> dict[str, Drain]:
         with self._lock:
@@ -59,6 +59,7 @@ class Drains(MutableMapping[str, Drain]):
             self._offset += unread - len(rest)
             for line in filter(None, lines):
                 with contextlib.suppress(ValueError):  # a full disk has cut the line short
-                    _, name, fields = json.loads(line)
-                    self._known[name] = Drain(*fields) if fields else None
+                    version, name, fields = json.loads(line)
+                    if version == FORMAT_VERSION:  # the other master may be of a later release
+                        self._known[name] = Drain(*fields) if fields else None
             return {name: drain for name, drain in self._known.items() if drain}

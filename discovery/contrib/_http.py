@@ -98,7 +98,7 @@ class HostRoute(Route):
             names = {each for each in self._known_names() if each.lower() == lower}
             if len(names) > 1 and self._name not in names:
                 spellings = " and ".join(map(repr, sorted(names)))
-                raise ConfigError(f"a URL cannot tell {spellings} apart: choose with balancers=")
+                raise ConfigError(f"{spellings} differ only in case: choose one with balancers=")
             if names and self._name not in names:
                 self._name = names.pop()
                 self.balancer = self._find_balancer()
@@ -139,7 +139,7 @@ class Router:
         if route := self._routes.get(service):
             return route
         if service not in self._given and len(self._routes.keys() - self._given) >= MAX_SERVICES:
-            raise Refused(f"URLs have named {MAX_SERVICES} services; {service!r} is one too many")
+            raise Refused(f"cannot call {service!r}: URLs may name up to {MAX_SERVICES} services")
         route = HostRoute(self._client, service, self._given.get(service), self._options)
         return self._routes.setdefault(service, route)
 

@@ -86,7 +86,7 @@ def install(
         try:
             _master_of(server).add(wanted(server))
         except ConfigError as error:  # raising would stop a server that works
-            server.log.error("discovery: withdrawing: %s", error)
+            server.log.error("discovery: withdrawing, since the new settings are bad: %s", error)
 
     _chain(config, "when_ready", start)
     _chain(config, "on_reload", reload)

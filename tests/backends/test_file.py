@@ -72,7 +72,7 @@ BROKEN = {
     '["a:1"]': "must be an object",
     '{"api": "a:1"}': "'api' must have a list",
     '{"api": ["a:1", "b"]}': "instance 2 of 'api': 'b' has no port",
-    '{"api": ["http://a:1"]}': "instance 1 of 'api': it is a URL",
+    '{"api": ["http://a:1"]}': "instance 1 of 'api': the address is a URL",
     '{"api": [80]}': "instance 1 of 'api': it must be",
     '{"other": [{"host": "a"}]}': "instance 1 of 'other': it needs a host and a port",
     '{"api": [{"address": "a:1", "wieght": 2}]}': "no field 'wieght'",

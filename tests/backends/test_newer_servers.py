@@ -172,7 +172,7 @@ def test_results_that_acls_have_filtered_are_reported(consul, keep, connect, nam
         return
     assert len(watcher.snapshot()) == 1
     throughout(1.5, lambda: (watcher.status.skipped, watcher.status.resyncs) == (1, 0))
-    assert caplog.text.count("ACLs hide a part") == 1
+    assert caplog.text.count("ACLs hide some of the instances") == 1
     assert "warning" in run("doctor", "--url", proxy.url, "--service", name).stdout
 
 

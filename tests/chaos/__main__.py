@@ -34,6 +34,8 @@ def main(kinds, seed, faults):
             f" {campaign.contenders.acquisitions} acquisitions,"
             f" {campaign.contenders.excused} overlaps that a known fault of the server explains"
         )
+        if fences := campaign.fences:
+            click.echo(f"{kind}: {fences.writes} fenced writes, and {fences.refusals} refused")
 
 
 main()

@@ -8,11 +8,10 @@ import re
 import threading
 import time
 
-import grpc
 import psutil
 from etcd3 import etcdrpc
 
-from discovery import Client, Instance, State, Unavailable
+from discovery import Client, Instance, State
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -22,20 +21,20 @@ from tests.support.shortages import no_descriptors, no_threads
 from tests.support.waiting import eventually, reaches, repeating
 
 from .contenders import Contenders
+from .fences import Fences
 from .forker import Forker
-from .history import History, Judge, contents, state
+from .history import REFUSAL, History, Judge, contents, state
 from .union import Union
+from .views import ConfigView
 
 TTL = 2.0
-# How an operator's call fails
-REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError, Unavailable)
 
 # Up to three of these are laid over each other, and then lifted.
 TIMED = {"kill": 3, "freeze": 3, "cut": 3, "expire": 3, "descriptors": 2}
 TIMED |= {"relay_kill": 2, "relay_freeze": 2, "other_registry": 2}
 # These need the whole cluster, and last until the clients have recovered from them.
 SOLO = {"mute": 3, "compact": 3, "leader": 2, "restore": 1, "holder": 1}
-SOLO |= {"rename": 2, "parent_delete": 2, "fork": 2}
+SOLO |= {"rename": 2, "parent_delete": 2, "fork": 2, "evict": 2}
 # Each of these lies under a third of all other faults, and under the recovery from them.
 CONDITIONS = ("slow", "threads")
 
@@ -45,6 +44,7 @@ class Campaign:
         self.faults = collections.Counter()
         self.judges = []
         self.contenders = Contenders()
+        self.fences = None
         self.quiet_spells = 0
         self._kind, self._seed, self._random = kind, seed, random.Random(seed)
         self._history, self._number, self._writing = History(), 0, threading.RLock()
@@ -100,6 +100,8 @@ class Campaign:
                         conditions.enter_context(begin())
             self._converge()
             self.contenders.clinging = False
+        if self.fences:
+            self.fences.check()
 
     def _rest(self):
         """After a quiet `ttl` on a healthy registry, nothing is STALE, and the relays are back."""
@@ -129,6 +131,15 @@ class Campaign:
         for id in "abc":
             registrar.register(Instance("web", "127.0.0.1", 80, id=id))
 
+    def _use_keys(self, keep, limit):
+        """Follow the writer's keys as a configuration too, and make fenced writes."""
+        self.fences = fences = Fences(self._cluster)
+        for name in ("cabled", "meddled", "shared"):
+            view = ConfigView(self._clients[name])
+            self.judges.append(Judge(f"configuration, {name}", view, self._history, TTL))
+        for client in (self._clients["direct"], self._clients["cabled"]):
+            keep(repeating(lambda n, client=client: fences.write(client), 0.01, limit))
+
     def _set_up(self, keep, limit):
         cabled = self._start_cluster(keep)
         self._host, self._union = keep(Host()), Union(self._cluster)
@@ -149,6 +160,7 @@ class Campaign:
         for name, view in self._union.views(keep, cabled, ttl=TTL, audit_interval=20).items():
             self.judges.append(Judge(name, view, self._history, TTL))
         self._clients = clients
+        self._use_keys(keep, limit)
         self._owner, self._service = clients["cabled"], clients["direct"].watch_service("web")
         self._forker = Forker(keep, cabled, TTL)
         self._list_the_service()
@@ -352,8 +364,21 @@ class Campaign:
             contenders.pinned = None
         self._mend()
 
+    def _evict(self):
+        """The fenced writers' lock is deleted. Its holder goes on until a write is refused."""
+        fences = self.fences
+        fences.clinging, refusals = True, fences.refusals
+        try:
+            while fences.refusals == refusals:
+                writes = fences.writes
+                eventually(lambda writes=writes: fences.writes > writes + 1, 60)
+                eventually(lambda: _answered(fences.evict))
+                time.sleep(TTL / 2)
+        finally:
+            fences.clinging = False
+
     def _restore(self):
-        with self._writing, self.contenders.starting_over():
+        with self._writing, self.contenders.starting_over(), self.fences.starting_over():
             self._history.sending(self._backed_up)
             self._cluster.restore()
             self._union.write(self._backed_up, in_cluster=False)

@@ -3,6 +3,12 @@
 import math
 import time
 
+import grpc
+
+from discovery import Unavailable
+
+# How an operator's call fails
+REFUSAL = (AssertionError, StopIteration, OSError, grpc.RpcError, Unavailable)
 LATE_WRITE = 15.0  # how long after its error a write is taken to be able to land
 
 

@@ -62,7 +62,8 @@ def _keys(instances):
 
 class KubernetesCampaign(Campaign):
     def _weights(self):
-        return {fault: n for fault, n in super()._weights().items() if fault != "expire"}
+        weights = super()._weights().items()
+        return {fault: n for fault, n in weights if fault not in ("expire", "evict")}
 
     def _start_cluster(self, keep):
         self._kubernetes = kubernetes = keep(Kubernetes(members=3))
@@ -74,6 +75,9 @@ class KubernetesCampaign(Campaign):
 
     def _watch(self, client):
         return AsKeys(client.watch_service("k"))
+
+    def _use_keys(self, keep, limit):
+        """Kubernetes has none."""
 
     def _list_the_service(self):
         """That was done before the backup."""

@@ -1,7 +1,11 @@
 """A short fault campaign, and the proof that its judges can convict."""
 
+import attrs
 import pytest
 
+from discovery import State
+from discovery._keys.config import _ConfigStore
+from discovery._keys.writes import _Commit
 from discovery._locking import tenure
 from discovery._threads import now
 from discovery._watch import MergedStore, Proved, RegistrySource, freshness
@@ -15,7 +19,7 @@ def test_a_short_schedule_breaks_no_promise(kind):
     campaign = Campaign(kind, seed=1)
     campaign.run(16)
     assert all(judge.live_samples and judge.changes > 8 for judge in campaign.judges)
-    assert campaign.contenders.acquisitions > 3
+    assert campaign.contenders.acquisitions > 3 and campaign.fences.writes > 3
 
 
 def test_a_short_schedule_breaks_no_promise_on_kubernetes():
@@ -24,14 +28,35 @@ def test_a_short_schedule_breaks_no_promise_on_kubernetes():
     assert all(judge.live_samples and judge.changes > 3 for judge in campaign.judges)
 
 
-def test_changes_that_move_no_index_and_a_fork_break_no_promise():
-    Campaign("consul", seed=1).run(3, only=["rename", "parent_delete", "fork"])
+def test_changes_that_move_no_index_a_fork_and_an_eviction_break_no_promise():
+    Campaign("consul", seed=1).run(3, only=["rename", "parent_delete", "fork", "evict"])
 
 
 def test_with_a_union_that_trusts_its_first_registry_alone_the_campaign_fails(monkeypatch):
     monkeypatch.setattr(MergedStore, "status", lambda self: self.parts[0].status())
     with pytest.raises(AssertionError, match=r"union, there: an age of"):
         Campaign("etcd", seed=1).run(3, only=["other_registry"])
+
+
+def test_with_a_configuration_that_takes_each_part_on_trust_the_campaign_fails(monkeypatch):
+    live = {"state": State.LIVE, "age": 0.0}
+    status = _ConfigStore.status
+    monkeypatch.setattr(_ConfigStore, "status", lambda self: attrs.evolve(status(self), **live))
+    with pytest.raises(AssertionError, match=r"configuration, meddled: an age of"):
+        Campaign("etcd", seed=1).run(1, only=["mute"])
+
+
+@pytest.mark.parametrize("kind", ["etcd", "consul"])
+def test_with_a_fence_that_only_the_client_checks_the_campaign_fails(kind, monkeypatch):
+    send = _Commit.send
+
+    def send_unfenced(self, connection):
+        self._lock = None
+        return send(self, connection)
+
+    monkeypatch.setattr(_Commit, "send", send_unfenced)
+    with pytest.raises(AssertionError, match=r"a write with the token \d+ landed after"):
+        Campaign(kind, seed=1).run(10, only=["evict"])
 
 
 def test_without_the_proofs_the_campaign_fails(monkeypatch):

@@ -1,12 +1,12 @@
 """A service in the cluster and in a second registry. Its ports are the number of a write."""
 
 import contextlib
-import types
 import uuid
 
 from discovery import Client
 
 from .history import contents
+from .views import listening_to_states
 
 IDS = ("here", "there")
 
@@ -48,22 +48,13 @@ class _View:
         return self._as_keys(self._watcher.snapshot())
 
     def subscribe(self, listener):
-        copy, last = {}, {}
+        copy, hear = {}, listening_to_states(listener)
 
         def replay(change):
-            nonlocal last
             copy.update({**change.added, **change.updated})
             for key in change.removed:
                 del copy[key]
-            before, last = last, self._as_keys(copy)
-            listener(
-                types.SimpleNamespace(
-                    added={key: last[key] for key in last.keys() - before},
-                    updated={key: last[key] for key in last.keys() & before},
-                    removed=dict.fromkeys(before.keys() - last),
-                    snapshot=self._as_keys(change.snapshot),
-                )
-            )
+            hear(self._as_keys(copy), self._as_keys(change.snapshot))
 
         self._watcher.subscribe(replay)
 

@@ -12,6 +12,7 @@ from discovery import RegistrationState as Is
 from discovery._cli.local.http import request
 from testbed.cable import Cable
 from tests.support.commands import prints, python, running
+from tests.support.manual import example
 from tests.support.shortages import no_descriptors, no_threads
 from tests.support.upstreams import reserve_port
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
@@ -175,10 +176,9 @@ def test_an_exit_that_can_start_no_thread_withdraws_at_once(real, connect, name,
     assert len(connect(real).watch_service(name).snapshot()) == 0
 
 
+@pytest.mark.manual
 def test_the_manuals_way_withdraws_on_sigterm_under_uvicorn(etcd, keep, connect, tmp_path, name):
-    page = (SUPPORT.parent.parent / "docs" / "deployment.md").read_text()
-    code = page.partition('```python title="asgi.py"\n')[2].partition("```")[0]
-    port = reserve_port(keep)
+    code, port = example("deployment.md", "asgi.py"), reserve_port(keep)
     (tmp_path / "asgi.py").write_text(code.replace('"web"', repr(name)))
     command = [sys.executable, "-m", "uvicorn", "asgi:app", f"--port={port}"]
     server = keep(running(command, cwd=tmp_path, env={"DISCOVERY_URL": f"{etcd.url}?ttl=60"}))

@@ -2,7 +2,9 @@
 
 import pytest
 
+from discovery import Instance
 from tests.support.commands import python
+from tests.support.waiting import reaches
 
 RAISING = """
 import random, signal, sys, time, discovery
@@ -92,3 +94,14 @@ for _ in range(10):
 @pytest.mark.parametrize("how", ["threads", "gevent"])
 def test_a_handler_may_close_the_client_at_any_moment(real, name, how):
     python(CLOSING, real.url, name, how)
+
+
+def test_a_close_that_had_to_wait_for_the_interrupted_code_still_withdraws(real, connect, name):
+    client, observer = connect(real, ttl=60), connect(real).watch_service(name)
+    client.register(Instance(name, "a", 1, id="a"))
+    (lock := client.lock(name)).acquire()
+    reaches(observer, {"a"})
+    with client._runtime.get().registrations.desired.changed:  # as `update` holds it
+        client.close()
+    reaches(observer, set(), within=10)
+    assert not lock.held and connect(real).lock(name).acquire(10)

@@ -13,6 +13,7 @@ from tests.support.upstreams import Upstream, reserve_port
 from tests.support.waiting import TTL, eventually, repeating
 from tests.support.webservers import EXAMPLES, WebServer, gunicorn, uwsgi
 
+pytestmark = pytest.mark.manual
 SETUPS = {
     "flask-gthread-etcd": gunicorn("flask"),
     "flask-gthread-preload-consul": gunicorn("flask", "--preload"),

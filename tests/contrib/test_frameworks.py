@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import flask
 import pytest
@@ -15,9 +14,8 @@ from discovery.contrib.requests import ServiceUnavailable, session
 from discovery.testing import MemoryRegistry
 from discovery.toolkit import AppClient
 from testbed.cable import Cable
+from tests.support.manual import EXAMPLES
 from tests.support.waiting import eventually
-
-EXAMPLES = Path(__file__).parent.parent.parent / "docs" / "examples"
 
 MANAGE = """
 import sys, threading

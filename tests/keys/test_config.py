@@ -3,6 +3,7 @@
 import logging
 import stat
 import threading
+import time
 
 import pydantic
 import pytest
@@ -110,11 +111,25 @@ def test_values_as_tools_save_them(discovery_registry, client):
 
 @pytest.mark.parametrize(
     "prefixes",
-    ["app", ["base/", "app"], "app/ ", "app/*", "a/,b/", "a/ b/", "'a/'", [], {"a/", "b/"}, [1]],
+    [
+        *["app", ["base/", "app"], "app/ ", "app/*", "a/,b/", "a/ b/", "'a/'", [], {"a/", "b/"}],
+        *[[1], "", " ", ["base/", ""]],
+    ],
 )
 def test_prefixes_that_would_be_misread_are_refused(client, prefixes):
     with pytest.raises(ConfigError, match="prefix"):
         client.watch_config(prefixes)
+
+
+def test_a_reader_who_comes_while_a_bad_value_is_being_logged_gets_the_reason(client, monkeypatch):
+    is_logging = threading.Event()
+    monkeypatch.setattr(
+        "discovery._keys.config.log.warning", lambda *_: (is_logging.set(), time.sleep(0.3))
+    )
+    config = client.watch_config("app/", parse=lambda texts: 1 / 0)
+    assert config.status and is_logging.wait(30)
+    with pytest.raises(NotReady, match="parse raised ZeroDivisionError"):
+        _ = config.value
 
 
 def test_no_value_is_made_from_only_some_of_the_prefixes(keep, connect):

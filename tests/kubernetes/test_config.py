@@ -179,7 +179,7 @@ BAD_FILES = {
     "'proxy-url', which is not supported": kubeconfig({"proxy-url": f"http://a:{SECRET}@b"}),
     "'auth-provider', which": kubeconfig(user={"auth-provider": {"name": "oidc"}}),
     "'as', which": kubeconfig(user={"as": "nobody"}),
-    "characters that no token has": kubeconfig(user={"token": f"{SECRET}\nX: y"}),
+    "only printable ASCII characters": kubeconfig(user={"token": f"{SECRET}\nX: y"}),
     "nowhere': No such file": kubeconfig(user={"tokenFile": "nowhere"}),
     "nowhere' as PEM": kubeconfig({"certificate-authority": "nowhere"}),
     "not base64": kubeconfig(user={"client-key-data": "a"}),

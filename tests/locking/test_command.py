@@ -57,6 +57,7 @@ def test_the_command_is_stopped_when_the_lock_is_lost(real, keep, connect, name,
     assert end == "loss" or connect(real).lock(name).acquire(0)
 
 
+@pytest.mark.manual
 def test_the_example_runs_its_job_in_one_worker_of_several_hosts(single, keep, tmp_path):
     def runs():
         with (

@@ -30,3 +30,9 @@ PICKLED = {
         state=State.LIVE, age=1.5, last_error=None, id="1f", expirations=0
     ),
 }
+
+# What release 0.2.0 stored. An operator drained the first, and the second drains itself.
+WITH_PORTS = {
+    id: Instance("ported", "10.0.0.5", 80, id=id, draining=id != "serving", ports={"grpc": 9000})
+    for id in ("drained", "leaving", "serving")
+}

@@ -8,13 +8,18 @@ import json
 import discovery
 from discovery._cli import main
 
-MODULES = ["discovery", "discovery.backend", "discovery.testing"] + [
-    f"discovery.contrib.{name}"
-    for name in ("django", "flask", "gunicorn", "httpx", "prometheus", "requests")
+OWN = ("backend", "relay", "testing", "testing.contract", "toolkit")
+CONTRIB = ("django", "flask", "grpc", "gunicorn", "httpx", "prometheus", "requests")
+MODULES = [
+    "discovery",
+    *(f"discovery.{name}" for name in OWN),
+    *(f"discovery.contrib.{name}" for name in CONTRIB),
 ]
 # Only the library makes these, so their constructors are not public.
 HANDLES = {
     "Attempt",
+    "Election",
+    "Lock",
     "Registrar",
     "Registration",
     "ServiceWatcher",

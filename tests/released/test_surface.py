@@ -1,4 +1,4 @@
-"""Every name, signature, flag and metric of the release is still there."""
+"""Every name, signature, flag and metric of the releases is still there."""
 
 import json
 
@@ -11,6 +11,7 @@ from .samples import DATA
 from .surface import describe
 
 RELEASED = json.loads((DATA / "surface.json").read_text())
+RELEASED |= json.loads((DATA / "0.2.0" / "surface.json").read_text())
 for parameter in RELEASED["discovery.backend.Settings()"]["parameters"]:
     if parameter[0] == "max_record_bytes":  # raised on purpose, as the changelog says
         parameter[2] = str(2**20)

@@ -11,10 +11,10 @@ import psutil
 from discovery._cli.local.http import request
 
 from .commands import running
+from .manual import EXAMPLES
 from .upstreams import reserve_port
 from .waiting import TTL, eventually
 
-EXAMPLES = Path(__file__).parent.parent.parent / "docs" / "examples"
 APPS = {"flask": "flask_app:app", "django": "django_app.wsgi:application"}
 
 

@@ -33,7 +33,7 @@ class Timers:
             try:
                 task()
             except Exception:
-                log.exception("a gRPC call could not go on")
+                log.exception("could not resume a gRPC call that was waiting for a connection")
 
     def _next(self) -> Callable[[], None] | None:
         with self._changed:

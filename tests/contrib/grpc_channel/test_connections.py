@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import queue
-import re
 import subprocess
 import sys
 import threading
@@ -28,8 +27,8 @@ from tests.support.greeter import (
     invoke,
     stubs,
 )
+from tests.support.manual import example
 from tests.support.waiting import eventually, reaches, repeating
-from tests.support.webservers import EXAMPLES
 
 
 def test_tls_with_a_name_and_call_credentials(serve, dial):
@@ -135,12 +134,11 @@ for _ in range(3):
 """
 
 
+@pytest.mark.manual
 def test_the_example_runs_and_a_channel_can_be_made_before_a_fork(real, keep, generated, name):
-    example = re.search(
-        r'title="greet.py"\n(.*?)^```', (EXAMPLES.parent / "grpc.md").read_text(), re.S | re.M
-    )[1]
+    code = example("grpc.md", "greet.py")
     run = {"cwd": generated, "env": {**os.environ, "DISCOVERY_URL": real.url}, "timeout": 60}
-    assert subprocess.check_output([sys.executable, "-c", example], **run) == b"Hello, world\n"
+    assert subprocess.check_output([sys.executable, "-c", code], **run) == b"Hello, world\n"
     real.add_instance(name, "a", (server := keep(contextlib.closing(Server()))).port)
     subprocess.run([sys.executable, "-c", FORKING, real.url, name], check=True, **run)
     assert len(server.calls) == 3
