@@ -10,6 +10,7 @@ import shlex
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from opentelemetry.instrumentation.requests import RequestsInstrumentor
 
@@ -180,6 +181,7 @@ def test_nginx_follows_the_instances_and_keeps_them_through_an_outage(serve, kee
         eventually(lambda: answers() == [502] * 4)
         second.listed.update(draining=False)
         eventually(lambda: answers() == [second.port] * 4)
+        eventually(lambda: len(psutil.Process(server.pid).children()) == 1)  # the reload is over
         etcd.kill()
         throughout(TTL + 1, lambda: answers() == [second.port] * 4)
         assert writer.poll() is None
