@@ -23,6 +23,8 @@ class ChangeListeners(Generic[V]):
         self.subscribers: dict[object, _Subscriber[V]] = {}
         self.busy_since: float | None = None
         """When the delivery that is under way began."""
+        self.is_delivery_due = False
+        """Whether readers have a newer snapshot, which a new listener should wait for."""
         self._pool = pool
         self._delivering = threading.Lock()
         self._catching_up = threading.Lock()
@@ -69,6 +71,7 @@ class ChangeListeners(Generic[V]):
     def deliver(self, change: Change[V]) -> None:
         with self._delivering:
             previous, self._latest = self._latest, change.snapshot
+            self.is_delivery_due = False
             self._call_all(change.snapshot, previous, change)
 
     def _catch_up(self) -> None:
@@ -77,7 +80,8 @@ class ChangeListeners(Generic[V]):
             with self._delivering:
                 self._catching_up.release()
                 assert self._latest is not None
-                self._call_all(self._latest, None, None)
+                if not self.is_delivery_due:
+                    self._call_all(self._latest, None, None)
 
     def _call_all(
         self, snapshot: Snapshot[V], previous: Snapshot[V] | None, change: Change[V] | None

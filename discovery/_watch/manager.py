@@ -90,7 +90,7 @@ class WatchManager:
             watch.loop.registry_answered()
 
     def interrupt(self) -> None:
-        """Make each watch decide again whether to follow the relay or the registry."""
+        """Make each watch's source decide again where its events should come from."""
         for watch in self.running():
             watch.loop.source.interrupt()
             watch.loop.retry()

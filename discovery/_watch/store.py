@@ -181,6 +181,8 @@ class Store(Generic[V]):
 
     def _publish(self, state: WatchState) -> None:
         before = self.state
+        if state.position and state.snapshot is not before.snapshot:
+            self.listeners.is_delivery_due = True
         if state.position and not before.position:
             self.first_sync_at = now()
         elif state.snapshot is not None and before.snapshot is None:

@@ -80,6 +80,7 @@ def test_a_pydantic_model_meets_a_bad_edit(registry, connect, name, caplog):
     assert isinstance(caught.value.__cause__, pydantic.ValidationError)
     client.put(f"{name}/limit", "7")
     becomes(config, State.LIVE, within=TTL)
+    eventually(lambda: len(heard) > 1)
     assert heard == [Settings(limit=5), Settings(limit=7, beta=True)]
     assert config.status.last_error is None
 

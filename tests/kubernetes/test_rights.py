@@ -103,7 +103,7 @@ def test_a_lock_names_its_role_and_does_without_the_right_to_delete(kubernetes, 
 
 def test_the_role_and_the_example_of_the_manual_work_as_written(kubernetes, connect, name):
     page = (Path(__file__).parents[2] / "docs" / "kubernetes.md").read_text()
-    page = page.replace("payments", name).replace("namespace: shop", f"namespace: {name}")
+    page = page.replace("payments/", f"{name}/").replace("namespace: shop", f"namespace: {name}")
     kubernetes.add_namespace(name)
     for each in yaml.safe_load_all(re.search("```yaml\n(.*?)```", page, re.S)[1]):
         kubernetes.call("POST", f"{RBAC}/{name}/{each['kind'].lower()}s", each)

@@ -67,7 +67,7 @@ def test_other_keys_and_locks_under_a_name_do_not_contend(registry, connect, nam
 
 def test_on_consul_a_key_that_is_no_lock_is_left_alone(consul, connect, name):
     consul.put(f"{name}/.lock", b"mine")
-    with pytest.raises(Refused, match="no lock"):
+    with pytest.raises(Refused, match="not a lock"):
         connect(consul).lock(name).acquire()
 
 

@@ -200,7 +200,7 @@ def test_layouts_as_people_type_them():
         and prefix(layout="") == "/services/a%2Fb/"
     )
     for bad in ("kratoss", "/apps/{service}/", "/{name}/{name}/"):
-        with pytest.raises(ConfigError, match="none of default, go-zero"):
+        with pytest.raises(ConfigError, match="be one of default, go-zero"):
             prefix(layout=bad)
     identities = {Client("etcd://a", layout=each).backend.identity() for each in PREFIXES}
     assert len(identities) == len(PREFIXES)

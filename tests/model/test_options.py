@@ -120,4 +120,4 @@ def test_the_gunicorn_hook_says_what_it_takes(arguments, cause):
 
 def test_the_register_command_says_that_nobody_sees_a_memory_registry(keep):
     command = [*DISCOVERY, "register", "web", "a:80", "--url", "memory://", "--check", "none"]
-    prints(keep(running(command)), "memory:// ends with this process")
+    prints(keep(running(command)), "no other process can see")

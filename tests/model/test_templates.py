@@ -94,7 +94,7 @@ def test_a_root_that_cannot_be_what_was_meant_is_an_error_that_shows_it(root):
 @pytest.mark.parametrize(
     ("url", "cause"),
     [
-        ("'etcd://a", "from a quote"),
+        ("'etcd://a", "remove the quote"),
         ("${DISCOVERY_URL}", "placeholder"),
         ('""', "no registry URL"),
         ("consul://fd00::5:8501", "brackets"),
@@ -102,7 +102,7 @@ def test_a_root_that_cannot_be_what_was_meant_is_an_error_that_shows_it(root):
         ("etcd://a?root=/a&root=/b", "root= twice"),
         ("etcd://a?share", "no value"),
         ("consul://a?token=${TOKEN}", "token is a placeholder"),
-        ("consul://a?token=None", "no value"),
+        ("consul://a?token=None", "unset template variable"),
         ("consul://a?dc={{dc}}", "placeholder"),
     ],
 )

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from discovery import ConfigError, State
+from discovery._watch import Observer
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, throughout
 
 
@@ -181,3 +182,18 @@ def test_a_slow_listener_that_replays_a_backlog_does_not_read_live(memory, conne
     time.sleep(ttl)
     throughout(2.5, lambda: not (watcher.status.state is State.LIVE and watcher.snapshot()))
     reaches(watcher, {})
+
+
+def test_a_first_change_is_never_older_than_a_snapshot_that_was_read_before(memory, connect, gate):
+    watcher, heard = connect(memory).watch_prefix("k/"), []
+    watcher.subscribe(heard.append)
+    eventually(lambda: heard)
+    between_swap_and_delivery = Observer()
+    between_swap_and_delivery.committed = lambda *_: gate.wait(30)
+    watcher._watch.get().store.observe(between_swap_and_delivery)
+    memory.transact({"k/a": b"1"})
+    eventually(watcher.snapshot)
+    watcher.subscribe((late := []).append)
+    throughout(0.2, lambda: all(change.snapshot for change in late))
+    gate.set()
+    assert [dict(change.added) for change in eventually(lambda: late)] == [{"k/a": b"1"}]

@@ -51,7 +51,7 @@ class TestWhereCaseMatters:
 
     def test_two_spellings_are_an_error_that_names_both(self, caller, serve, name):
         serve("Orders"), serve("ORDERS")
-        with pytest.raises(FAILURE, match=f"'{name}ORDERS' and '{name}Orders' apart"):
+        with pytest.raises(FAILURE, match=f"'{name}ORDERS' and '{name}Orders' differ only"):
             caller()(url=f"http://{name}Orders.service")
 
     def test_without_a_list_of_services_the_watched_one_is_found(
