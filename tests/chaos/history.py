@@ -25,17 +25,18 @@ def contents(number):
 class History:
     def __init__(self):
         self._writes = []  # [number, sent at, settled at, answered]
+        self._latest = {}  # by number. A search would starve the clients late in a long campaign.
 
     def sending(self, number):
         self._writes.append([number, time.monotonic(), math.inf, False])
+        self._latest[number] = len(self._writes) - 1
 
     def settled(self, *, answered):
         self._writes[-1][2:] = time.monotonic() + LATE_WRITE * (not answered), answered
 
     def certainly_gone_at(self, number):
         """When a later write was known to have replaced this state. None if it never existed."""
-        writes = list(self._writes)
-        latest = max((i for i, write in enumerate(writes) if write[0] == number), default=None)
+        writes, latest = self._writes, self._latest.get(number)
         if latest is None:
             return None
         later = (w for w in writes[latest + 1 :] if w[3] and w[1] >= writes[latest][2])
