@@ -112,7 +112,7 @@ SILENT_FAULTS = {"mute stream": _mute, "lost event": _lose_event}
 
 
 def run(bench: Bench) -> None:
-    kinds = [kind for kind in bench.kinds if kind not in bench.urls]
+    kinds = [kind for kind in bench.kinds if kind in KINDS and kind not in bench.urls]
     real = [kind for kind in kinds if kind != "memory"]
     for _ in bench.rounds("faults", most=3):
         trials = [partial(_trial, bench, kind, fault) for kind in real for fault in FAULTS]
@@ -123,7 +123,9 @@ def run(bench: Bench) -> None:
             jobs += [pool.submit(_crash, bench, kind) for kind in kinds]
             try:
                 for job in jobs:
-                    job.result()
+                    # The trial that broke the barrier has the cause, and is also among the jobs.
+                    with contextlib.suppress(threading.BrokenBarrierError):
+                        job.result()
             finally:
                 ready.abort()
 

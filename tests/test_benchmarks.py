@@ -10,6 +10,8 @@ from click.testing import CliRunner
 from etcd3 import etcdrpc
 
 from benchmarks import __main__ as command_line
+from benchmarks import faults
+from benchmarks.bench import QUICK, Bench
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.report import report
 from benchmarks.results import Results, Series
@@ -18,6 +20,7 @@ from tests.support.commands import running
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parent.parent
+ALWAYS_RUN = {"routing", "calls", "unwell", "keys"}  # they need no registry, or not for all of it
 
 
 def contents(registry):
@@ -51,6 +54,30 @@ def test_an_interrupted_run_cleans_up_too(keep, tmp_path):
     eventually(lambda: contents(etcd))
     process.terminate()
     assert (process.wait(30), contents(etcd)) == (1, [])
+
+
+@pytest.mark.parametrize(
+    "section", sorted(command_line.SECTIONS.keys() - {"kubernetes", *ALWAYS_RUN})
+)
+def test_a_section_passes_over_a_backend_that_it_does_not_measure(section, tmp_path):
+    bench = Bench(QUICK, ["kubernetes"], {}, Checkpoint(tmp_path / "checkpoint.json", options=()))
+    command_line.SECTIONS[section](bench)
+    assert bench.results.samples == {}
+
+
+def test_a_fault_that_cannot_be_set_up_reports_its_own_error(monkeypatch, tmp_path):
+    def trial(bench, kind, fault, setting_up, ready):
+        if fault is faults.FAULTS[-1]:
+            ready.abort()
+            raise OSError("no server")
+        ready.wait()
+
+    monkeypatch.setattr(faults, "_trial", trial)
+    monkeypatch.setattr(faults, "_silent_trial", trial)
+    monkeypatch.setattr(faults, "_crash", lambda *_: None)
+    bench = Bench(QUICK, ["etcd"], {}, Checkpoint(tmp_path / "checkpoint.json", options=()))
+    with pytest.raises(OSError, match="no server"):
+        faults.run(bench)
 
 
 @pytest.fixture
