@@ -29,8 +29,12 @@ hypothesis.settings.load_profile("seeded")
 
 REAL = ["etcd", "consul"]
 
-# A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+# A shell's background job ignores SIGINT and SIGQUIT, and `nohup` ignores SIGHUP. The commands that
+# the tests signal would inherit that, but they do not inherit a handler.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for number in (signal.SIGHUP, signal.SIGQUIT):
+    if signal.getsignal(number) is signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 for variable in list(os.environ):  # no test may reach a registry that it did not start
     if (

@@ -1,5 +1,8 @@
 """A short fault campaign, and the proof that its judges can convict."""
 
+import contextlib
+import time
+
 import attrs
 import pytest
 
@@ -10,8 +13,9 @@ from discovery._locking import tenure
 from discovery._threads import now
 from discovery._watch import MergedStore, Proved, RegistrySource, freshness
 from discovery._watch.freshness import FreshnessChecker
-from tests.chaos.campaign import Campaign
+from tests.chaos.campaign import TTL, Campaign
 from tests.chaos.kubernetes import KubernetesCampaign
+from tests.chaos.union import Union
 
 
 @pytest.mark.parametrize("kind", ["etcd", "consul"])
@@ -33,9 +37,19 @@ def test_changes_that_move_no_index_a_fork_and_an_eviction_break_no_promise():
 
 
 def test_with_a_union_that_trusts_its_first_registry_alone_the_campaign_fails(monkeypatch):
+    outage = Union.outage
+
+    @contextlib.contextmanager
+    def long_outage(self):
+        """One that ends between two proofs of the first registry would make no age wrong."""
+        with outage(self):
+            time.sleep(TTL)
+            yield
+
+    monkeypatch.setattr(Union, "outage", long_outage)
     monkeypatch.setattr(MergedStore, "status", lambda self: self.parts[0].status())
     with pytest.raises(AssertionError, match=r"union, there: an age of"):
-        Campaign("etcd", seed=1).run(3, only=["other_registry"])
+        Campaign("etcd", seed=1).run(1, only=["other_registry"])
 
 
 def test_with_a_configuration_that_takes_each_part_on_trust_the_campaign_fails(monkeypatch):
