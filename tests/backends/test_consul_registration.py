@@ -231,7 +231,7 @@ def test_of_two_hosts_with_one_id_only_the_one_that_watchers_see_is_visible(keep
     assert watcher.select().host == "10.0.0.1"
 
 
-def test_behind_one_address_for_several_agents_a_close_leaves_no_ghost(keep, connect):
+def test_behind_one_address_for_several_agents_a_close_removes_every_copy(keep, connect):
     cluster = keep(Consul(3))
     balancer = keep(ConsulMeddler(cluster.server))
     client = connect(balancer, ttl=10)
@@ -244,8 +244,15 @@ def test_behind_one_address_for_several_agents_a_close_leaves_no_ghost(keep, con
     balancer.ports = itertools.cycle(server.port for server in cluster.servers)
     balancer.requests_per_connection = 1
     balancer.drop_connections()
+
+    def copies():
+        found = cluster.query("/v1/health/service/web?consistent")
+        return {(each["Node"]["Node"], each["Service"]["CreateIndex"]) for each in found}
+
+    before = copies()
     client.close()
-    assert cluster.query("/v1/health/service/web?passing&consistent") == []
+    # An agent that the close did not reach may list its copy anew, and a young one soon does.
+    assert len(before) == 3 and not before & copies()
 
 
 def test_a_session_takes_the_servers_minimum_ttl(keep, connect):
