@@ -53,10 +53,12 @@ test: $(VENV)/for-dev
 	@$(BIN)/python -m pytest --collect-only >/dev/null || true
 	$(WITH_SERVERS) $(ALL_SERVERS) nginx -- $(BIN)/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
-# Each `name>=version` of setup.cfg is pinned to that version.
+# Each `name>=version` of setup.cfg is pinned to that version. The benchmarks' Kubernetes clients
+# are held back too, because their current releases do not accept those pins.
 test-oldest:
 	mkdir -p .venv-oldest
 	sed -n 's/^ *\([a-z0-9-]*\)>=/\1==/p' setup.cfg > .venv-oldest/pins.txt
+	printf '%s\n' kubernetes==31.0.0 lightkube==0.15.8 >> .venv-oldest/pins.txt
 	$(MAKE) test VENV=.venv-oldest PINS='--constraint .venv-oldest/pins.txt'
 
 # The last release is taken from the git history, and installed as its users have it.
