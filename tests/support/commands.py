@@ -27,8 +27,10 @@ def run(*arguments, **options):
 
 def invoke(*arguments):
     """As `run`, but in this process, which is ten times as quick."""
+    runner = CliRunner()
+    runner.mix_stderr = False  # click 8.1 needs this to keep the two outputs apart
     with mock.patch("signal.signal"), mock.patch.multiple(logging.root, handlers=[], level=0):
-        result = CliRunner().invoke(main, arguments, prog_name="discovery", catch_exceptions=False)
+        result = runner.invoke(main, arguments, prog_name="discovery", catch_exceptions=False)
     logging.root.setLevel(logging.root.level)  # this clears what loggers have cached
     return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
 
