@@ -1,5 +1,6 @@
 """`Balancer`, the public class that chooses an instance for each request."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from math import inf
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from .._threads import KNOWN_PID, PerProcess, Process, deadline_after, now
 from .._watch import Watcher
 from .attempt import Attempt
 from .explanation import Explanation
-from .fallback import Fallback, Tier, in_turn
+from .fallback import Fallback, Tier
 from .plan import Plan
 from .rules import Rules
 from .supply import Supply
@@ -114,14 +115,25 @@ class Balancer:
         *,
         max_age: float | None = None,
         timeout: float | None = None,
-        attempts: int | None = None,
     ) -> Iterator[Instance]:
         """Yield what `select` would return, then every other instance once, the best first.
 
         A host that has not been offered yet comes before another port of a host that has. `timeout`
-        limits the wait for a watch that has just started. A fallback registry's instances come
-        last, but if you say how many `attempts` you will make, the last attempt goes to the
-        fallback.
+        limits the wait for a watch that has just started. A fallback's instances come last.
+        """
+        return itertools.chain(*self.tiers(key, max_age=max_age, timeout=timeout))
+
+    def tiers(
+        self,
+        key: str | bytes | None = None,
+        *,
+        max_age: float | None = None,
+        timeout: float | None = None,
+    ) -> tuple[Iterator[Instance], Iterator[Instance]]:
+        """Return the `candidates` in two parts: the instances in use, and a reserve.
+
+        The reserve is for a call's last attempt. It begins with the fallback's instances that have
+        not been offered yet, and is empty if there is no fallback.
         """
         deadline = inf
         if timeout is not None:
@@ -131,9 +143,9 @@ class Balancer:
             self._require_instances(plan, max_age)
         found = traffic.candidates(plan, key if key is None else _checked(key))
         if not self._supply.has_fallback:
-            return found
-        is_main = traffic is self._traffic.get()
-        return in_turn(found, self._other_tier(is_main, key), attempts if is_main else None)
+            return found, iter(())
+        other = self._other_tier(is_main := traffic is self._traffic.get(), key)
+        return found, other if is_main else itertools.chain(found, other)
 
     def attempt(self, instance: Instance, *, retry: bool = False, timed: bool = True) -> Attempt:
         """Return an `Attempt`, usually for a `with` block, that reports how a request went.

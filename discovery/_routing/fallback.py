@@ -1,8 +1,7 @@
 """A balancer's second tier: the instances that only a fallback registry lists."""
 
-import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import attrs
@@ -61,14 +60,3 @@ class Fallback:
             attrs.evolve(each, used=False, weight=0.0, reason=each.reason or reason)
             for each in traffic.standings(plan)
         ]
-
-
-def in_turn(
-    own: Iterator[Instance], other: Iterator[Instance], attempts: int | None
-) -> Iterator[Instance]:
-    """Yield `own` and then `other`, except that the last of several attempts goes to `other`."""
-    if attempts and attempts > 1:
-        return itertools.chain(
-            itertools.islice(own, attempts - 1), itertools.islice(other, 1), own, other
-        )
-    return itertools.chain(own, other)

@@ -98,18 +98,18 @@ class Route:
         self._has_worked = False
         self.balancer = self._find_balancer()
 
-    def candidates(self, key: str | bytes | None, timeout: float | None) -> Iterator[Instance]:
-        """Return the instances to try, in order. Raises a `DiscoveryError` if there is none."""
-        balancer, max_age, attempts = self.balancer, self.options.max_age, self.options.attempts
+    def tiers(
+        self, key: str | bytes | None, timeout: float | None
+    ) -> tuple[Iterator[Instance], Iterator[Instance]]:
+        """Return the instances to try, and their reserve. Raises a `DiscoveryError` if none."""
+        balancer, max_age = self.balancer, self.options.max_age
         try:
-            found = balancer.candidates(key, max_age=max_age, timeout=timeout, attempts=attempts)
+            found = balancer.tiers(key, max_age=max_age, timeout=timeout)
         except DiscoveryError as error:
             self._recover(error, may_block=timeout is None)
             if self.balancer is balancer:
                 raise
-            found = self.balancer.candidates(
-                key, max_age=max_age, timeout=timeout, attempts=attempts
-            )
+            found = self.balancer.tiers(key, max_age=max_age, timeout=timeout)
         self._has_worked = True
         return found
 
@@ -140,7 +140,7 @@ class Call(Generic[C]):
         report: Callable[[Attempt], None] | None = None,
     ) -> None:
         """Raises a `DiscoveryError` if there is nothing to call."""
-        self._candidates = route.candidates(key, timeout)
+        self._candidates, self._reserve = route.tiers(key, timeout)
         self._balancer, self._options = route.balancer, route.options
         self._pool = pool
         self._has_key = key is not None
@@ -159,7 +159,10 @@ class Call(Generic[C]):
     def peek(self, index: int = 0) -> tuple[Instance, int] | None:
         """Return the untried instance at `index` and its port, or None if there are no more."""
         while len(self._ahead) <= index:
-            if (instance := next(self._candidates, None)) is None:
+            first, second = self._candidates, self._reserve
+            if 0 < self._tries + len(self._ahead) == self._options.attempts - 1:
+                first, second = second, first  # the last retry goes to a fallback
+            if (instance := next(first, None) or next(second, None)) is None:
                 return None
             if port := self._options.port_of(instance):
                 self._ahead.append((instance, port))
@@ -212,8 +215,8 @@ class Call(Generic[C]):
         was_closed_idle = is_stale and fault is Fault.BROKEN
         if is_stale:  # whatever has cut that connection may have cut all the idle ones
             self._distrust_before = self._began_at
-            if was_closed_idle and (self._has_key or self._would_leave_the_tier()):
-                self._ahead.insert(0, (self.instance, self.port))
+            if was_closed_idle and self._has_key:
+                self._candidates = itertools.chain([self.instance], self._candidates)
             else:
                 self._candidates = itertools.chain(self._candidates, [self.instance])
         adds_no_load = fault is Fault.NOT_SENT or was_closed_idle
@@ -225,11 +228,6 @@ class Call(Generic[C]):
             self._end_try(error)
         while self._held:
             self._pool.give_back(self._held.popitem()[1])
-
-    def _would_leave_the_tier(self) -> bool:
-        """Whether the next candidate is from a fallback, which is used only if the others fail."""
-        following = self.peek()
-        return following is not None and following[0].address not in self._balancer.eligible
 
     def _end_try(self, error: BaseException | None) -> None:
         self._is_trying = False

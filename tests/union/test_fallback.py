@@ -31,12 +31,13 @@ def fail_all(balancer):
 
 
 @pytest.mark.parametrize("key", [None, "k"])
-def test_they_come_last_and_take_the_last_attempt(api, key):
-    def order(**limit):
-        return "".join(each.host[0] for each in api.balancer.candidates(key, **limit))
+def test_they_come_last_and_are_the_reserve(api, key):
+    def order(instances):
+        return "".join(each.host[0] for each in instances)
 
     assert hosts(api, key) == {"near"} == {each.host for each in api.snapshot().values()}
-    assert [order(), order(attempts=1), order(attempts=3)] == ["nnnfff", "nnnfff", "nnfnff"]
+    assert order(api.balancer.candidates(key)) == "nnnfff"
+    assert [order(each) for each in api.balancer.tiers(key)] == ["nnn", "fff"]
     reasons = [each.reason for each in api.balancer.explain() if not each.used]
     assert reasons == ["it is in the fallback"] * 3
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import time
 import weakref
@@ -111,7 +112,7 @@ class Instances:
         self.require_open()
         pool = self._pools.get()
         if try_to_connect:
-            candidates = self._route.candidates(None, 0)
+            candidates = itertools.chain(*self._route.tiers(None, 0))
             pool.keep_only(self._route.balancer.eligible, self.options.port_of)
             self._subscribe()
         states = [each.state(try_to_connect=try_to_connect) for each in pool.connections()]

@@ -34,7 +34,7 @@ class _LoopConnections(Connections[httpx.AsyncHTTPTransport]):
 
 def _wait(route: Route) -> None:
     with contextlib.suppress(NoInstances, NotReady, AccessDenied):  # each call raises its own error
-        route.candidates(None, None)
+        route.tiers(None, None)
 
 
 class AsyncServiceTransport(Routing[httpx.AsyncHTTPTransport], httpx.AsyncBaseTransport):
