@@ -9,7 +9,9 @@ import time
 import grpc
 import pytest
 
+from discovery.contrib.grpc import channel
 from discovery.contrib.grpc._replay import MAX_BYTES
+from discovery.testing import MemoryRegistry
 from tests.support.greeter import (
     FIRST,
     KINDS,
@@ -30,6 +32,15 @@ def test_what_was_never_sent_goes_to_another_instance(
     discovery_registry.add("api", f"127.0.0.1:{reserve_port(keep)}", **FIRST)
     good = serve()
     assert invoke(dial(**prefer()), kind, "whole") == f"whole@{good.port}"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_last_attempt_goes_to_a_fallback(serve, discovery_registry, keep, kind):
+    far, main = serve(), keep(MemoryRegistry())
+    for _ in range(4):
+        main.add("api", f"127.0.0.1:{reserve_port(keep)}")
+    stub = stubs.Stub(keep(channel(main.client(fallback=discovery_registry.url), "api")))
+    assert invoke(stub, kind, "whole") == f"whole@{far.port}"
 
 
 def test_an_instance_that_never_answers_a_connect_is_passed_over(
