@@ -49,10 +49,14 @@ class Bench:
         minutes, seconds = divmod(int(time.monotonic() - self._started), 60)
         print(f"[{minutes:2}:{seconds:02}] {text}", file=sys.stderr, flush=True)
 
+    def own_kinds(self, *kinds: str) -> list[str]:
+        """Those of these kinds that take part on servers of our own, rather than the user's."""
+        return [kind for kind in self.kinds if kind in kinds and kind not in self.urls]
+
     def registries(self, *kinds: str, own: bool = False) -> Iterator[Registry]:
         """Each of these kinds that takes part. `own` leaves out the user's, for rough work."""
-        for kind in self.kinds:
-            if kind in kinds and not (own and kind in self.urls):
+        for kind in self.own_kinds(*kinds) if own else self.kinds:
+            if kind in kinds:
                 with open_registry(kind, self.urls.get(kind)) as registry:
                     if kind != "memory":
                         with contextlib.suppress(Exception):  # it may need rights of its own

@@ -18,8 +18,8 @@ PATIENCE = 60.0
 
 
 def run(bench: Bench) -> None:
-    for kind, sizes in SIZES.items():
-        for size in sizes if kind in bench.kinds and kind not in bench.urls else ():
+    for kind in bench.own_kinds(*SIZES):
+        for size in SIZES[kind]:
             for _ in bench.rounds(f"{kind}: {size} registrations", most=3):
                 with open_registry(kind) as registry:
                     _measure(bench, registry, size)

@@ -112,7 +112,7 @@ SILENT_FAULTS = {"mute stream": _mute, "lost event": _lose_event}
 
 
 def run(bench: Bench) -> None:
-    kinds = [kind for kind in bench.kinds if kind in KINDS and kind not in bench.urls]
+    kinds = bench.own_kinds(*KINDS)
     real = [kind for kind in kinds if kind != "memory"]
     for _ in bench.rounds("faults", most=3):
         trials = [partial(_trial, bench, kind, fault) for kind in real for fault in FAULTS]

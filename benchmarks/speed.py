@@ -71,7 +71,7 @@ def run(bench: Bench) -> None:
 
 def over_tls(bench: Bench) -> None:
     """The watchers' link to etcd has TLS. The writer's has none."""
-    if "etcd" not in bench.kinds or "etcd" in bench.urls:
+    if not bench.own_kinds("etcd"):
         return
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         authority, ca_file, server = trustme.CA(), f"{folder}/ca.pem", f"{folder}/server.pem"

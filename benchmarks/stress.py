@@ -63,7 +63,7 @@ SET_UPS = [
 
 def run(bench: Bench) -> None:
     for set_up in SET_UPS:
-        for kind in (each for each in set_up.kinds if each in set(bench.kinds) - set(bench.urls)):
+        for kind in bench.own_kinds(*set_up.kinds):
             bench.say(f"{kind}: {set_up.name}")
             with open_registry(kind, connections=set_up.connections) as registry:
                 _measure(bench, registry, set_up)

@@ -56,16 +56,22 @@ def test_an_interrupted_run_cleans_up_too(keep, tmp_path):
     assert (process.wait(30), contents(etcd)) == (1, [])
 
 
+@pytest.fixture
+def bench_of(tmp_path):
+    checkpoint = Checkpoint(tmp_path / "checkpoint.json", options=())
+    return lambda kind: Bench(QUICK, [kind], {}, checkpoint)
+
+
 @pytest.mark.parametrize(
     "section", sorted(command_line.SECTIONS.keys() - {"kubernetes", *ALWAYS_RUN})
 )
-def test_a_section_passes_over_a_backend_that_it_does_not_measure(section, tmp_path):
-    bench = Bench(QUICK, ["kubernetes"], {}, Checkpoint(tmp_path / "checkpoint.json", options=()))
+def test_a_section_passes_over_a_backend_that_it_does_not_measure(section, bench_of):
+    bench = bench_of("kubernetes")
     command_line.SECTIONS[section](bench)
     assert bench.results.samples == {}
 
 
-def test_a_fault_that_cannot_be_set_up_reports_its_own_error(monkeypatch, tmp_path):
+def test_a_fault_that_cannot_be_set_up_reports_its_own_error(monkeypatch, bench_of):
     def trial(bench, kind, fault, setting_up, ready):
         if fault is faults.FAULTS[-1]:
             ready.abort()
@@ -75,9 +81,8 @@ def test_a_fault_that_cannot_be_set_up_reports_its_own_error(monkeypatch, tmp_pa
     monkeypatch.setattr(faults, "_trial", trial)
     monkeypatch.setattr(faults, "_silent_trial", trial)
     monkeypatch.setattr(faults, "_crash", lambda *_: None)
-    bench = Bench(QUICK, ["etcd"], {}, Checkpoint(tmp_path / "checkpoint.json", options=()))
     with pytest.raises(OSError, match="no server"):
-        faults.run(bench)
+        faults.run(bench_of("etcd"))
 
 
 @pytest.fixture
