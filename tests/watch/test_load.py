@@ -9,6 +9,7 @@ import pytest
 from discovery import AccessDenied, State, Unavailable
 from discovery.backend import Overloaded, Prefix
 from discovery.toolkit import Harness
+from discovery_backends.transport.http1 import Http1Connection
 from testbed.cable import Cable
 from testbed.consul import Consul
 from testbed.etcd import Etcd
@@ -136,14 +137,21 @@ def test_on_a_slow_link_consul_is_asked_to_compress(consul, keep, connect, name)
 
 
 def test_audits_use_up_none_of_an_agents_connections(keep, connect, caplog):
-    """Beside its watches' own, a client may have 10 idle ones, 8 for proofs and 1 to renew."""
+    """A query that is cut short holds its slot, whereas an idle connection that closes frees it.
+
+    Beside its watches' own, a client may have 10 idle connections, 8 for proofs and 1 to renew.
+    """
     consul = keep(Consul(limits={"http_max_conns_per_client": 50}))
     cable = keep(Cable("consul", consul.server))
     client = connect(cable, audit_interval=2)
     watchers = started([client.watch_service(f"s{n}") for n in range(30)])
     at_first = cable.accepted
-    throughout(5, all_live(watchers))  # in which there are over 60 audits
-    assert cable.accepted - at_first < 20 and "turns new connections away" not in caplog.text
+    with mock.patch.object(
+        Http1Connection, "interrupt", autospec=True, side_effect=Http1Connection.interrupt
+    ) as cut_short:
+        throughout(5, all_live(watchers))  # in which there are over 60 audits
+    assert cut_short.call_count == 0 and "turns new connections away" not in caplog.text
+    assert cable.accepted - at_first < 60, "each audit has dialed"
     assert {watcher.status.resumes for watcher in watchers} == {0}
 
 
