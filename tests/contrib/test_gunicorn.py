@@ -127,7 +127,8 @@ def test_a_stop_withdraws_first_and_serves_through_the_drain(real, start):
     (sidecar,) = server.children(sidecars=True)
     server.master.terminate()
     reaches(watcher, {}, within=1.5)
-    throughout(0.5, lambda: server.get("/health")[0] == 200)
+    # Not /health, which rightly says 503 in a worker that has yet to get its first snapshot.
+    throughout(0.5, lambda: server.get("/no-such-page")[0] == 404)
     assert server.process.wait(15) == 0
     assert not sidecar.is_running()
 
