@@ -99,8 +99,10 @@ def test_an_inherited_instance_whose_check_fails_is_withdrawn(registry, connect,
 
 
 def test_an_unhealthy_record_is_not_revived(consul, connect, name, predecessor):
-    predecessor(consul, "a", "b", ttl=30)
-    consul.http("PUT", f"/v1/agent/check/fail/service:{name}:b")
+    predecessor(consul, "b")
+    # It is left to expire: if we failed its check, a heartbeat still on its way could undo that.
+    eventually(lambda: consul.query("/v1/agent/checks")[f"service:{name}:b"]["Status"] != "passing")
+    predecessor(consul, "a", ttl=30)
     watcher = connect(consul).watch_service(name)
     reaches(watcher, {"a"})  # the agent tells the catalog a moment later
     registrar = connect(consul).registrar(name)
