@@ -230,9 +230,17 @@ def test_ctrl_c_ends_the_shells_loop_too(shell):
     assert "round 2" not in shell.expect(PROMPT)
 
 
-def test_ctrl_z_stops_it_and_fg_continues_it(shell):
-    """The script starts no program, since a stop inside `vfork` leaves any shell hanging."""
-    shell.type("$WRAP sh -c 'echo child $$ runs; read x; echo \"got $x\"'\n")
+@pytest.mark.parametrize("first", [":", "read x"], ids=["before it reads", "after it has read"])
+def test_ctrl_z_stops_it_and_fg_continues_it(shell, tmp_path, first):
+    """The script starts no program, since a stop inside `vfork` leaves any shell hanging.
+
+    It waits on a pipe, so that Ctrl-Z does not come at the instant when it is given the terminal.
+    """
+    os.mkfifo(pipe := tmp_path / "pipe")
+    script = f'echo begins; {first}; echo child $$ runs; read x <&3; read x; echo "got $x"'
+    shell.type(f"$WRAP sh -c '{script}' 3<>{shlex.quote(str(pipe))}\n")
+    shell.expect("begins")
+    shell.type("a line\n" if first == "read x" else "")
     shell.expect("child")
     child = psutil.Process(int(shell.expect("runs")))
     shell.type("\x1a")
@@ -240,6 +248,7 @@ def test_ctrl_z_stops_it_and_fg_continues_it(shell):
     assert child.status() == psutil.STATUS_STOPPED
     shell.type("fg\n")
     eventually(lambda: child.status() != psutil.STATUS_STOPPED)
+    pipe.write_text("go on\n")
     shell.type("it\n")
     shell.expect("got it")
 

@@ -77,7 +77,8 @@ class Job:
     def resume(self) -> None:
         """Continue the job if it is paused, and give it the terminal if it wants that."""
         if self._is_paused:
-            # Find the groups first. That is slow, and a Ctrl-Z to the job meanwhile would be lost.
+            # As with a shell's `fg`, SIGCONT discards a Ctrl-Z that comes just after the job gets
+            # the terminal. The groups are found first, since that is slow and would widen the gap.
             self._is_paused, groups = False, self._groups(os.getpid())
             if self._wants_terminal and self._terminal.is_with(os.getpgrp()):
                 self._terminal.give_to(self._group)
