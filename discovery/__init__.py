@@ -35,7 +35,7 @@ from ._model import export as _export
 from ._registration import Check, Registrar, Registration
 from ._routing import Attempt, Balancer, Explanation, ServiceWatcher, Standing, TrafficCounts
 from ._threads import Subscription
-from ._threads import defer_log_record as _defer_log_record
+from ._threads import handle_log_record as _handle_log_record
 from ._watch import Watcher
 
 __all__ = [
@@ -81,4 +81,4 @@ __all__ = [
 ]
 _export(__name__)
 _logging.getLogger("discovery").addFilter(_escape_log_record)
-_logging.getLogger("discovery").addFilter(_defer_log_record)
+_logging.getLogger("discovery").handle = _handle_log_record  # type: ignore[method-assign]

@@ -8,7 +8,8 @@ from .clock import deadline_after, now
 from .closing import closes_aside
 from .condition import Condition
 from .forks import Audience
-from .logs import await_log, defer_log_record
+from .guard import fork_guard
+from .logs import await_log, handle_log_record
 from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
@@ -35,7 +36,8 @@ __all__ = [
     "call_listener",
     "closes_aside",
     "deadline_after",
-    "defer_log_record",
+    "fork_guard",
+    "handle_log_record",
     "jitter",
     "now",
     "start_thread",

@@ -1,11 +1,13 @@
-"""Keeping the application's log handlers off the threads that renew leases and locks."""
+"""Keeping the application's log handlers away from forks, and off the threads that renew leases."""
 
 import collections
+import contextlib
 import logging
 import threading
 
 from .._model import Unavailable
 from .clock import now
+from .guard import fork_guard
 from .process import PerProcess
 from .thread import is_own_thread, start_thread
 
@@ -31,7 +33,7 @@ class _Backlog:
     def _work(self) -> None:
         try:
             while record := self._next():
-                log.handle(record)
+                _handle_now(record)
         except BaseException:  # a handler has raised, so the next record starts another thread
             self.thread = None
             raise
@@ -47,17 +49,20 @@ class _Backlog:
 _backlogs: PerProcess[_Backlog] = PerProcess(lambda parent: _Backlog())
 
 
-def defer_log_record(record: logging.LogRecord) -> bool:
-    """A logging filter that hands the records of time-critical threads to the `log` thread."""
+def handle_log_record(record: logging.LogRecord) -> None:
+    """The logger's `handle`. It leaves the records of time-critical threads to the `log` thread."""
     backlog = _backlogs.get()
     would_overtake = backlog.thread and is_own_thread() and not is_own_thread("log")
-    if not (would_overtake or any(map(is_own_thread, PUNCTUAL_THREADS))):
-        return True
-    try:
-        backlog.add(record)
-    except Unavailable:  # no thread can start, so handle the record here or it would be lost
-        return True
-    return False
+    if would_overtake or any(map(is_own_thread, PUNCTUAL_THREADS)):
+        with contextlib.suppress(Unavailable):  # with no thread to spare, it is handled here
+            backlog.add(record)
+            return
+    _handle_now(record)
+
+
+def _handle_now(record: logging.LogRecord) -> None:
+    with fork_guard():
+        type(log).handle(log, record)
 
 
 def await_log(deadline: float) -> None:
