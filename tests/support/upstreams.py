@@ -64,6 +64,12 @@ class Upstream(Listener):
         return None
 
 
+def fail_all(balancer):
+    """Have a balancer eject a service of three instances."""
+    for _ in range(9):
+        balancer.attempt(balancer.select()).fail()
+
+
 def _body(file, headers):
     if headers["Transfer-Encoding"] != "chunked":
         return file.read(int(headers.get("Content-Length", 0)))

@@ -8,7 +8,7 @@ from discovery import Balancer, Instance, NoInstances, StaleSnapshot, State
 from discovery.contrib.requests import session
 from discovery.testing import MemoryRegistry
 from testbed.etcd import Etcd
-from tests.support.upstreams import URL, Upstream
+from tests.support.upstreams import URL, Upstream, fail_all
 from tests.support.waiting import TTL, Recorder, becomes, eventually, reaches, repeating
 
 
@@ -23,11 +23,6 @@ def api(a, b, connect):
 
 def hosts(balancer, key=None):
     return {balancer.select(key).host for _ in range(9)}
-
-
-def fail_all(balancer):
-    for _ in range(9):
-        balancer.attempt(balancer.select()).fail()
 
 
 @pytest.mark.parametrize("key", [None, "k"])

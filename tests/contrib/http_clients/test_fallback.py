@@ -4,7 +4,7 @@ import pytest
 
 from discovery import Balancer
 from discovery.testing import MemoryRegistry
-from tests.support.upstreams import FAILURE, Upstream
+from tests.support.upstreams import FAILURE, Upstream, fail_all
 
 
 @pytest.fixture
@@ -43,12 +43,22 @@ def test_however_the_others_fail_it_gets_the_last_attempt(upstream, far, caller,
     assert len(tried) == len(near) + attempts
 
 
-def test_an_only_instance_is_dialed_again_before_the_fallback_is_tried(upstream, far, caller):
+@pytest.mark.parametrize("fault", ["hang up", "hang"])
+def test_an_only_instance_is_dialed_again_before_the_fallback_is_tried(
+    upstream, far, caller, fault
+):
     server, far_port, tried = upstream(), far().port, []
     (call := caller(on_attempt=tried.append))()
-    server.behaviour = "hang up"
-    call()
+    server.behaviour = fault
+    call(timeout=0.5)
     assert [each.instance.port for each in tried[1:]] == [server.port, server.port, far_port]
+
+
+def test_so_a_connection_that_went_silent_sends_no_request_to_the_fallback(upstream, far, caller):
+    server, _ = upstream(), far()
+    (call := caller())()
+    server.forget("hang")
+    assert call(timeout=0.5).text == str(server.port)
 
 
 def test_instances_without_the_port_do_not_bring_its_turn_forward(upstream, far, caller, client):
@@ -77,9 +87,7 @@ def all_ejected(upstream, client):
         upstream("refuse")
 
     def eject():
-        balancer = Balancer(client.watch_service("api"), eject_for=60)
-        for _ in range(9):
-            balancer.attempt(balancer.select()).fail()
+        fail_all(balancer := Balancer(client.watch_service("api"), eject_for=60))
         return {"api": balancer}
 
     return eject
