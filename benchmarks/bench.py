@@ -55,13 +55,13 @@ class Bench:
 
     def registries(self, *kinds: str, own: bool = False) -> Iterator[Registry]:
         """Each of these kinds that takes part. `own` leaves out the user's, for rough work."""
-        for kind in self.own_kinds(*kinds) if own else self.kinds:
-            if kind in kinds:
-                with open_registry(kind, self.urls.get(kind)) as registry:
-                    if kind != "memory":
-                        with contextlib.suppress(Exception):  # it may need rights of its own
-                            self.results.about[kind] = registry.connection.version()[0]
-                    yield registry
+        taking_part = [kind for kind in self.kinds if kind in kinds]
+        for kind in self.own_kinds(*kinds) if own else taking_part:
+            with open_registry(kind, self.urls.get(kind)) as registry:
+                if kind != "memory":
+                    with contextlib.suppress(Exception):  # it may need rights of its own
+                        self.results.about[kind] = registry.connection.version()[0]
+                yield registry
 
     def rounds(self, what: str, most: int | None = None) -> Iterator[int]:
         count = min(self.scale.rounds, most or self.scale.rounds)
