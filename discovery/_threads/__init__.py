@@ -3,12 +3,12 @@
 `process.py` is the only module of the library that detects a fork.
 """
 
+from . import streams as streams  # for its fork hooks
 from .backoff import MAX_DELAY, Backoff, jitter
 from .clock import deadline_after, now
 from .closing import closes_aside
 from .condition import Condition
 from .forks import Audience
-from .guard import fork_guard
 from .logs import await_log, handle_log_record
 from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
@@ -36,7 +36,6 @@ __all__ = [
     "call_listener",
     "closes_aside",
     "deadline_after",
-    "fork_guard",
     "handle_log_record",
     "jitter",
     "now",

@@ -1,4 +1,4 @@
-"""Keeping the application's log handlers away from forks, and off the threads that renew leases."""
+"""Keeping the application's log handlers off the threads that renew leases and locks."""
 
 import collections
 import contextlib
@@ -7,7 +7,6 @@ import threading
 
 from .._model import Unavailable
 from .clock import now
-from .guard import fork_guard
 from .process import PerProcess
 from .thread import is_own_thread, start_thread
 
@@ -33,7 +32,7 @@ class _Backlog:
     def _work(self) -> None:
         try:
             while record := self._next():
-                _handle_now(record)
+                logging.Logger.handle(log, record)
         except BaseException:  # a handler has raised, so the next record starts another thread
             self.thread = None
             raise
@@ -50,19 +49,17 @@ _backlogs: PerProcess[_Backlog] = PerProcess(lambda parent: _Backlog())
 
 
 def handle_log_record(record: logging.LogRecord) -> None:
-    """The logger's `handle`. It leaves the records of time-critical threads to the `log` thread."""
+    """The logger's `handle`, which leaves the records of time-critical threads to the `log` thread.
+
+    If a filter did this, the filters before it would see those records twice.
+    """
     backlog = _backlogs.get()
     would_overtake = backlog.thread and is_own_thread() and not is_own_thread("log")
     if would_overtake or any(map(is_own_thread, PUNCTUAL_THREADS)):
         with contextlib.suppress(Unavailable):  # with no thread to spare, it is handled here
             backlog.add(record)
             return
-    _handle_now(record)
-
-
-def _handle_now(record: logging.LogRecord) -> None:
-    with fork_guard():
-        type(log).handle(log, record)
+    logging.Logger.handle(log, record)
 
 
 def await_log(deadline: float) -> None:

@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from .._model import Unavailable
 from .clock import now
-from .guard import fork_guard
 from .process import Process
 from .scheduler import Scheduler, Task
 from .thread import AFTER_FAILURE, start_thread
@@ -23,8 +22,7 @@ MAX_THREADS = 1024  # each task that hangs holds one thread
 
 def call_listener(listener: Callable[[T], object], argument: T) -> None:
     try:
-        with fork_guard():
-            listener(argument)
+        listener(argument)
     except BaseException:  # sys.exit() in a listener must not end the thread that it runs on
         log.exception("the listener %r raised", listener)
 

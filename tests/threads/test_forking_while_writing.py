@@ -1,4 +1,4 @@
-"""A child can write to stderr, although it was forked while a background thread did so."""
+"""A child can log and print, although it was forked while a background thread did so."""
 
 import textwrap
 
@@ -7,37 +7,41 @@ import pytest
 from tests.support.commands import python
 
 PROLOGUE = """
-import io, logging, os, signal, sys, threading, time
+import io, logging, os, signal, sys, threading
 
-before_forking = []  # as another library's hooks, which run after ours
+before_forking = []  # these run after the library's own hooks
 os.register_at_fork(before=lambda: [hook() for hook in before_forking])
 
 import discovery
 from discovery.testing import MemoryRegistry
 
-class SlowPipe(io.FileIO):
+class FullPipe(io.FileIO):
     def write(self, data):
-        if os.getpid() == parent and threading.current_thread() is not threading.main_thread():
+        if os.getpid() == parent:
             writing.set()
-            time.sleep(0.1)
+            forked.wait()
         return super().write(data)
+
+def stalling(descriptor, **options):
+    return io.TextIOWrapper(io.BufferedWriter(FullPipe(descriptor, "w")), **options)
 
 def say(*arguments):
     print("hello", file=sys.stderr)
     return True
 
-def warn():
+def warn(*arguments):
     logging.getLogger("discovery").warning("hello")
 
-def fork():
+def fork_and_exit(in_child):
     if os.fork() == 0:
         signal.alarm(10)
-        say()
-        os._exit(0)
+        in_child()
+        sys.exit()
+    forked.set()
     assert os.wait()[1] == 0, "the child hung"
+    os._exit(0)
 
-parent, writing = os.getpid(), threading.Event()
-sys.stderr = io.TextIOWrapper(io.BufferedWriter(SlowPipe(2, "w")), line_buffering=True)
+parent, writing, forked = os.getpid(), threading.Event(), threading.Event()
 client = (registry := MemoryRegistry()).client(ttl=1)
 """
 
@@ -47,11 +51,6 @@ WRITERS = {
         (config := client.watch_config("app/", parse=lambda texts: int(texts["n"]))).status
     """,
     "a warning that is handled later": 'discovery._threads.start_thread("scheduler", warn)',
-    "a warning on a thread of the application": """
-        registry.add("api", "host:1")
-        balancer = discovery.Balancer(client.watch_service("api"), eject_after=1)
-        threading.Thread(target=balancer.attempt(balancer.select()).fail).start()
-    """,
     "a listener": """
         registry.put("key", "value")
         client.watch_prefix("key").subscribe(say)
@@ -69,56 +68,63 @@ WRITERS = {
 
 
 def run(*parts):
-    python("\n".join([PROLOGUE, *map(textwrap.dedent, parts), "os._exit(0)"]))
+    return python("\n".join([PROLOGUE, *map(textwrap.dedent, parts)]))
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_a_fork_waits_for_what_is_being_written(writer):
-    run(WRITERS[writer], "assert writing.wait(30)", "fork()")
+def test_whoever_is_stuck_on_stderr_holds_up_neither_the_fork_nor_the_child(writer):
+    result = run(
+        "sys.stderr = stalling(2, line_buffering=True)",
+        WRITERS[writer],
+        "assert writing.wait(30)",
+        "fork_and_exit(lambda: print('child', file=sys.stderr))",
+    )
+    assert result.stderr.count("child\n") == 1
 
 
-def test_a_listener_that_is_due_waits_for_a_fork_that_has_begun_and_then_runs():
-    program = """
-        registry.put("key", "value")
-        (watcher := client.watch_prefix("key")).wait_ready()
-        before_forking.append(lambda: (watcher.subscribe(say), writing.wait(0.3)))
-        fork()
-        assert writing.wait(30)
-    """
-    run(program)
-
-
-@pytest.mark.parametrize("work", ["time.sleep(0.01)", "warn()"])
-def test_a_listener_that_never_returns_does_not_prevent_a_fork(work):
+@pytest.mark.parametrize("logger", ["", "discovery"])
+def test_a_child_can_log_to_a_handlers_own_file(logger):
     program = f"""
-        def for_ever(status):
-            called.set()
-            while True:
-                {work}
-
-        called = threading.Event()
-        logging.getLogger("discovery").addHandler(logging.NullHandler())
-        client.watch_prefix("key").subscribe_state(for_ever)
-        assert called.wait(30)
-        fork()
+        logging.getLogger({logger!r}).addHandler(logging.StreamHandler(stalling(1)))
+        client.watch_prefix("key").subscribe_state(warn)
+        assert writing.wait(30)
+        fork_and_exit(lambda: logging.getLogger("discovery").error("child"))
     """
-    run(program)
+    assert run(program).stdout.count("child\n") == 1
 
 
-def test_neither_a_listener_that_forks_nor_its_childs_log_waits_for_itself():
+def test_a_child_can_print_although_a_listener_began_to_just_before_the_fork():
     program = """
-        def listener(status):
-            if os.fork() == 0:
-                signal.alarm(10)
-                other = threading.Thread(target=warn)
-                other.start()
-                other.join()
-                os._exit(0)
-            statuses.append(os.wait()[1])
-
-        from waiting import eventually
-        discovery._threads.guard.MAX_WAIT, statuses = 600, []
-        client.watch_prefix("key").subscribe_state(listener)
-        assert eventually(lambda: statuses)[0] == 0
+        sys.stdout = stalling(1)
+        watcher, listener = client.watch_prefix("key"), lambda status: print(flush=True)
+        before_forking += [lambda: watcher.subscribe_state(listener), writing.wait]
+        fork_and_exit(lambda: print("child"))
     """
-    run(program)
+    assert run(program).stdout.count("child\n") == 1
+
+
+def test_output_is_not_lost_if_the_parent_leaves_at_once_as_a_daemons_does():
+    program = """
+        import os, sys, discovery
+        sys.stdout = open(1, "w")
+        sys.stdout.buffer.write(b"bytes, ")
+        print("text, ", end="")
+        if os.fork():
+            os._exit(0)
+        print("child")
+    """
+    assert python(program).stdout == "bytes, text, child\n"
+
+
+@pytest.mark.parametrize("stdout", ["None", "io.StringIO()", "closed", "detached"])
+def test_an_unusual_stdout_disturbs_no_fork(stdout):
+    program = f"""
+        import io, os, sys, discovery
+        (closed := open(os.devnull, "w")).close()
+        (detached := open(os.devnull, "w")).detach()
+        sys.stdout = {stdout}
+        if os.fork():
+            os._exit(os.wait()[1] != 0)
+        os._exit(0)
+    """
+    assert python(program).stderr == ""
