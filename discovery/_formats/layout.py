@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from .._config import Settings
 from .._model import ConfigError, Entry, Instance, Prefix, Service
+from .._threads import may_write
 from .frameworks import FRAMEWORKS
 from .inspection import Inspection
 from .records import Key, Malformed, decode_instance, decode_record, decode_with
@@ -132,7 +133,8 @@ class Layout:
     def _custom(self, name: str, id: str, value: bytes, max_depth: int) -> Instance | Malformed:
         assert self._settings.decode
         try:
-            custom = self._settings.decode(name, id, value)
+            with may_write():
+                custom = self._settings.decode(name, id, value)
         except Exception as error:
             return Malformed(f"decode= raised {type(error).__name__}: {error}"[:200])
         if custom is None:

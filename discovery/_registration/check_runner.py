@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import attrs
 
-from .._threads import CallbackPool, Scheduler, jitter, now
+from .._threads import CallbackPool, Scheduler, jitter, may_write, now
 from .check import Check
 
 
@@ -77,7 +77,8 @@ class CheckRunner:
         overdue_at = self._overdue_at = now() + self._check.timeout
         self._scheduler.after(self._check.timeout, self._count_overdue)
         try:
-            result = self._check.probe()
+            with may_write():
+                result = self._check.probe()
             failure = None if result else f"it returned {result!r}"
         except BaseException as error:
             failure = f"{type(error).__name__}: {error}"

@@ -3,7 +3,6 @@
 `process.py` is the only module of the library that detects a fork.
 """
 
-from . import streams as streams  # for its fork hooks
 from .backoff import MAX_DELAY, Backoff, jitter
 from .clock import deadline_after, now
 from .closing import closes_aside
@@ -14,6 +13,7 @@ from .notifier import StateListener, StateNotifier
 from .pool import CallbackPool, call_listener
 from .process import KNOWN_PID, PerProcess, Process, at_fork
 from .scheduler import Scheduler
+from .streams import may_write
 from .subscription import Subscription
 from .thread import StepThread, start_thread
 
@@ -38,6 +38,7 @@ __all__ = [
     "deadline_after",
     "handle_log_record",
     "jitter",
+    "may_write",
     "now",
     "start_thread",
 ]

@@ -8,6 +8,7 @@ import threading
 from .._model import Unavailable
 from .clock import now
 from .process import PerProcess
+from .streams import may_write
 from .thread import is_own_thread, start_thread
 
 log = logging.getLogger("discovery")
@@ -32,7 +33,7 @@ class _Backlog:
     def _work(self) -> None:
         try:
             while record := self._next():
-                logging.Logger.handle(log, record)
+                _handle_now(record)
         except BaseException:  # a handler has raised, so the next record starts another thread
             self.thread = None
             raise
@@ -59,7 +60,12 @@ def handle_log_record(record: logging.LogRecord) -> None:
         with contextlib.suppress(Unavailable):  # with no thread to spare, it is handled here
             backlog.add(record)
             return
-    logging.Logger.handle(log, record)
+    _handle_now(record)
+
+
+def _handle_now(record: logging.LogRecord) -> None:
+    with may_write():
+        logging.Logger.handle(log, record)
 
 
 def await_log(deadline: float) -> None:

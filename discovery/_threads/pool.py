@@ -10,6 +10,7 @@ from .._model import Unavailable
 from .clock import now
 from .process import Process
 from .scheduler import Scheduler, Task
+from .streams import may_write
 from .thread import AFTER_FAILURE, start_thread
 
 log = logging.getLogger("discovery")
@@ -22,7 +23,8 @@ MAX_THREADS = 1024  # each task that hangs holds one thread
 
 def call_listener(listener: Callable[[T], object], argument: T) -> None:
     try:
-        listener(argument)
+        with may_write():
+            listener(argument)
     except BaseException:  # sys.exit() in a listener must not end the thread that it runs on
         log.exception("the listener %r raised", listener)
 

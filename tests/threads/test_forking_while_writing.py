@@ -7,12 +7,7 @@ import pytest
 from tests.support.commands import python
 
 PROLOGUE = """
-import io, logging, os, signal, sys, threading
-
-before_forking = []  # these run after the library's own hooks
-os.register_at_fork(before=lambda: [hook() for hook in before_forking])
-
-import discovery
+import io, logging.handlers, os, signal, sys, threading, discovery
 from discovery.testing import MemoryRegistry
 
 class FullPipe(io.FileIO):
@@ -22,8 +17,8 @@ class FullPipe(io.FileIO):
             forked.wait()
         return super().write(data)
 
-def stalling(descriptor, **options):
-    return io.TextIOWrapper(io.BufferedWriter(FullPipe(descriptor, "w")), **options)
+def stalling(file, kind=io.BufferedWriter, **options):
+    return io.TextIOWrapper(kind(FullPipe(file, "w+")), **options)
 
 def say(*arguments):
     print("hello", file=sys.stderr)
@@ -33,6 +28,7 @@ def warn(*arguments):
     logging.getLogger("discovery").warning("hello")
 
 def fork_and_exit(in_child):
+    assert writing.wait(30)
     if os.fork() == 0:
         signal.alarm(10)
         in_child()
@@ -76,55 +72,57 @@ def test_whoever_is_stuck_on_stderr_holds_up_neither_the_fork_nor_the_child(writ
     result = run(
         "sys.stderr = stalling(2, line_buffering=True)",
         WRITERS[writer],
-        "assert writing.wait(30)",
         "fork_and_exit(lambda: print('child', file=sys.stderr))",
     )
     assert result.stderr.count("child\n") == 1
 
 
-@pytest.mark.parametrize("logger", ["", "discovery"])
-def test_a_child_can_log_to_a_handlers_own_file(logger):
+@pytest.mark.parametrize(
+    "handler",
+    [
+        "logging.StreamHandler(stalling(path))",
+        "logging.StreamHandler(stalling(path, io.BufferedRandom))",
+        "logging.handlers.MemoryHandler(1, target=logging.StreamHandler(stalling(path)))",
+    ],
+)
+def test_a_child_can_log_to_a_handlers_own_file(handler, tmp_path):
     program = f"""
-        logging.getLogger({logger!r}).addHandler(logging.StreamHandler(stalling(1)))
+        path = {str(tmp_path / "log")!r}
+        logging.root.addHandler({handler})
         client.watch_prefix("key").subscribe_state(warn)
-        assert writing.wait(30)
-        fork_and_exit(lambda: logging.getLogger("discovery").error("child"))
+        fork_and_exit(lambda: logging.error("child"))
     """
-    assert run(program).stdout.count("child\n") == 1
+    run(program)
+    assert (tmp_path / "log").read_text().count("child\n") == 1
 
 
-def test_a_child_can_print_although_a_listener_began_to_just_before_the_fork():
-    program = """
-        sys.stdout = stalling(1)
-        watcher, listener = client.watch_prefix("key"), lambda status: print(flush=True)
-        before_forking += [lambda: watcher.subscribe_state(listener), writing.wait]
-        fork_and_exit(lambda: print("child"))
-    """
-    assert run(program).stdout.count("child\n") == 1
-
-
-def test_output_is_not_lost_if_the_parent_leaves_at_once_as_a_daemons_does():
-    program = """
-        import os, sys, discovery
-        sys.stdout = open(1, "w")
-        sys.stdout.buffer.write(b"bytes, ")
-        print("text, ", end="")
-        if os.fork():
-            os._exit(0)
-        print("child")
-    """
-    assert python(program).stdout == "bytes, text, child\n"
-
-
-@pytest.mark.parametrize("stdout", ["None", "io.StringIO()", "closed", "detached"])
-def test_an_unusual_stdout_disturbs_no_fork(stdout):
+@pytest.mark.parametrize("stderr", ["None", "io.StringIO()", "closed", "detached", "gutted"])
+def test_a_child_can_print_whatever_has_become_of_another_stream(stderr):
     program = f"""
-        import io, os, sys, discovery
         (closed := open(os.devnull, "w")).close()
         (detached := open(os.devnull, "w")).detach()
-        sys.stdout = {stdout}
-        if os.fork():
-            os._exit(os.wait()[1] != 0)
-        os._exit(0)
+        (gutted := open(os.devnull, "w")).buffer.detach()
+        sys.stdout, sys.stderr = stalling(1), {stderr}
+        sys.unraisablehook = lambda _: os.write(1, b"raised")
+        client.watch_prefix("key").subscribe_state(lambda status: print(flush=True))
+        fork_and_exit(lambda: (print("child", flush=True), os._exit(0)))
     """
-    assert python(program).stderr == ""
+    assert run(program).stdout.strip() == "child"
+
+
+@pytest.mark.parametrize("forker", ["daemonize()", "watcher.subscribe_state(daemonize)"])
+def test_a_fork_that_cuts_into_no_other_call_keeps_the_buffers_as_a_daemon_needs(forker):
+    program = f"""
+        def daemonize(*arguments):
+            sys.stdout = open(1, "w")
+            sys.stdout.buffer.write(b"early, ")
+            if os.fork() == 0:
+                print("child", flush=True)
+            os._exit(0)
+
+        warn()
+        (watcher := client.watch_prefix("key")).wait_ready()
+        {forker}
+        forked.wait(30)
+    """
+    assert run(program).stdout == "early, child\n"
