@@ -24,7 +24,7 @@ from tests.support.commands import invoke, prints, running
 from tests.support.manual import ROOT, example
 from tests.support.tracing import traced
 from tests.support.upstreams import URL, Upstream, reserve_port
-from tests.support.waiting import TTL, becomes, eventually, throughout
+from tests.support.waiting import TTL, becomes, eventually, repeating, throughout
 
 
 @pytest.fixture
@@ -59,14 +59,36 @@ def serve(keep, connect):
     return serve
 
 
-def test_celery_runs_the_job_under_one_scheduler_at_a_time(url, serve, keep, host, tmp_path):
-    api, queue = serve(url), str(tmp_path / "queue")
+BROKER = """
+import os
+broker_transport_options = dict(
+    data_folder_out="sent", data_folder_in="queue", control_folder=f"control{os.getpid()}"
+)
+"""
+
+
+@pytest.fixture
+def broker(keep, tmp_path):
+    """Celery's file broker can read a file before it is written, so no two processes share one."""
+    (tmp_path / "broker.py").write_text(BROKER)
+    for folder in ("sent", "queue"):
+        (tmp_path / folder).mkdir()
+
+    def deliver(_):
+        for message in (tmp_path / "sent").iterdir():
+            if message.stat().st_size:
+                message.rename(tmp_path / "queue" / message.name)
+
+    keep(repeating(deliver, pause=0.05))
+    return {"CELERY_BROKER_URL": "filesystem://", "CELERY_CONFIG_MODULE": "broker"}
+
+
+def test_celery_runs_the_job_under_one_scheduler_at_a_time(
+    url, serve, keep, host, broker, tmp_path
+):
+    api = serve(url)
     (tmp_path / "tasks.py").write_text(example("recipes.md", "tasks.py").replace(": 60}", ": 0.5}"))
-    folders = {"data_folder_in": queue, "data_folder_out": queue}
-    (tmp_path / "broker.py").write_text(f"broker_transport_options = {folders}")
-    os.mkdir(queue)
-    env = {"CELERY_BROKER_URL": "filesystem://", "CELERY_CONFIG_MODULE": "broker"}
-    env |= {"DISCOVERY_URL": url, "TMPDIR": str(host.folder), "PYTHONUNBUFFERED": "1"}
+    env = broker | {"DISCOVERY_URL": url, "TMPDIR": str(host.folder), "PYTHONUNBUFFERED": "1"}
     env["PATH"] = str(Path(sys.executable).parent)
     host.folder /= f"discovery-{os.geteuid()}"
     work, schedule = re.findall(r"^\$ (.*celery.*)", (ROOT / "docs/recipes.md").read_text(), re.M)
