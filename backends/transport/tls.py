@@ -82,7 +82,7 @@ def _as_pem(pem: Pem | None) -> Iterator[str | None]:
     """Yield a path from which OpenSSL can load the PEM, or None if there is none.
 
     OpenSSL takes only a path, and reads neither UTF-16 nor indented lines. Anything else is cleaned
-    up and written to an unnamed file, which on Linux exists only in memory.
+    up and written to an unnamed file, which exists only in memory if Python has `memfd_create`.
     """
     text = pem.decode() if isinstance(pem, bytes) else read_text(pem) if pem else ""
     tidy = [line.strip().encode(errors="surrogateescape") for line in text.splitlines()]
