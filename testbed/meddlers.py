@@ -51,17 +51,28 @@ class ConsulMeddler(Listener):
     def drop_next_event(self, *, lasting: bool = True) -> None:
         """Pass on the next index with the contents from before.
 
-        If that is `lasting`, it goes on until someone reads a prefix in full.
+        If that is `lasting`, it goes on until someone reads a prefix in full. A blocking query that
+        is waiting by then gets the old contents too, or it could do the audit's work.
         """
         previous = self._last_state
         dropped: list[str] = []
+        waiting: list[str] = []
+
+        def last(url: str, status: int, headers: dict[str, str], body: bytes) -> Reply | None:
+            if url not in waiting:
+                return None
+            waiting.clear()
+            return status, headers, previous
 
         def stale(url: str, status: int, headers: dict[str, str], body: bytes) -> Reply | None:
             if "index=" in url and body != previous and (lasting or not dropped):
                 dropped.append(url)
                 return status, headers, previous
             if dropped and "recurse" in url:
-                self.meddle = lambda *reply: None
+                latest = [each for each in self.requests if "index=" in each][-1].split()[1]
+                if lasting and latest not in dropped:
+                    waiting.append(latest)
+                self.meddle = last
             return None
 
         self.meddle = stale
